@@ -1,0 +1,240 @@
+"""Moves bytes between ranks on a gloo group of our own, with waits that end."""
+
+import ctypes
+import os
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from ray_syncval._errors import SyncValError
+from ray_syncval._exchange.roster import POLL_S, Roster, Wait
+
+# A message that fits its slot takes one collective. A longer one takes a second.
+SLOT_BYTES = 8192
+_LENGTH = struct.Struct("<Q")
+_ROOM = SLOT_BYTES - _LENGTH.size
+_POLL = timedelta(seconds=POLL_S)
+_CONNECT_S = 300.0
+
+
+class TooLarge(SyncValError):
+    """Raised on every rank, before the messages are sent."""
+
+
+class Channel:
+    """This rank's connection to the others. Every rank must make the same calls on it."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self._store = store
+        self._roster = Roster(store, rank, size)
+        self._group: Any = None
+        self._turn = 0
+        self._failure: str | None = None
+        self._lock = threading.Lock()
+        self._out = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._in = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
+
+    def share(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
+        """Every rank's bytes, in rank order."""
+        with self._lock:
+            head = _LENGTH.pack(len(data)) + (data if len(data) <= _ROOM else b"")
+            self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
+            self._all_to_all(*self._slots, [], [], call, timeout)
+            parts, lengths = read_slots(self._in.tobytes())
+            if sum(lengths) > limit:
+                raise TooLarge(f"{sum(lengths):,} bytes")
+            long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
+            if len(long) == 1:
+                parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
+            elif long:
+                wanted = [length if length > _ROOM else 0 for length in lengths]
+                sent = [wanted[self.rank]] * self.size
+                mine = data * self.size if wanted[self.rank] else b""
+                received = self._scatter(mine, sent, wanted, call, timeout)
+                for rank in long:
+                    parts[rank] = received[rank]
+            return parts
+
+    def gather(self, data: bytes, lengths: list[int], call: str, timeout: float) -> Sequence[Any]:
+        """Every rank's bytes on rank 0, and empty ones elsewhere."""
+        with self._lock:
+            sent = [len(data)] + [0] * (self.size - 1)
+            wanted = lengths if self.rank == 0 else [0] * self.size
+            return self._scatter(data, sent, wanted, call, timeout)
+
+    def raise_alarm(self) -> None:
+        """Ask the other ranks to drop their work and come to the next collective."""
+        with suppress(RuntimeError):  # That collective reports a lost store.
+            self._roster.raise_alarm(self._turn)
+
+    def alarmed(self) -> bool:
+        try:
+            return self._roster.alarmed(self._turn)
+        except RuntimeError:
+            return True
+
+    def leave(self, reason: str) -> None:
+        """Take part in nothing more, so that the others raise instead of waiting."""
+        if self._failure is None:
+            self._failure = f"Rank {self.rank} {reason}"
+            with suppress(RuntimeError):
+                self._roster.leave(self._turn, reason)
+
+    def connect(self, call: str, timeout: float) -> None:
+        """Create the group. The first collective does so if nothing did before."""
+        if self._group is None:
+            self._guarded(call, lambda: self._connect(call, timeout))
+
+    def _connect(self, call: str, timeout: float) -> None:
+        self._roster.join(call, timeout)
+        store = dist.PrefixStore("gloo", self._store)
+        patience = timedelta(seconds=min(max(timeout, 10.0), _CONNECT_S))
+        try:
+            # Built directly: `new_group` would shift the names of the user's later groups.
+            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, patience)
+        except RuntimeError as error:
+            raise self._roster.publish(
+                f"Rank {self.rank} could not connect to the other ranks over gloo: {error}. "
+                "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes."
+            ) from error
+        self._turn += 1
+
+    def _broadcast(self, data: bytes, root: int, length: int, call: str, timeout: float) -> Any:
+        buffer = _buffer(data) if self.rank == root else _empty(length)
+        options = c10d.BroadcastOptions()
+        options.rootRank = root
+        self._run(lambda: self._group.broadcast([buffer], options), options, call, timeout)
+        return buffer.numpy().data
+
+    def _scatter(
+        self, data: bytes, sent: list[int], wanted: list[int], call: str, timeout: float
+    ) -> list[Any]:
+        received = _empty(sum(wanted))
+        self._all_to_all(received, _buffer(data), wanted, sent, call, timeout)
+        return [part.numpy().data for part in received.split(wanted)]
+
+    def _all_to_all(
+        self,
+        into: torch.Tensor,
+        data: torch.Tensor,
+        wanted: list[int],
+        sent: list[int],
+        call: str,
+        timeout: float,
+    ) -> None:
+        # gloo's all-gather is a ring of size - 1 steps. Its all-to-all is a single step.
+        options = c10d.AllToAllOptions()
+        self._run(
+            lambda: self._group.alltoall_base(into, data, wanted, sent, options),
+            options,
+            call,
+            timeout,
+        )
+
+    def _run(self, start: Callable[[], Any], options: Any, call: str, timeout: float) -> None:
+        self.connect(call, timeout)
+        # Our own timeout, which can name the absent ranks, must come first.
+        options.timeout = timedelta(seconds=timeout + 60)
+        self._guarded(call, lambda: self._finish(start(), call, timeout))
+        self._turn += 1
+
+    def _finish(self, work: Any, call: str, timeout: float) -> None:
+        wait = None
+        while True:
+            was_complete = work.is_completed()
+            try:
+                work.wait(_POLL)
+                return
+            except RuntimeError as error:
+                if was_complete:
+                    raise self._roster.roll_call(call, self._turn) from error
+            if not work.is_completed():
+                wait = wait or Wait(self._roster, call, self._turn, timeout)
+                wait.check()
+
+    def _guarded(self, call: str, action: Callable[[], None]) -> None:
+        """Run a step after whose failure the ranks are out of step for good."""
+        if self._failure is not None:
+            raise SyncValError(f"`{call}` cannot run after an earlier failure. {self._failure}")
+        try:
+            action()
+        except BaseException as error:
+            # A group's destructor waits for its pending collective, which would hang the exit.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+            if isinstance(error, SyncValError):
+                self._failure = str(error)
+                raise
+            if not isinstance(error, RuntimeError):
+                self.leave(f"was interrupted by {type(error).__name__}.")
+                raise
+            self._failure = (
+                f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
+                f"the store has exited or was killed ({str(error).splitlines()[0]})"
+            )
+            raise SyncValError(self._failure) from error
+
+
+def read_slots(slots: bytes) -> tuple[list[Any], list[int]]:
+    """The contents of each rank's slot, and the full length of its message."""
+    view = memoryview(slots)
+    starts = range(0, len(slots), SLOT_BYTES)
+    lengths = [_LENGTH.unpack_from(view, start)[0] for start in starts]
+    parts = [
+        view[start + _LENGTH.size : start + _LENGTH.size + min(length, _ROOM)]
+        for start, length in zip(starts, lengths, strict=True)
+    ]
+    return parts, lengths
+
+
+def _empty(length: int) -> torch.Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")
+
+
+def _buffer(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else _empty(0)
+
+
+_current: tuple[object, Channel] | None = None
+_pinned = False
+
+
+def current_channel() -> Channel | None:
+    """The channel beside the default process group, or None for a process that is alone."""
+    global _current
+    if _pinned:
+        return _current[1] if _current else None
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        _current = None
+        return None
+    if _current is None or _current[0] is not dist.group.WORLD:
+        rank = dist.get_rank()
+        # torchrun's store outlives both a restart and a process group, so each gets its own keys.
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"ray_syncval/{restart}", c10d._get_default_store())
+        store = dist.PrefixStore(str(store.add(f"channels/{rank}", 1)), store)
+        _current = dist.group.WORLD, Channel(store, rank, dist.get_world_size())
+    return _current[1]
+
+
+def pin_channel() -> Channel | None:
+    """Keep the current channel in use even if the default process group is destroyed."""
+    global _pinned
+    channel = current_channel()
+    _pinned = True
+    return channel
+
+
+def drop_channel() -> None:
+    global _current, _pinned
+    _current, _pinned = None, False

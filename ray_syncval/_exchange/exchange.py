@@ -1,0 +1,120 @@
+"""Python messages between ranks. A failure on one rank becomes an error on all of them."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+from ray_syncval._errors import SyncValError, by_rank, describe
+from ray_syncval._exchange import wire
+from ray_syncval._exchange.channel import TooLarge, current_channel
+from ray_syncval._limits import Limits
+
+T = TypeVar("T")
+# Splits a message into its metrics, to say which of them made it too large.
+Parts = Callable[[Any], Mapping[Any, Any]]
+
+
+class Exchange:
+    """The exchanges of one public call. Every rank must use it in the same way."""
+
+    def __init__(self, call: str, limits: Limits) -> None:
+        self._call = call
+        self._channel = current_channel()
+        self.limits = limits
+        self.rank = self._channel.rank if self._channel else 0
+        self.size = self._channel.size if self._channel else 1
+
+    def share(self, make: Callable[[], T], parts: Parts | None = None) -> list[T]:
+        """Every rank's `make()`, in rank order. If it raises on any rank, all ranks raise.
+
+        A message with `parts` carries metrics, and is held to the size limit.
+        """
+        channel = self._channel
+        message = cause = None
+        try:
+            message = make()
+            if channel is None:
+                return [message]
+            data = wire.dumps((self._call, None, message))
+        except Exception as error:
+            cause = error
+            if channel is None:
+                self._fail([describe(error)], cause)
+            channel.raise_alarm()
+            data = wire.dumps((self._call, describe(error), None))
+        except BaseException as error:
+            self.leave(f"was interrupted by {type(error).__name__}.")
+            raise
+        limit = self.limits.max_exchange_bytes if parts else math.inf
+        try:
+            received = channel.share(data, self._call, self.limits.timeout, limit)
+        except TooLarge:
+            self._refuse_size(parts(message) if parts and cause is None else {})
+        calls, errors, messages = zip(*map(wire.loads, received), strict=True)
+        if len(set(calls)) > 1:
+            raise SyncValError(
+                f"The ranks made different calls at the same point ({by_rank(calls)}). "
+                "Every rank must make the same calls in the same order."
+            ) from cause
+        if any(error is not None for error in errors):
+            self._fail(list(errors), cause)
+        return list(messages)
+
+    def from_root(self, make: Callable[[], T], parts: Parts | None = None) -> T:
+        """Rank 0's `make()`, on every rank."""
+        shared: list[Any] = self.share(lambda: make() if self.rank == 0 else {}, parts)
+        return shared[0]  # type: ignore[no-any-return]
+
+    def at_root(self, values: dict[str, Any], finish: Callable[[list[Any]], T]) -> T:
+        """Send `values` to rank 0 alone. It calls `finish` on them, and all get the result."""
+        if self._channel is None:
+            return self.from_root(lambda: finish([values]))
+        data = b""
+
+        def measure() -> int:
+            nonlocal data
+            data = wire.dumps(values)
+            return len(data)
+
+        lengths = self.share(measure)
+        if sum(lengths) > self.limits.max_exchange_bytes:
+            self._refuse_size(values)
+        received = self._channel.gather(data, lengths, self._call, self.limits.timeout)
+        return self.from_root(lambda: finish([wire.loads(part) for part in received]), dict)
+
+    def alarmed(self) -> bool:
+        """Whether another rank has failed and waits for this one at the next exchange."""
+        return self._channel is not None and self._channel.alarmed()
+
+    def leave(self, reason: str) -> None:
+        """Tell the others that this rank comes to no further exchange."""
+        if self._channel is not None:
+            self._channel.leave(reason)
+
+    def require_group(self) -> None:
+        """Refuse to take one launched process for the whole job."""
+        launched = os.environ.get("WORLD_SIZE", "1")
+        if self.size == 1 and launched.isdigit() and int(launched) > 1:
+            raise SyncValError(
+                f"WORLD_SIZE is {launched}, but there is no process group, so `{self._call}` would "
+                "see this rank alone. Call torch.distributed.init_process_group first."
+            )
+
+    def _fail(self, errors: list[str | None], cause: Exception | None) -> NoReturn:
+        raise SyncValError(f"`{self._call}` failed on {by_rank(errors)}") from cause
+
+    def _refuse_size(self, parts: Mapping[Any, Any]) -> NoReturn:
+        totals: dict[Any, int] = {}
+        for sizes in self.share(lambda: {name: len(wire.dumps(v)) for name, v in parts.items()}):
+            for name, size in sizes.items():
+                totals[name] = totals.get(name, 0) + size
+        raise too_large(totals, "max_exchange_bytes", self.limits.max_exchange_bytes)
+
+
+def too_large(sizes: Mapping[Any, int], option: str, limit: int) -> SyncValError:
+    largest = max(sizes, key=sizes.__getitem__, default=None)
+    return SyncValError(
+        f"The metrics are over the limit of {limit:,} bytes, and {largest!r} is the largest, with "
+        f"{sizes.get(largest, 0):,}. Make it smaller, or raise `{option}`."
+    )

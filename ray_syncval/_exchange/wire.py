@@ -1,0 +1,44 @@
+"""Messages as bytes. Tensors travel through host memory and arrive on the CPU."""
+
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, torch.Tensor):
+            return super().reducer_override(obj)
+        host = obj.detach().cpu()
+        if host.layout != torch.strided or host.is_quantized:
+            return host.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        # torch's own pickling is slow, and sends the whole storage behind a view.
+        return _tensor, (raw_bytes(host).numpy(), host.dtype, tuple(host.shape))
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements as a flat tensor of bytes, without a copy where possible."""
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def _tensor(data: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    raw_bytes(tensor).numpy()[:] = data
+    return tensor
+
+
+def dumps(message: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, protocol=pickle.HIGHEST_PROTOCOL).dump(message)
+    return buffer.getvalue()
+
+
+loads = pickle.loads

@@ -1,0 +1,1 @@
+"""Metric states: update, merge and compute. Nothing here communicates."""

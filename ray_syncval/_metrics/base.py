@@ -1,0 +1,33 @@
+"""What a pass needs from any metric."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Place(NamedTuple):
+    """Where a batch lies in the whole data."""
+
+    order: tuple[int, int]  # Sorts all ranks' batches as one process would meet them.
+    rows: Sequence[Any] | None = None  # The dataset indices, where there are any.
+
+
+class Accumulator(ABC):
+    """One metric's state on one rank, during one pass."""
+
+    # States that grow with the rows go to rank 0 alone, which sends back only the result.
+    at_root = False
+    # A lower bound on the size of such a state, so that a pass over the limit ends early.
+    held_bytes = 0
+
+    @abstractmethod
+    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+        """Take in one batch."""
+
+    @abstractmethod
+    def state(self) -> Any:
+        """What this rank has seen, in host memory."""
+
+    @abstractmethod
+    def compute(self, states: Sequence[Any]) -> Any:
+        """The plain result of all ranks' states."""

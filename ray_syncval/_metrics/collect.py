@@ -1,0 +1,86 @@
+"""`Collect`: every row's value, in dataset order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ray_syncval._errors import SyncValError
+from ray_syncval._metrics.base import Accumulator, Place
+from ray_syncval._metrics.sums import require_callable
+from ray_syncval._values import map_tensors, plain, rough_bytes, to_host
+
+# Values wait on their device until there are this many bytes, so that few batches wait for a copy.
+_DEVICE_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Collect:
+    """A list of everything that `fn(output, target)` returns, in dataset order.
+
+    `fn` returns a list, tensor or array with one item for each row. Items may be strings, ragged
+    tensors or anything else that can be pickled.
+
+    With `compute`, rank 0 alone gets the list, with its tensors on the CPU, and every rank gets
+    only `compute(items)`. Without it, every rank gets the list, as plain Python values.
+    """
+
+    fn: Callable[..., Any]
+    _: KW_ONLY
+    compute: Callable[[list[Any]], Any] | None = None
+
+    def __post_init__(self) -> None:
+        require_callable("Collect", fn=self.fn, compute=self.compute)
+
+
+class CollectAccumulator(Accumulator):
+    at_root = True
+
+    def __init__(self, collect: Collect) -> None:
+        self._collect = collect
+        self._on_host: list[tuple[Place, Any]] = []
+        self._recent: list[tuple[Place, Any]] = []
+        self._host_bytes = 0
+
+    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+        items = self._collect.fn(*args, **kwargs)
+        if not isinstance(items, list | tuple | Tensor | np.ndarray) or not getattr(
+            items, "ndim", 1
+        ):
+            raise SyncValError(
+                f"Its function returned {str(items)[:80]}. "
+                "Collect needs a list, tensor or array with one item for each row."
+            )
+        # Copies, since a view keeps a whole output alive and a model may reuse its buffers.
+        items = items.copy() if isinstance(items, list | np.ndarray) else items
+        items = map_tensors(items, lambda tensor: tensor.detach().clone())
+        self._recent.append((place, items))
+        self.held_bytes += rough_bytes(items)
+        if self.held_bytes - self._host_bytes > _DEVICE_BYTES:
+            self.state()
+
+    def state(self) -> list[tuple[Place, Any]]:
+        self._on_host += [(place, to_host(items)) for place, items in self._recent]
+        self._recent.clear()
+        self._host_bytes = self.held_bytes
+        return self._on_host
+
+    def compute(self, states: Sequence[list[tuple[Place, Any]]]) -> Any:
+        batches = sorted((batch for state in states for batch in state), key=lambda b: b[0].order)
+        compute = self._collect.compute
+        items: list[Any] = []
+        rows: list[Any] | None = []
+        for place, batch in batches:
+            keep_tensors = compute is not None and getattr(batch, "ndim", None) != 1
+            items += list(batch) if keep_tensors else plain(batch)
+            if rows is not None and place.rows is not None and len(place.rows) == len(batch):
+                rows += place.rows
+            else:
+                rows = None
+        if rows is not None and all(isinstance(row, Integral) for row in rows):
+            items = [item for _, item in sorted(zip(rows, items, strict=True), key=itemgetter(0))]
+        return items if compute is None else plain(compute(items))

@@ -1,0 +1,170 @@
+"""`Mean` and `Sum`: totals that come out the same however the batches were dealt."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_syncval._errors import SyncValError
+from ray_syncval._exact import compress, exact_sum
+from ray_syncval._metrics.base import Accumulator, Place
+
+# Batch totals wait on their device, so that the host waits for it once in this many batches.
+_FOLD_EVERY = 4096
+
+
+def require_callable(owner: str, **functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function) and (name == "fn" or function is not None):
+            raise SyncValError(f"{owner}'s `{name}` must be a function, not {function!r}.")
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The mean of all the values that `fn(output, target)` returns over the whole data.
+
+    Without `weight`, `fn` returns a tensor, array or list, and each element counts once.
+    `weight(output, target)` returns either how many rows or tokens a scalar from `fn` is the mean
+    of, or one weight for each value, such as a mask. A value of weight 0 is left out, even NaN.
+    """
+
+    fn: Callable[..., Any]
+    _: KW_ONLY
+    weight: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        require_callable("Mean", fn=self.fn, weight=self.weight)
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The sum of all the values that `fn(output, target)` returns. Integers give an int."""
+
+    fn: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        require_callable("Sum", fn=self.fn)
+
+
+class Total:
+    """A running sum. Each batch is summed in 64 bits, and the batches' sums are added exactly."""
+
+    def __init__(self) -> None:
+        self._terms: list[float] = []
+        self._on_device: list[Tensor] = []
+
+    def add(self, values: Tensor | float) -> None:
+        if not isinstance(values, Tensor):
+            self._terms.append(values)
+        elif values.is_cpu:
+            # NumPy sums on one thread, so the bits do not depend on torch's thread count.
+            array = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+            wide = np.float64 if array.dtype.kind == "f" else np.int64
+            self._terms.append(np.add.reduce(array, axis=None, dtype=wide).item())
+        else:
+            dtype = torch.float64 if values.is_floating_point() else torch.int64
+            self._on_device.append(values.sum(dtype=dtype))
+        if len(self._terms) + len(self._on_device) >= _FOLD_EVERY:
+            self.terms()
+
+    def terms(self) -> list[float]:
+        """A few numbers whose true sum is this total."""
+        if self._on_device:
+            self._terms += torch.stack(self._on_device).tolist()
+            self._on_device.clear()
+        self._terms = compress(self._terms)
+        return self._terms
+
+
+def as_numbers(values: Any) -> Tensor:
+    if not isinstance(values, Tensor):
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            return as_numbers(torch.cat([item.reshape(-1) for item in values]))
+        array = np.array(values)
+        if array.dtype.kind not in "biuf":
+            raise SyncValError(
+                f"Its function returned {str(values)[:80]}, which is not numbers. "
+                "Collect takes other values."
+            )
+        return torch.from_numpy(array)
+    if values.is_complex():
+        raise SyncValError("Its function returned complex numbers, which cannot be ranked.")
+    return values
+
+
+class SumAccumulator(Accumulator):
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn = fn
+        self._total = Total()
+
+    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+        self._total.add(as_numbers(self._fn(*args, **kwargs)))
+
+    def state(self) -> list[float]:
+        return self._total.terms()
+
+    def compute(self, states: Sequence[list[float]]) -> float:
+        return exact_sum([term for terms in states for term in terms])
+
+
+class RatioAccumulator(Accumulator):
+    """The sum of one thing over the sum of another, divided once at the end."""
+
+    def __init__(self, parts: Callable[..., tuple[Tensor, Tensor | float]]) -> None:
+        self._parts = parts
+        self._total = Total()
+        self._weight = Total()
+
+    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+        total, weight = self._parts(*args, **kwargs)
+        self._total.add(total)
+        self._weight.add(weight)
+
+    def state(self) -> tuple[list[float], list[float]]:
+        return self._total.terms(), self._weight.terms()
+
+    def compute(self, states: Sequence[tuple[list[float], list[float]]]) -> float:
+        totals: list[float] = []
+        weights: list[float] = []
+        for total, weight in states:
+            totals += total
+            weights += weight
+        count = exact_sum(weights)
+        if count == 0:
+            raise SyncValError(
+                "It has no data: there was no value, or every value was ignored or had weight 0."
+            )
+        return exact_sum(totals) / count
+
+
+def mean_accumulator(mean: Mean) -> RatioAccumulator:
+    def parts(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        values = as_numbers(mean.fn(*args, **kwargs))
+        if mean.weight is not None:
+            return _weighted(values, as_numbers(mean.weight(*args, **kwargs)))
+        if values.ndim == 0:
+            raise SyncValError(
+                "Its function returned one number for the whole batch, and a mean of batch means "
+                "is not the mean of the data. Return a value for each row (reduction='none'), or "
+                "say what the number is the mean of: "
+                "Mean(fn, weight=lambda output, target: len(target))."
+            )
+        return values, values.numel()
+
+    return RatioAccumulator(parts)
+
+
+def _weighted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | float]:
+    if values.shape != weights.shape and not values.numel() == weights.numel() == 1:
+        raise SyncValError(
+            f"Its function returned shape {tuple(values.shape)} and its weight shape "
+            f"{tuple(weights.shape)}. Give one weight for each value, or a scalar for a scalar."
+        )
+    if weights.is_cpu and weights.numel() == 1:  # A count stays on the host, and needs no copy.
+        count = float(weights)
+        return (values.double() * count if count else torch.zeros_like(values).double()), count
+    weights = weights.to(values.device, torch.float64, non_blocking=not values.is_cpu)
+    return torch.where(weights == 0, 0.0, values.double() * weights), weights

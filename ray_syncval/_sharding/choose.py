@@ -1,0 +1,76 @@
+"""Picks the way to share out whatever the user passed as data."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ray_syncval._errors import SyncValError
+from ray_syncval._log import warn_once
+from ray_syncval._ray.inputs import Origin, is_ray_dataset, origin_of, unprepared
+from ray_syncval._sharding.base import Share
+from ray_syncval._sharding.loaders import LoaderShare
+from ray_syncval._sharding.plan import splits_itself
+from ray_syncval._sharding.streams import Mode, StreamShare, refuse_loss
+
+_RAY_BATCH_SIZE = 256
+
+
+def share_of(data: Any, rank: int, size: int, presharded: bool | None) -> Share:
+    if presharded not in (None, True, False):
+        raise SyncValError(f"`presharded` must be True, False or None, not {presharded!r}.")
+    data = unprepared(data)
+    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        return LoaderShare(data, rank, size, bool(presharded) and not splits_itself(data))
+    if (origin := origin_of(data)) is not None:
+        mode = _ray_mode(origin, rank, size, presharded)
+        return StreamShare(_ray_batches(data) if is_ray_dataset(data) else data, rank, size, mode)
+    is_rows = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if (
+        is_rows
+        or isinstance(data, str | bytes | Mapping | torch.Tensor | np.ndarray)
+        or not isinstance(data, Iterable)
+    ):
+        raise SyncValError(
+            f"The data is a {type(data).__name__}. Pass a DataLoader, an iterable of batches or a "
+            "Ray Data shard" + (", as in DataLoader(dataset, batch_size=64)." if is_rows else ".")
+        )
+    if presharded is None and size > 1 and not isinstance(data, Sequence):
+        raise _which_error()
+    return StreamShare(data, rank, size, "own" if presharded else "dealt")
+
+
+def _which_error() -> SyncValError:
+    return SyncValError(
+        "The data is a stream, and nothing shows whether it is already split between the ranks. "
+        "Pass presharded=True if each rank reads its own share, or presharded=False if every "
+        "rank reads all of it. To SyncValTrainer, that is val_presharded."
+    )
+
+
+def _ray_mode(origin: Origin, rank: int, size: int, presharded: bool | None) -> Mode:
+    refuse_loss(origin, size)
+    if origin.split != "unknown" or size == 1:
+        return "root" if origin.split == "whole" else "own"
+    if presharded is None:
+        raise _which_error()
+    if presharded and rank == 0:
+        warn_once(
+            "This Ray Data shard was not split by SyncValTrainer, so rows may be missing from the "
+            "score: Ray Train drops rows to make shards equal. Use SyncValTrainer with "
+            "`exact_datasets`, or streaming_split(n, equal=False)."
+        )
+    return "own" if presharded else "root"
+
+
+def _ray_batches(shard: Any) -> Iterator[dict[str, Any]]:
+    """Dict batches with tensors for numbers. `iter_torch_batches` would fail on text columns."""
+    for batch in shard.iter_batches(batch_size=_RAY_BATCH_SIZE, batch_format="numpy"):
+        yield {
+            name: torch.from_numpy(np.array(column))
+            if column.dtype.kind in "biuf"
+            else list(column)
+            for name, column in batch.items()
+        }

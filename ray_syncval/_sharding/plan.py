@@ -1,0 +1,115 @@
+"""The batches of a map-style loader, as dataset indices, without shuffling or padding."""
+
+import pickle
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+)
+
+from ray_syncval._values import plain
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Batches, each made on demand, so that a plan over a range takes no memory."""
+
+    units: Sequence[Any]  # Rows if there is a `batch_size`, and whole batches if not.
+    batch_size: int | None = None
+    dropped: int = 0
+    batched: bool = True  # False if the loader hands each index to the dataset as it is.
+
+    def __len__(self) -> int:
+        if self.batch_size is None:
+            return len(self.units)
+        return -(-(len(self.units) - self.dropped) // self.batch_size)
+
+    def __getitem__(self, batch: int) -> Any:
+        if self.batch_size is None:
+            return self.units[batch]
+        return list(self.units[batch * self.batch_size : (batch + 1) * self.batch_size])
+
+    def rows(self) -> Sequence[Any]:
+        if self.batch_size is None and self.batched:
+            return [row for batch in self.units for row in batch]
+        return self.units
+
+
+def plan_of(loader: DataLoader[Any]) -> Plan:
+    batches: Any = loader.batch_sampler
+    if batches is None:
+        return Plan(_rows(loader.sampler), batched=False)
+    if not _iterates_as(batches, BatchSampler):
+        return Plan([list(batch) for batch in plain(list(batches))])
+    rows = _rows(batches.sampler)
+    return Plan(rows, batches.batch_size, len(rows) % batches.batch_size * batches.drop_last)
+
+
+def splits_itself(loader: DataLoader[Any]) -> bool:
+    """Whether the loader has torch's DistributedSampler, and so the whole dataset behind it."""
+    batches: Any = loader.batch_sampler
+    sampler = batches.sampler if _iterates_as(batches, BatchSampler) else loader.sampler
+    return _iterates_as(sampler, DistributedSampler)
+
+
+def _iterates_as(sampler: Any, kind: type) -> bool:
+    return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__  # type: ignore[attr-defined]
+
+
+def _rows(sampler: Any) -> Sequence[Any]:
+    if _iterates_as(sampler, DistributedSampler):
+        return range(len(sampler.dataset))
+    if _iterates_as(sampler, SequentialSampler) or (
+        _iterates_as(sampler, RandomSampler)
+        and not sampler.replacement
+        and len(sampler) == len(sampler.data_source)
+    ):
+        return range(len(sampler.data_source))
+    if _iterates_as(sampler, SubsetRandomSampler):
+        return in_order(plain(sampler.indices))
+    # Any other sampler keeps its order, unless a second look shows that it shuffles.
+    rows, again = plain(list(sampler)), plain(list(sampler))
+    return rows if rows == again or not again else in_order(rows)  # type: ignore[no-any-return]
+
+
+def in_order(rows: Iterable[Any]) -> list[Any]:
+    rows = list(rows)
+    try:
+        return sorted(rows)
+    except TypeError:
+        return sorted(rows, key=repr)
+
+
+def digest(indices: Sequence[Any]) -> str:
+    """A short description of `indices` that changes if they or their order do."""
+    if isinstance(indices, range) and indices == range(len(indices)):
+        return f"all of {len(indices)}"
+    try:
+        data = np.asarray(indices, dtype=np.int64).tobytes()
+    except (TypeError, ValueError, OverflowError):  # Ragged batches, or keys that are not numbers.
+        data = (
+            repr(indices).encode() if " at 0x" not in repr(indices[:1]) else pickle.dumps(indices)
+        )
+    return (
+        f"{len(indices)} from {str(plain(list(indices[:3])))[:40]}, checksum {zlib.crc32(data):08x}"
+    )
+
+
+def subsets(dataset: Any) -> list[str]:
+    """The indices of each Subset inside a dataset."""
+    if isinstance(dataset, Subset):
+        return [digest(dataset.indices), *subsets(dataset.dataset)]
+    if isinstance(dataset, ConcatDataset):
+        return [found for part in dataset.datasets for found in subsets(part)]
+    return []

@@ -1,0 +1,114 @@
+"""Shares of data that can only be read from start to end."""
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from torch.utils.data import DataLoader
+
+from ray_syncval._errors import SyncValError, by_rank
+from ray_syncval._log import warn_once
+from ray_syncval._metrics.base import Place
+from ray_syncval._ray.inputs import Origin, watch_reads
+from ray_syncval._sharding.base import Ask, Share, disagreement, owned, owner
+from ray_syncval._sharding.loaders import refuse_copies
+from ray_syncval._sharding.sketch import Sketch, alike, sketch
+from ray_syncval._values import leaves
+
+# "dealt": every rank reads all batches and scores some. "own": it scores all that it reads.
+# "root": every rank could read everything, but in no fixed order, so rank 0 scores it alone.
+Mode = Literal["dealt", "own", "root"]
+_MODES = {"dealt": "a whole stream", "own": "presharded", "root": "a whole Ray Dataset"}
+
+
+class StreamShare(Share):
+    def __init__(self, batches: Iterable[Any], rank: int, size: int, mode: Mode) -> None:
+        self._batches = batches
+        self._rank = rank
+        self._size = size
+        self._mode = mode
+        self._count = self._checksum = 0
+        self._first: Sketch = []
+        self._last: Any = None
+        self._reads: list[Origin] = []
+        self._loader_workers = batches.num_workers if isinstance(batches, DataLoader) else 0
+        if isinstance(batches, Sequence):
+            seat, seats = (rank, size) if mode == "dealt" else (0, 1)
+            self.length = sum(1 for _ in owned(len(batches), seat, seats))
+        if isinstance(batches, DataLoader) and batches.drop_last:
+            if mode == "own" and size > 1:
+                raise _drop_last_error()
+            if rank == 0:
+                warn_once(
+                    "The validation loader has drop_last=True, so the rows of a last short batch "
+                    "are not scored. Set drop_last=False to score all."
+                )
+
+    def facts(self) -> dict[str, str]:
+        facts = {"how the data is split": _MODES[self._mode]}
+        if self._mode == "dealt" and isinstance(self._batches, Sequence):
+            facts["the number of batches"] = str(len(self._batches))
+        return facts
+
+    def __iter__(self) -> Iterator[tuple[Place, Any]]:
+        if self._mode == "root" and self._rank:
+            return
+        dealt = self._mode == "dealt" and self._size > 1
+        self._reads = watch_reads()
+        for number, batch in enumerate(self._batches):
+            self._check_reads()
+            if number == 0:
+                self._first = sketch(batch)
+            elif number == 1 and self._loader_workers > 1:
+                self._refuse_worker_copies(batch)
+            self._count, self._last = number + 1, batch
+            if not dealt:
+                yield Place((self._rank, number)), batch
+                continue
+            # Reading a batch that is on a device would make the host wait for it.
+            if number == 0 or all(getattr(leaf, "is_cpu", True) for leaf in leaves(batch)):
+                self._checksum = zlib.crc32(repr(sketch(batch)).encode(), self._checksum)
+            if owner(number, self._size) == self._rank:
+                yield Place((0, number)), batch
+        self._check_reads()
+
+    def _check_reads(self) -> None:
+        while self._reads:
+            refuse_loss(self._reads.pop(), self._size)
+
+    def _refuse_worker_copies(self, second: Any) -> None:
+        if self._first and alike(self._first, sketch(second)):
+            raise SyncValError(
+                f"The loader's {self._loader_workers} workers each yield the same batches, so each "
+                "row would count more than once. Split the IterableDataset with "
+                "torch.utils.data.get_worker_info(), or set num_workers to 0 or 1."
+            )
+
+    def evidence(self) -> Any:
+        if self._mode == "own":
+            return self._first, sketch(self._last), self._count
+        return f"{self._count} batches with checksum {self._checksum:08x}"
+
+    def verify(self, evidence: Sequence[Any], ask: Ask) -> None:
+        if self._mode == "own" and self._size > 1:
+            refuse_copies(evidence)
+        elif self._mode == "dealt" and len(set(evidence)) > 1:
+            raise disagreement("the batches that they read", by_rank(evidence))
+
+
+def refuse_loss(origin: Origin, size: int) -> None:
+    """Refuse a Ray Dataset shard from which rows are missing."""
+    if origin.drop_last:
+        raise _drop_last_error()
+    if origin.split == "equal" and size > 1:
+        raise SyncValError(
+            f"Ray split the dataset {origin.name!r} into equal shards, which drops up to "
+            f"{size - 1} of its rows. Pass exact_datasets=[{origin.name!r}] to SyncValTrainer."
+        )
+
+
+def _drop_last_error() -> SyncValError:
+    return SyncValError(
+        "drop_last=True on each rank's own share would drop other rows at each world size. "
+        "Set drop_last=False for the validation data."
+    )

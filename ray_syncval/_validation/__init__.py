@@ -1,0 +1,1 @@
+"""One exact pass: composes sharding, metrics and the exchange."""

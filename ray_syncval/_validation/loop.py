@@ -1,0 +1,116 @@
+"""Runs the model over this rank's batches."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from ray_syncval._errors import SyncValError, describe
+from ray_syncval._exchange.exchange import Exchange, too_large
+from ray_syncval._metrics.base import Place
+from ray_syncval._metrics.scorer import Scorer
+from ray_syncval._validation.model import Model
+from ray_syncval._validation.progress import Progress
+from ray_syncval._values import to_device
+
+Step = Callable[[Any, Any], Any]
+# How often a working rank looks for another rank's failure.
+_LOOK_EVERY_S = 0.25
+
+
+def default_step(model: Any, batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        size = f" of {len(batch)}" if isinstance(batch, list | tuple) else ""
+        raise SyncValError(
+            f"A batch is a {type(batch).__name__}{size}, not (inputs, target). Pass "
+            "step=lambda model, batch: (output, target). To SyncValTrainer, that is val_step."
+        )
+    return model(batch[0]), batch[1]
+
+
+class Loop:
+    def __init__(
+        self, model: Model, step: Step, scorer: Scorer, exchange: Exchange, progress: Progress
+    ) -> None:
+        self._model = model
+        self._step = step
+        self._scorer = scorer
+        self._exchange = exchange
+        self._progress = progress
+        self._start = self._looked = time.monotonic()
+        # Metrics run outside the caller's autocast, which would round them to 16 bits.
+        self._device_type = model.device.type if model.device else "cpu"
+        self._autocast = torch.is_autocast_enabled(self._device_type)
+        self.scored = 0
+
+    def run(self, batches: Iterator[tuple[Place, Any]]) -> None:
+        """Score the batches, and stop early if another rank has failed."""
+        for place, batch in batches:
+            self._score(place, self._step(self._model.inner, self._placed(batch)))
+            if self._due() and self._exchange.alarmed():
+                break
+
+    def run_in_lockstep(self, batches: Iterator[tuple[Place, Any]]) -> None:
+        """Call a sharded model equally often on every rank: idle ranks replay a batch."""
+        place = batch = result = None
+        has_batch = False
+
+        def advance() -> tuple[bool, bool]:
+            nonlocal place, batch, result, has_batch
+            if place is not None:
+                self._score(place, result)
+                self._due()
+            place, result = None, None
+            if (item := next(batches, None)) is not None:
+                place, batch, has_batch = item[0], self._placed(item[1]), True
+            return place is not None, has_batch
+
+        while True:
+            busy, supplied = zip(*self._exchange.share(advance), strict=True)
+            if not any(busy):
+                return
+            if not all(supplied):
+                lender = busy.index(True)
+                mine = batch if self._exchange.rank == lender else None
+                lent = self._exchange.share(lambda: mine)[lender]  # noqa: B023
+                if not has_batch:
+                    batch, has_batch = self._placed(lent), True
+            result = self._sharded_step(batch)
+
+    def _sharded_step(self, batch: Any) -> Any:
+        try:
+            # A shallow copy, so that a step that pops the labels leaves them for a replay.
+            return self._step(self._model.inner, copy.copy(batch))
+        except Exception as error:
+            # The others may be inside the model's collectives, where no exchange reaches them.
+            reason = f"failed inside a sharded model, which is fatal: {describe(error)}"
+            self._exchange.leave(reason)
+            raise SyncValError(f"Rank {self._exchange.rank} {reason}") from error
+
+    def close(self) -> None:
+        self._progress.close(self.scored, time.monotonic() - self._start)
+
+    def _placed(self, batch: Any) -> Any:
+        return batch if self._model.device is None else to_device(batch, self._model.device)
+
+    def _score(self, place: Place, result: Any) -> None:
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise SyncValError(f"`step` must return (output, target), not {str(result)[:80]}.")
+        with torch.autocast(self._device_type, enabled=False) if self._autocast else nullcontext():
+            self._scorer.update(place, *result)
+        self.scored += 1
+
+    def _due(self) -> bool:
+        """Do what needs doing only now and then, and say whether it was time."""
+        now = time.monotonic()
+        if now - self._looked < _LOOK_EVERY_S:
+            return False
+        self._looked = now
+        self._progress.update(self.scored, now - self._start)
+        held, limit = self._scorer.held_bytes(), self._exchange.limits.max_exchange_bytes
+        if self._exchange.size > 1 and sum(held.values()) > limit:
+            raise too_large(held, "max_exchange_bytes", limit)
+        return True

@@ -1,0 +1,111 @@
+"""The model under its wrappers, and the state that a pass must leave as it found it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ray_syncval._errors import SyncValError
+
+
+def _class(module: str, name: str) -> Any:
+    """A class to test against. If its module, slow to import, is not loaded, nothing is one."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+class Model:
+    def __init__(self, given: Any) -> None:
+        if not isinstance(given, nn.Module):
+            raise SyncValError(f"The model must be a torch.nn.Module, not {type(given).__name__}.")
+        self.modules = list(given.modules())
+        self.replicas = [m for m in self.modules if isinstance(m, DistributedDataParallel)]
+        self._fsdp2: list[Any] = self._of(_class("torch.distributed.fsdp", "FSDPModule"))
+        self._fsdp1: list[Any] = self._of(
+            _class("torch.distributed.fsdp", "FullyShardedDataParallel")
+        )
+        # A sharded model communicates inside `forward`, so all ranks must call it equally often.
+        self.sharded = bool(self._fsdp1 or self._fsdp2)
+        self.inner = _inside_ddp(given)
+        self._reshard()
+        self.device = self._find_device()
+
+    def _of(self, kind: Any) -> list[nn.Module]:
+        return [module for module in self.modules if isinstance(module, kind)]
+
+    def _find_device(self) -> torch.device | None:
+        """Where inputs go. Refuses a model that is split in a way that needs the same batch."""
+        spread = _class("torch.distributed.tensor", "DTensor")
+        meshes = []
+        for name, parameter in self.inner.named_parameters():
+            if isinstance(parameter, spread):
+                *outer, last = parameter.placements
+                if not (self._fsdp2 and last.is_shard() and all(p.is_replicate() for p in outer)):
+                    raise SyncValError(
+                        f"The parameter {name!r} is split by something other than FSDP, such as "
+                        "tensor parallelism, where ranks must see the same batch. `validate` gives "
+                        "each rank its own, so it takes plain, DDP and FSDP models only."
+                    )
+                meshes.append(parameter.device_mesh)
+        if meshes:  # The shards themselves may be offloaded to the CPU.
+            return torch.empty(0, device=meshes[0].device_type).device
+        if self._fsdp1:
+            return torch.device(self._fsdp1[0].compute_device)
+        first = next(chain(self.inner.parameters(), self.inner.buffers()), None)
+        return None if first is None else first.device
+
+    def _reshard(self) -> None:
+        for module in self._fsdp2:
+            module.reshard()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode without gradients. Afterwards modes and buffers are as before."""
+        modes = [(module, module.training) for module in self.modules]
+        syncs = [(ddp, ddp.require_forward_param_sync) for ddp in self.replicas]
+        buffers = [
+            (module, name, buffer, buffer.detach().clone())
+            for module in self.modules
+            for name, buffer in module._buffers.items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
+        ]
+        try:
+            self.inner.eval()
+            for ddp in self.replicas:  # One deeper in the model would broadcast its buffers.
+                ddp.require_forward_param_sync = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+            for ddp, sync in syncs:
+                ddp.require_forward_param_sync = sync
+            for module, name, buffer, saved in buffers:
+                # A module that replaced a buffer, to grow a cache, may also have noted its size.
+                current = module._buffers.get(name)
+                if current is not None and current.shape == saved.shape:
+                    overwrite(buffer, saved)
+                    module._buffers[name] = buffer
+            self._reshard()
+            # Autocast caches weights that it cast without gradients, and training would reuse them.
+            torch.clear_autocast_cache()
+
+
+def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Set a tensor's values without telling autograd, as the old ones will be back in time."""
+    if tensor.is_inference():
+        with torch.inference_mode():
+            tensor.copy_(values)
+    elif 0 not in tensor.stride():  # An expanded tensor cannot be written, so it is a constant.
+        tensor.data.copy_(values)
+
+
+def _inside_ddp(model: nn.Module) -> nn.Module:
+    compiled = getattr(model, "_orig_mod", None)
+    if isinstance(compiled, DistributedDataParallel):
+        model = compiled
+    return model.module if isinstance(model, DistributedDataParallel) else model
