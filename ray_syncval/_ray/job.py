@@ -1,0 +1,40 @@
+"""What a trainer tells its workers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_syncval._limits import Limits
+from ray_syncval._ray.inputs import Origin
+from ray_syncval._rules import Rule
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The pass that the trainer runs at each report."""
+
+    data: Any
+    metrics: Any
+    step: Callable[[Any, Any], Any] | None
+    presharded: bool | None
+
+
+@dataclass(frozen=True)
+class TrialFacts:
+    name: str
+    id: str
+    experiment: str
+    directory: str
+    resources: Any
+
+
+@dataclass(frozen=True)
+class Job:
+    rules: Mapping[str, Rule]
+    limits: Limits
+    validation: Validation | None = None
+    shards: Mapping[str, Origin] = field(default_factory=dict)
+    # The file that the driver wrote to storage, and that every worker must see.
+    storage_marker: str = ""
+    # None for a lone `fit()`.
+    trial: TrialFacts | None = None

@@ -1,0 +1,60 @@
+"""Ray Train's worker, able to wake its controller and to run one trial after another."""
+
+import gc
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from ray.train._internal import session as legacy
+from ray.train.v2._internal.execution.context import get_train_context, set_train_context
+from ray.train.v2._internal.execution.train_fn_utils import set_train_fn_utils
+from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
+
+from ray_syncval._exchange.channel import drop_channel
+from ray_syncval._ray import pace
+
+# A thread that every actor has, on which a long wait holds up none of the actor's other calls.
+SIDE_THREAD = "_ray_system"
+
+
+class SyncValWorker(RayTrainWorker):
+    def init_train_context(self, *args: Any, **kwargs: Any) -> None:
+        super().init_train_context(*args, **kwargs)
+        self._pace = pace.current = pace.Pace(get_train_context().get_result_queue())
+        self._runner = get_train_context().execution_context.training_thread_runner
+
+    def await_news(self) -> None:
+        self._pace.await_news()
+        if self._pace.ended:  # Ray reads the outcome from the thread, once that is over.
+            self._join(1.0)
+
+    def resume(self) -> None:
+        self._pace.resume()
+
+    def stop_loop(self, timeout: float) -> bool:
+        """Unwind the loop from its report. Returns whether it ended, and without an error."""
+        self._pace.stop()
+        self._join(timeout)
+        return not self._runner.is_running() and self._runner.get_error() is None
+
+    def release(self) -> None:
+        """Forget the last trial, and free what it held."""
+        self.shutdown()
+        drop_channel()
+        if dist.is_initialized():  # Ray leaves a group of one worker alive.
+            dist.destroy_process_group()
+        legacy.shutdown_session()
+        set_train_fn_utils(None)
+        set_train_context(None)
+        pace.current = None
+        del self._pace, self._runner
+        if "torch._dynamo" in sys.modules:  # Its caches hold models, and count towards a limit.
+            torch.compiler.reset()
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def _join(self, timeout: float) -> None:
+        if (thread := self._runner._thread) is not None:
+            thread.join(timeout)
