@@ -28,6 +28,7 @@ from ray_syncval._exchange.exchange import Exchange, too_large
 from ray_syncval._limits import set_default_limits
 from ray_syncval._log import logger, start_run
 from ray_syncval._ray import pace
+from ray_syncval._ray.frameworks import fresh_metrics
 from ray_syncval._ray.inputs import mark_shard
 from ray_syncval._ray.job import Job
 from ray_syncval._ray.legacy import install_legacy_session
@@ -132,7 +133,7 @@ class Session(DistributedTrainFnUtils):
             return files.contents(checkpoint.filesystem, checkpoint.path) if ours else [], name
 
         reduced, checkpoints, used = reduce_over(
-            exchange, metrics, self._job.rules, describe_checkpoint
+            exchange, fresh_metrics(metrics), self._job.rules, describe_checkpoint
         )
         self._unused_rules -= used
         if self._job.validation:

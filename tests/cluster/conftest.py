@@ -1,0 +1,50 @@
+"""A real local Ray cluster. It is shared, and started again only after a test needed its own."""
+
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import ray
+
+ROOT = Path(__file__).parents[2]
+# Workers import the test modules, and every rank's log line must reach the tests.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+
+@pytest.fixture(scope="session")
+def _last_shutdown():
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster(_last_shutdown):
+    """4 CPUs and 4 logical GPUs. Trials that take a `slot` run one at a time."""
+    if not ray.is_initialized():
+        ray.init(
+            address="local",
+            num_cpus=4,
+            num_gpus=4,
+            resources={"slot": 2},
+            include_dashboard=False,
+            object_store_memory=200 * 2**20,
+        )
+
+
+@pytest.fixture(scope="module")
+def no_cluster():
+    """For modules that start their own."""
+    ray.shutdown()
+
+
+@pytest.fixture
+def warnings_given(caplog):
+    """A function that returns our warnings on the driver that contain some text."""
+    caplog.set_level(logging.WARNING, logger="ray_syncval")
+    return lambda text: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "ray_syncval" and text in record.getMessage()
+    ]
