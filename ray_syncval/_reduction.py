@@ -42,8 +42,9 @@ def reduce_metrics(
     Raises:
         SyncValError: On every rank, if a rank is absent or a rule cannot be applied.
     """
-    limits = default_limits().override(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
-    return reduce_over(Exchange("reduce_metrics", limits), values, reduce, lambda: None)[0]
+    exchange = Exchange("reduce_metrics", default_limits())
+    exchange.override_limits(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
+    return reduce_over(exchange, values, reduce, lambda: None)[0]
 
 
 def reduce_over(

@@ -109,7 +109,7 @@ class Merge:
     def _unruled(self, column: list[Any], values: list[Any], kinds: set[type], path: str) -> Any:
         if _all_equal(values):
             return values[0]
-        if kinds <= {int, float} or all(issubclass(k, Real) and k is not bool for k in kinds):
+        if kinds <= {int, float} or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):
             self.averaged.append(path)
             if column[0] is not None and not any(values[1:]):
                 self.filler.append(path)

@@ -19,14 +19,15 @@ from ray_syncval._exchange.roster import POLL_S, Roster, Wait
 
 # A message that fits its slot takes one collective. A longer one takes a second.
 SLOT_BYTES = 8192
-_LENGTH = struct.Struct("<Q")
-_ROOM = SLOT_BYTES - _LENGTH.size
+# The message's length, and its sender's size limit: all ranks must apply the same one.
+_HEAD = struct.Struct("<Qd")
+_ROOM = SLOT_BYTES - _HEAD.size
 _POLL = timedelta(seconds=POLL_S)
 _CONNECT_S = 300.0
 
 
 class TooLarge(SyncValError):
-    """Raised on every rank, before the messages are sent."""
+    """Raised on every rank, before the messages are sent. Its argument is the limit."""
 
 
 class Channel:
@@ -48,12 +49,12 @@ class Channel:
     def share(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
         """Every rank's bytes, in rank order."""
         with self._lock:
-            head = _LENGTH.pack(len(data)) + (data if len(data) <= _ROOM else b"")
+            head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
             self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
             self._all_to_all(*self._slots, [], [], call, timeout)
-            parts, lengths = read_slots(self._in.tobytes())
+            parts, lengths, limit = _read_slots(self._in.tobytes())
             if sum(lengths) > limit:
-                raise TooLarge(f"{sum(lengths):,} bytes")
+                raise TooLarge(int(limit))
             long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
             if len(long) == 1:
                 parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
@@ -75,7 +76,7 @@ class Channel:
 
     def raise_alarm(self) -> None:
         """Ask the other ranks to drop their work and come to the next collective."""
-        with suppress(RuntimeError):  # That collective reports a lost store.
+        with suppress(RuntimeError):  # The others then take the lost store for an alarm.
             self._roster.raise_alarm(self._turn)
 
     def alarmed(self) -> bool:
@@ -90,6 +91,13 @@ class Channel:
             self._failure = f"Rank {self.rank} {reason}"
             with suppress(RuntimeError):
                 self._roster.leave(self._turn, reason)
+
+    def departures(self) -> list[str]:
+        """Why ranks have left, the earliest first."""
+        try:
+            return [f"Rank {rank} {reason}" for rank, _, reason in self._roster.departures()]
+        except RuntimeError:
+            return []
 
     def connect(self, call: str, timeout: float) -> None:
         """Create the group. The first collective does so if nothing did before."""
@@ -185,16 +193,16 @@ class Channel:
             raise SyncValError(self._failure) from error
 
 
-def read_slots(slots: bytes) -> tuple[list[Any], list[int]]:
-    """The contents of each rank's slot, and the full length of its message."""
+def _read_slots(slots: bytes) -> tuple[list[Any], list[int], float]:
+    """The contents of each rank's slot, the full length of its message, and the lowest limit."""
     view = memoryview(slots)
     starts = range(0, len(slots), SLOT_BYTES)
-    lengths = [_LENGTH.unpack_from(view, start)[0] for start in starts]
+    lengths, limits = zip(*(_HEAD.unpack_from(view, start) for start in starts), strict=True)
     parts = [
-        view[start + _LENGTH.size : start + _LENGTH.size + min(length, _ROOM)]
+        view[start + _HEAD.size : start + _HEAD.size + min(length, _ROOM)]
         for start, length in zip(starts, lengths, strict=True)
     ]
-    return parts, lengths
+    return parts, list(lengths), min(limits)
 
 
 def _empty(length: int) -> torch.Tensor:

@@ -21,6 +21,7 @@ class Exchange:
     def __init__(self, call: str, limits: Limits) -> None:
         self._call = call
         self._channel = current_channel()
+        self._bad_limit: SyncValError | None = None
         self.limits = limits
         self.rank = self._channel.rank if self._channel else 0
         self.size = self._channel.size if self._channel else 1
@@ -33,6 +34,8 @@ class Exchange:
         channel = self._channel
         message = cause = None
         try:
+            if self._bad_limit is not None:
+                raise self._bad_limit
             message = make()
             if channel is None:
                 return [message]
@@ -49,8 +52,8 @@ class Exchange:
         limit = self.limits.max_exchange_bytes if parts else math.inf
         try:
             received = channel.share(data, self._call, self.limits.timeout, limit)
-        except TooLarge:
-            self._refuse_size(parts(message) if parts and cause is None else {})
+        except TooLarge as refusal:
+            self._refuse_size(parts(message) if parts and cause is None else {}, refusal.args[0])
         calls, errors, messages = zip(*map(wire.loads, received), strict=True)
         if len(set(calls)) > 1:
             raise SyncValError(
@@ -72,15 +75,15 @@ class Exchange:
             return self.from_root(lambda: finish([values]))
         data = b""
 
-        def measure() -> int:
+        def measure() -> tuple[int, int]:
             nonlocal data
             data = wire.dumps(values)
-            return len(data)
+            return len(data), self.limits.max_exchange_bytes
 
-        lengths = self.share(measure)
-        if sum(lengths) > self.limits.max_exchange_bytes:
-            self._refuse_size(values)
-        received = self._channel.gather(data, lengths, self._call, self.limits.timeout)
+        lengths, limits = zip(*self.share(measure), strict=True)
+        if sum(lengths) > min(limits):
+            self._refuse_size(values, min(limits))
+        received = self._channel.gather(data, list(lengths), self._call, self.limits.timeout)
         return self.from_root(lambda: finish([wire.loads(part) for part in received]), dict)
 
     def alarmed(self) -> bool:
@@ -91,6 +94,17 @@ class Exchange:
         """Tell the others that this rank comes to no further exchange."""
         if self._channel is not None:
             self._channel.leave(reason)
+
+    def departures(self) -> list[str]:
+        """Why ranks have left, the earliest first."""
+        return self._channel.departures() if self._channel else []
+
+    def override_limits(self, **given: float | None) -> None:
+        """Take a call's own limits. A bad one fails the first exchange, so no rank waits for it."""
+        try:
+            self.limits = self.limits.override(**given)
+        except SyncValError as error:
+            self._bad_limit = error
 
     def require_group(self) -> None:
         """Refuse to take one launched process for the whole job."""
@@ -104,12 +118,12 @@ class Exchange:
     def _fail(self, errors: list[str | None], cause: Exception | None) -> NoReturn:
         raise SyncValError(f"`{self._call}` failed on {by_rank(errors)}") from cause
 
-    def _refuse_size(self, parts: Mapping[Any, Any]) -> NoReturn:
+    def _refuse_size(self, parts: Mapping[Any, Any], limit: int) -> NoReturn:
         totals: dict[Any, int] = {}
         for sizes in self.share(lambda: {name: len(wire.dumps(v)) for name, v in parts.items()}):
             for name, size in sizes.items():
                 totals[name] = totals.get(name, 0) + size
-        raise too_large(totals, "max_exchange_bytes", self.limits.max_exchange_bytes)
+        raise too_large(totals, "max_exchange_bytes", limit)
 
 
 def too_large(sizes: Mapping[Any, int], option: str, limit: int) -> SyncValError:

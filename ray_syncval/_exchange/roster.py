@@ -43,7 +43,13 @@ class Roster:
 
     def leave(self, turn: int, reason: str) -> None:
         """Say that this rank will come neither to collective `turn` nor to a later one."""
-        self._store.append("left", json.dumps([self._rank, turn, reason]) + "\n")
+        line = json.dumps([self._rank, turn, reason]) + "\n"
+        self._store.append("left", line)  # type: ignore[attr-defined]
+        self.raise_alarm(turn)
+
+    def departures(self) -> list[tuple[int, int, str]]:
+        """The rank, turn and reason of each `leave`, the earliest first."""
+        return [json.loads(line) for line in self._read("left").splitlines()]
 
     def arrive(self, turn: int) -> None:
         self._store.set(f"at/{self._rank}", str(turn))
@@ -84,8 +90,7 @@ class Roster:
     def _check_news(self, call: str, turn: int) -> None:
         if verdict := self._read("verdict"):
             raise self.publish(verdict)
-        for line in self._read("left").splitlines():
-            rank, left_before, reason = json.loads(line)
+        for rank, left_before, reason in self.departures():
             if left_before <= turn:
                 raise self.publish(f"`{call}` needs every rank, but rank {rank} {reason}")
 

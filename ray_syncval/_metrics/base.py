@@ -20,6 +20,10 @@ class Accumulator(ABC):
     # A lower bound on the size of such a state, so that a pass over the limit ends early.
     held_bytes = 0
 
+    def settings(self) -> str:
+        """What must be the same on every rank for the states to belong together, in words."""
+        return ""
+
     @abstractmethod
     def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
         """Take in one batch."""

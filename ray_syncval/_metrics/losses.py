@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import zlib
 from typing import Any
 
 import torch
@@ -25,32 +26,58 @@ def is_torch_loss(metric: Any) -> bool:
     )
 
 
-def loss_accumulator(given: nn.Module, device: torch.device | None) -> Accumulator:
-    loss: Any = copy.deepcopy(given).to(device)
-    if any(b.is_floating_point() and b.itemsize < 4 for b in loss.buffers()):
-        loss.float()
-    reduction, loss.reduction = loss.reduction, "none"
-    if reduction == "sum":
-        return SumAccumulator(loss)
-    if reduction not in ("mean", "none") and not (
-        reduction == "batchmean" and isinstance(loss, nn.KLDivLoss)
-    ):
-        raise SyncValError(f"{reduction!r} is not a reduction of {type(loss).__name__}.")
+class _Loss:
+    """A copy of a loss that returns its unreduced values."""
 
-    def parts(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
-        values = loss(*args, **kwargs)
+    def __init__(self, given: nn.Module, device: torch.device | None) -> None:
+        self.module: Any = copy.deepcopy(given).to(device)
+        if any(b.is_floating_point() and b.itemsize < 4 for b in self.module.buffers()):
+            self.module.float()
+        self.reduction, self.module.reduction = self.module.reduction, "none"
+
+    def settings(self) -> str:
+        """Class weights that each rank took from its own training shard would differ."""
+        options = [(k, v) for k, v in vars(self.module).items() if isinstance(v, int | float)]
+        options = sorted((k, v) for k, v in options if k != "training")
+        weights = [buffer.tolist() for buffer in self.module.buffers()]
+        checksum = zlib.crc32(repr((self.reduction, options, weights)).encode())
+        return f"with weights and options {checksum:08x}"
+
+    def values(self, *args: Any, **kwargs: Any) -> Tensor:
+        values: Tensor = self.module(*args, **kwargs)
+        if values.ndim > 1 and len(args) == 2 and values.numel() > max(map(torch.numel, args)):
+            raise SyncValError(
+                f"Shapes {tuple(args[0].shape)} and {tuple(args[1].shape)} broadcast to "
+                f"{tuple(values.shape)}, which scores each output against other rows' "
+                "targets. Give the output and the target the same shape."
+            )
+        return values
+
+    def parts(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        """The values, and what they add to the divisor of the mean."""
+        loss = self.module
         if kwargs:
             args = inspect.signature(loss.forward).bind(*args, **kwargs).args
+        values = self.values(*args)
         if isinstance(loss, _BY_CLASS_WEIGHT) and not args[1].is_floating_point():
             return values, _class_weights(loss, args[1])
-        if reduction == "batchmean":
+        if self.reduction == "batchmean":
             return values, len(values) if values.ndim else 1
-        if reduction == "mean" and isinstance(loss, nn.CTCLoss):
+        if self.reduction == "mean" and isinstance(loss, nn.CTCLoss):
             lengths = torch.as_tensor(args[3]).to(values.device).clamp(min=1)
             return values.double() / lengths, values.numel()
         return values, values.numel()
 
-    return RatioAccumulator(parts)
+
+def loss_accumulator(given: nn.Module, device: torch.device | None) -> Accumulator:
+    loss = _Loss(given, device)
+    if loss.reduction == "sum":
+        return SumAccumulator(loss.values, loss.settings)
+    if loss.reduction not in ("mean", "none") and not (
+        loss.reduction == "batchmean" and isinstance(given, nn.KLDivLoss)
+    ):
+        raise SyncValError(f"{loss.reduction!r} is not a reduction of {type(given).__name__}.")
+    return RatioAccumulator(loss.parts, loss.settings)
 
 
 def _class_weights(loss: Any, target: Tensor) -> Tensor:

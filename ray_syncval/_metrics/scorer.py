@@ -69,7 +69,7 @@ def _blame(name: str, error: Exception, hint: str = "") -> SyncValError:
 class Scorer:
     def __init__(self, metrics: Any, device: torch.device | None) -> None:
         named = named_metrics(metrics)
-        self.kinds = {name: type(metric).__name__ for name, (metric, _) in named.items()}
+        self._types = {name: type(metric).__name__ for name, (metric, _) in named.items()}
         self._picks = {name: pick for name, (_, pick) in named.items()}
         self._accumulators: dict[str, Accumulator] = {}
         for name, (metric, _) in named.items():
@@ -77,6 +77,16 @@ class Scorer:
                 self._accumulators[name] = _accumulator(metric, device)
             except Exception as error:
                 raise _blame(name, error) from error
+
+    def names(self) -> list[str]:
+        return list(self._accumulators)
+
+    def kinds(self) -> dict[str, str]:
+        """Each metric in words, for the ranks to compare."""
+        return {
+            name: f"{self._types[name]} {each.settings()}".strip()
+            for name, each in self._accumulators.items()
+        }
 
     def update(self, place: Place, output: Any, target: Any) -> None:
         output, target = map_tensors(output, widen), map_tensors(target, widen)

@@ -96,9 +96,13 @@ def as_numbers(values: Any) -> Tensor:
 
 
 class SumAccumulator(Accumulator):
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], settings: Callable[[], str] = str) -> None:
         self._fn = fn
+        self._settings = settings
         self._total = Total()
+
+    def settings(self) -> str:
+        return self._settings()
 
     def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
         self._total.add(as_numbers(self._fn(*args, **kwargs)))
@@ -113,10 +117,16 @@ class SumAccumulator(Accumulator):
 class RatioAccumulator(Accumulator):
     """The sum of one thing over the sum of another, divided once at the end."""
 
-    def __init__(self, parts: Callable[..., tuple[Tensor, Tensor | float]]) -> None:
+    def __init__(
+        self, parts: Callable[..., tuple[Tensor, Tensor | float]], settings: Callable[[], str] = str
+    ) -> None:
         self._parts = parts
+        self._settings = settings
         self._total = Total()
         self._weight = Total()
+
+    def settings(self) -> str:
+        return self._settings()
 
     def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
         total, weight = self._parts(*args, **kwargs)

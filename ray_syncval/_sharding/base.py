@@ -9,6 +9,8 @@ from ray_syncval._metrics.base import Place
 
 # Runs a function on every rank, and returns all the results in rank order.
 Ask = Callable[[Callable[[], Any]], list[Any]]
+# The fact that every kind of share gives first.
+SPLIT = "how the data is split"
 
 
 class Share(ABC):

@@ -14,11 +14,13 @@ from torch.utils.data import DataLoader
 from ray_syncval._errors import SyncValError, name_ranks
 from ray_syncval._log import warn_once
 from ray_syncval._metrics.base import Place
-from ray_syncval._sharding.base import Ask, Share, disagreement, owned, require_same
+from ray_syncval._sharding.base import SPLIT, Ask, Share, disagreement, owned, require_same
 from ray_syncval._sharding.plan import Plan, digest, in_order, plan_of, subsets
 from ray_syncval._sharding.sketch import Sketch, alike, sketch, unlike_first
 
 _ORDER = "the order of the sampler"
+_LENGTH = "the dataset's length"
+_TAKEN = "the number of rows in this rank's share"
 
 
 class _Feed:
@@ -68,13 +70,14 @@ class LoaderShare(Share):
             )
 
     def facts(self) -> dict[str, str]:
-        if self._presharded:
-            return {"how the data is split": "presharded"}
         plan, dataset = self._plan, self._loader.dataset
         rows = plan.rows()
+        length = str(len(dataset)) if hasattr(dataset, "__len__") else "none"
+        if self._presharded:
+            return {SPLIT: "presharded", _LENGTH: length, _TAKEN: str(len(rows))}
         return {
-            "how the data is split": "a whole DataLoader",
-            "the dataset's length": str(len(dataset)) if hasattr(dataset, "__len__") else "none",
+            SPLIT: "a whole DataLoader",
+            _LENGTH: length,
             "the indices of a Subset": "; ".join(subsets(dataset)),
             "the batch size": f"{plan.batch_size}, {plan.dropped} rows dropped",
             "the sampler's rows": digest(rows if isinstance(rows, range) else in_order(rows)),
@@ -82,7 +85,10 @@ class LoaderShare(Share):
         }
 
     def settle(self, facts: Sequence[dict[str, str]], ask: Ask) -> None:
-        require_same([{k: v for k, v in each.items() if k != _ORDER} for each in facts])
+        free = (_LENGTH, _TAKEN) if self._presharded else (_ORDER,)
+        require_same([{k: v for k, v in each.items() if k not in free} for each in facts])
+        if self._presharded:
+            self._refuse_padding(facts, ask)
         if len({each.get(_ORDER) for each in facts}) > 1:
             # The same rows, shuffled differently: take the batches that one process would.
             self._plan = ask(lambda: self._plan if self._rank == 0 else None)[0]
@@ -90,8 +96,22 @@ class LoaderShare(Share):
         if self._plan.dropped and self._rank == 0:
             warn_once(
                 f"The validation loader has drop_last=True, so the last {self._plan.dropped} of "
-                f"its {len(self._plan.units)} rows are not scored. Set drop_last=False to score all."
+                f"its {len(self._plan.units)} rows are not scored. Set drop_last=False."
             )
+
+    def _refuse_padding(self, facts: Sequence[dict[str, str]], ask: Ask) -> None:
+        """Refuse samplers that split one dataset, and repeat rows to make the shares equal."""
+        length, taken = facts[0].get(_LENGTH, ""), facts[0].get(_TAKEN, "")
+        if facts.count(facts[0]) != len(facts) or not length.isdigit():
+            return
+        total = int(taken) * len(facts)
+        if int(taken) < int(length) < total:
+            rows = {repr(row) for share in ask(self._plan.rows) for row in share}
+            if len(rows) == int(length):
+                raise SyncValError(
+                    f"The ranks' samplers take {total} rows from a dataset of {length}, so some "
+                    "would count twice. Pass a loader over the whole dataset, without presharded."
+                )
 
     def _mine(self) -> Iterator[int]:
         return owned(len(self._plan), self._seat, self._seats)
@@ -153,14 +173,25 @@ class LoaderShare(Share):
         elif unlike_first([first for first, _, _ in evidence]):
             # Random transforms would explain that, so look again with the same seed on all ranks.
             looks = ask(self._seeded_looks)
-            steady = all(alike(look, each[0]) for each in looks for look in each)
-            if steady and (others := unlike_first([each[0] for each in looks])):
-                detail = f"on {name_ranks(others)} it holds other values than on rank 0"
+            if not (others := unlike_first([each[0] for each in looks])):
+                return
+            detail = f"on {name_ranks(others)} it holds other values than on rank 0"
+            if all(alike(look, each[0]) for each in looks for look in each):
                 raise disagreement("the rows of the first batch", detail)
+            if self._rank == 0:
+                warn_once(
+                    f"The first validation batch changes each time it is loaded, and {detail} even "
+                    "with the same seed. Unless a random transform is the only cause, the ranks "
+                    "hold different rows and the score is wrong. Seed the split and the transforms."
+                )
 
     def _seeded_looks(self) -> list[Sketch]:
         loader, feed = _copy_of(self._loader)
-        vars(loader).update(persistent_workers=False, generator=torch.Generator().manual_seed(0))
+        vars(loader).update(
+            num_workers=min(loader.num_workers, 1),
+            persistent_workers=False,
+            generator=torch.Generator().manual_seed(0),
+        )
         feed.source, feed.count = lambda: [self._plan[0]] * 3, 3
         torch.default_generator.manual_seed(0)
         random.seed(0)

@@ -47,24 +47,31 @@ class Plan:
 
 
 def plan_of(loader: DataLoader[Any]) -> Plan:
-    batches: Any = loader.batch_sampler
+    batches = _batch_sampler(loader)
     if batches is None:
         return Plan(_rows(loader.sampler), batched=False)
     if not _iterates_as(batches, BatchSampler):
-        return Plan([list(batch) for batch in plain(list(batches))])
+        return Plan([plain(list(batch)) for batch in batches])
     rows = _rows(batches.sampler)
     return Plan(rows, batches.batch_size, len(rows) % batches.batch_size * batches.drop_last)
 
 
 def splits_itself(loader: DataLoader[Any]) -> bool:
     """Whether the loader has torch's DistributedSampler, and so the whole dataset behind it."""
-    batches: Any = loader.batch_sampler
-    sampler = batches.sampler if _iterates_as(batches, BatchSampler) else loader.sampler
-    return _iterates_as(sampler, DistributedSampler)
+    batches = _batch_sampler(loader)
+    sampler: Any = batches.sampler if _iterates_as(batches, BatchSampler) else loader.sampler
+    return _iterates_as(sampler, DistributedSampler) and sampler.num_replicas > 1
+
+
+def _batch_sampler(loader: DataLoader[Any]) -> Any:
+    """With batch_size=None, a BatchSampler in the sampler's place has the dataset batch itself."""
+    if loader.batch_sampler is None and _iterates_as(loader.sampler, BatchSampler):
+        return loader.sampler
+    return loader.batch_sampler
 
 
 def _iterates_as(sampler: Any, kind: type) -> bool:
-    return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__  # type: ignore[attr-defined]
+    return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__
 
 
 def _rows(sampler: Any) -> Sequence[Any]:

@@ -15,7 +15,7 @@ Sketch = list[float]
 
 
 def sketch(batch: Any) -> Sketch:
-    """Shapes and sampled values. Text is used only if there is nothing else, as paths may differ."""
+    """Shapes and sampled values. Text counts only if there is nothing else: paths may differ."""
     numbers: Sketch = []
     loose: Sketch = []
     text = arrays = 0

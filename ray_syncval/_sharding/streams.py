@@ -10,7 +10,7 @@ from ray_syncval._errors import SyncValError, by_rank
 from ray_syncval._log import warn_once
 from ray_syncval._metrics.base import Place
 from ray_syncval._ray.inputs import Origin, watch_reads
-from ray_syncval._sharding.base import Ask, Share, disagreement, owned, owner
+from ray_syncval._sharding.base import SPLIT, Ask, Share, disagreement, owned, owner
 from ray_syncval._sharding.loaders import refuse_copies
 from ray_syncval._sharding.sketch import Sketch, alike, sketch
 from ray_syncval._values import leaves
@@ -45,7 +45,7 @@ class StreamShare(Share):
                 )
 
     def facts(self) -> dict[str, str]:
-        facts = {"how the data is split": _MODES[self._mode]}
+        facts = {SPLIT: _MODES[self._mode]}
         if self._mode == "dealt" and isinstance(self._batches, Sequence):
             facts["the number of batches"] = str(len(self._batches))
         return facts

@@ -46,12 +46,13 @@ class Loop:
         self._autocast = torch.is_autocast_enabled(self._device_type)
         self.scored = 0
 
-    def run(self, batches: Iterator[tuple[Place, Any]]) -> None:
-        """Score the batches, and stop early if another rank has failed."""
+    def run(self, batches: Iterator[tuple[Place, Any]]) -> bool:
+        """Score the batches. Returns False if it stopped early, as another rank has failed."""
         for place, batch in batches:
             self._score(place, self._step(self._model.inner, self._placed(batch)))
             if self._due() and self._exchange.alarmed():
-                break
+                return False
+        return True
 
     def run_in_lockstep(self, batches: Iterator[tuple[Place, Any]]) -> None:
         """Call a sharded model equally often on every rank: idle ranks replay a batch."""
@@ -88,7 +89,9 @@ class Loop:
             # The others may be inside the model's collectives, where no exchange reaches them.
             reason = f"failed inside a sharded model, which is fatal: {describe(error)}"
             self._exchange.leave(reason)
-            raise SyncValError(f"Rank {self._exchange.rank} {reason}") from error
+            # This error may only be the echo of another rank's, which then comes first.
+            story = self._exchange.departures() or [f"Rank {self._exchange.rank} {reason}"]
+            raise SyncValError("\n".join(story[:4])) from error
 
     def close(self) -> None:
         self._progress.close(self.scored, time.monotonic() - self._start)

@@ -18,6 +18,11 @@ def _class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def is_spread(tensor: torch.Tensor) -> bool:
+    """Whether each rank holds only a part of the tensor."""
+    return isinstance(tensor, _class("torch.distributed.tensor", "DTensor"))
+
+
 class Model:
     def __init__(self, given: Any) -> None:
         if not isinstance(given, nn.Module):
@@ -39,10 +44,10 @@ class Model:
 
     def _find_device(self) -> torch.device | None:
         """Where inputs go. Refuses a model that is split in a way that needs the same batch."""
-        spread = _class("torch.distributed.tensor", "DTensor")
         meshes = []
+        parameter: Any
         for name, parameter in self.inner.named_parameters():
-            if isinstance(parameter, spread):
+            if is_spread(parameter):
                 *outer, last = parameter.placements
                 if not (self._fsdp2 and last.is_shard() and all(p.is_replicate() for p in outer)):
                     raise SyncValError(
@@ -57,6 +62,12 @@ class Model:
             return torch.device(self._fsdp1[0].compute_device)
         first = next(chain(self.inner.parameters(), self.inner.buffers()), None)
         return None if first is None else first.device
+
+    def whole_parameters(self) -> dict[str, torch.Tensor]:
+        """The parameters of which each rank should hold a full and equal copy."""
+        if self._fsdp1:  # Its shards are plain tensors.
+            return {}
+        return {name: p for name, p in self.inner.named_parameters() if not is_spread(p)}
 
     def _reshard(self) -> None:
         for module in self._fsdp2:
@@ -74,6 +85,7 @@ class Model:
             if buffer is not None and not nn.parameter.is_lazy(buffer)
         ]
         try:
+            torch.clear_autocast_cache()  # It may hold weights from before the optimizer's step.
             self.inner.eval()
             for ddp in self.replicas:  # One deeper in the model would broadcast its buffers.
                 ddp.require_forward_param_sync = False
@@ -81,7 +93,11 @@ class Model:
                 yield
         finally:
             for module, training in modes:
-                module.training = training
+                if module.training != training:
+                    module.train(training)  # An override may have work to undo, as LoRA's has.
+            for module, training in modes:
+                if module.training != training:  # A module with two parents was switched again.
+                    module.training = training
             for ddp, sync in syncs:
                 ddp.require_forward_param_sync = sync
             for module, name, buffer, saved in buffers:
@@ -97,11 +113,15 @@ class Model:
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Set a tensor's values without telling autograd, as the old ones will be back in time."""
-    if tensor.is_inference():
-        with torch.inference_mode():
+    with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
+        if tensor.layout != torch.strided:
             tensor.copy_(values)
-    elif 0 not in tensor.stride():  # An expanded tensor cannot be written, so it is a constant.
-        tensor.data.copy_(values)
+            return
+        target = tensor.data
+        if 0 in tensor.stride():  # An expanded tensor can be written only where it is stored.
+            stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            target, values = target[stored], values[stored]
+        target.copy_(values)
 
 
 def _inside_ddp(model: nn.Module) -> nn.Module:

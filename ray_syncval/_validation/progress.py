@@ -27,7 +27,7 @@ class Progress:
         from tqdm import tqdm
 
         bar = tqdm.format_meter(
-            done, self._total, elapsed, 79, "validate (rank 0)", not self._terminal, "batch"
+            done, self._total or 0, elapsed, 79, "validate (rank 0)", not self._terminal, "batch"
         )
         sys.stderr.write(("\r" if self._terminal else "") + bar + end)
         sys.stderr.flush()

@@ -22,7 +22,7 @@ def preserved_randomness(data: Any = None, device: torch.device | None = None) -
     ]
     if torch.cuda.is_initialized():
         indices = {torch.cuda.current_device()}
-        if device is not None and device.type == "cuda":
+        if device is not None and device.type == "cuda" and device.index is not None:
             indices.add(device.index)
         generators += [torch.cuda.default_generators[index] for index in indices]
     states = [generator.get_state() for generator in generators]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ray_syncval._errors import SyncValError, by_rank
+from ray_syncval._errors import SyncValError, by_rank, name_ranks
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._limits import default_limits
 from ray_syncval._metrics.scorer import Scorer
@@ -55,8 +55,8 @@ def validate(
         SyncValError: On every rank, if any rank fails or is absent, or if the set-up would give a
             wrong number.
     """
-    limits = default_limits().override(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
-    exchange = Exchange("validate", limits)
+    exchange = Exchange("validate", default_limits())
+    exchange.override_limits(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
     if presharded:
         exchange.require_group()
     with ExitStack() as undo:
@@ -93,7 +93,7 @@ class _Pass:
         if size == 1:
             return _Opening({}, {}, [], False)
         checksums = self._weights.checksums()
-        return _Opening(self._scorer.kinds, self._share.facts(), checksums, self._model.sharded)
+        return _Opening(self._scorer.kinds(), self._share.facts(), checksums, self._model.sharded)
 
     def agree(self, openings: Sequence[_Opening]) -> None:
         kinds, facts, checksums, sharded = zip(*openings, strict=True)
@@ -104,7 +104,7 @@ class _Pass:
             raise SyncValError(
                 f"The model is sharded on some ranks only ({by_rank([*map(str, sharded)])})."
             )
-        self._names = list(kinds[0] or self._scorer.kinds)
+        self._names = list(kinds[0] or self._scorer.names())
         self._share.settle(facts, self._exchange.share)
         self._undo.enter_context(self._weights.of_rank_zero(checksums, self._exchange))
 
@@ -120,13 +120,19 @@ class _Pass:
             loop.run_in_lockstep(batches)
         bulky: dict[str, Any] = {}
 
-        def finish() -> tuple[dict[str, Any], int, Any]:
-            if not lockstep:
-                loop.run(batches)
+        def finish() -> tuple[dict[str, Any], int | None, Any]:
+            if not lockstep and not loop.run(batches):
+                return {}, None, None
             bulky.update(scorer.states(at_root=True))
             return scorer.states(at_root=False), loop.scored, share.evidence()
 
         states, counts, evidence = zip(*exchange.share(finish, lambda m: m[0]), strict=True)
+        if None in counts:
+            stopped = name_ranks(rank for rank, count in enumerate(counts) if count is None)
+            raise SyncValError(
+                f"`validate` stopped early on {stopped}, which lost the process group's store. "
+                "The launcher or process that hosts the store has exited or was killed."
+            )
         if not any(counts):
             raise SyncValError(
                 "The validation data has no batch on any rank, so there is no score. It may be "
@@ -135,7 +141,7 @@ class _Pass:
         share.verify(evidence, exchange.share)
         device_type = self._model.device.type if self._model.device else "cpu"
         with torch.autocast(device_type, enabled=False):
-            results = scorer.compute(states)
-            if bulky:
-                results.update(exchange.at_root(bulky, scorer.compute))
+            # The last exchange comes first, so that a rank that fails below leaves none waiting.
+            results = exchange.at_root(bulky, scorer.compute) if bulky else {}
+            results.update(scorer.compute(states))
         return {name: results[name] for name in self._names}

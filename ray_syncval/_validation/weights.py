@@ -10,7 +10,7 @@ from ray_syncval._errors import SyncValError, name_ranks
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._exchange.wire import raw_bytes
 from ray_syncval._log import warn_once
-from ray_syncval._validation.model import Model, overwrite
+from ray_syncval._validation.model import Model, is_spread, overwrite
 
 _STRIPE = 1024
 
@@ -20,12 +20,13 @@ class Weights:
 
     def __init__(self, model: Model) -> None:
         self._wrapped = bool(model.replicas) or model.sharded
-        found = {} if model.sharded else dict(model.inner.named_parameters())
+        found = model.whole_parameters()
         self._parameters = set(found)
         self._tensors: dict[str, Tensor] = dict(found)
         for path, module in model.inner.named_modules():
             for name, buffer in module._buffers.items():
-                if buffer is not None and name not in module._non_persistent_buffers_set:
+                saved = name not in module._non_persistent_buffers_set
+                if saved and buffer is not None and not is_spread(buffer):
                     self._tensors[f"{path}.{name}".lstrip(".")] = buffer
         if lazy := [name for name, t in self._tensors.items() if nn.parameter.is_lazy(t)]:
             raise SyncValError(f"{lazy[0]!r} has no values yet. Run the lazy model once first.")
@@ -84,7 +85,7 @@ class Weights:
                 )
             if rank == 0:
                 warn_once(
-                    f"{found}, though the model is wrapped in DDP. Rank 0's weights are scored. "
+                    f"{found}, though the model is wrapped. Rank 0's weights are scored. "
                     "Check that every rank loads the same checkpoint and steps the same optimizer."
                 )
         return names

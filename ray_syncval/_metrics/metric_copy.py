@@ -1,0 +1,108 @@
+"""A private, empty copy of a torchmetrics metric, with its states laid out in one row."""
+
+import copy
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.wrappers import ClasswiseWrapper
+
+from ray_syncval._values import plain
+
+# What torch and torchmetrics keep for themselves. Buffers may be the metric's own data.
+_CACHES = ("_computed", "_forward_cache", "_cache")
+_BOOKKEEPING = {*vars(nn.Module()), *_CACHES, "_update_count", "_reductions"} - {"_buffers"}
+
+
+class MetricCopy:
+    """It never communicates, holds float states in float64, and leaves the user's metric alone."""
+
+    def __init__(self, template: nn.Module, device: torch.device | None) -> None:
+        self.root: Any = copy.deepcopy(template, _left_behind(template))
+        for module in self.root.modules():
+            if isinstance(module, MetricCollection):
+                # Groups are guessed from the first batch, so ranks could guess differently.
+                module._enable_compute_groups = module._groups_checked = False
+                module._groups = {}
+            elif isinstance(module, Metric):
+                module.distributed_available_fn = _never
+        self._metrics = _metrics_in(self.root)
+        self.slots = [(metric, name) for metric in self._metrics for name in metric._defaults]
+        for metric, name in self.slots:
+            default = metric._defaults[name]
+            if isinstance(default, Tensor) and default.is_floating_point():
+                metric._defaults[name] = default = default.double()
+            setattr(metric, name, default.clone() if isinstance(default, Tensor) else [])
+        self.root.to(device)
+        self._at_first = self._attributes()
+
+    def values(self) -> list[Any]:
+        return [getattr(metric, name) for metric, name in self.slots]
+
+    def changes(self) -> dict[tuple[int, str], Any]:
+        """Marks of the attributes that are not states, yet were changed by `update`."""
+        return {k: v for k, v in self._attributes().items() if v != self._at_first.get(k)}
+
+    def compute(self) -> Any:
+        for metric in self._metrics:
+            metric._update_count = 1
+            metric._computed = None
+        return plain(self.root.compute())
+
+    def _attributes(self) -> dict[tuple[int, str], Any]:
+        return {
+            (index, name): _mark(value)
+            for index, metric in enumerate(self._metrics)
+            for name, value in vars(metric).items()
+            if name not in _BOOKKEEPING and name not in metric._defaults
+        }
+
+
+def _never() -> bool:
+    return False
+
+
+def _metrics_in(root: nn.Module) -> list[Metric]:
+    # That wrapper's `_defaults` are those of the metric inside it.
+    return [
+        module
+        for module in root.modules()
+        if isinstance(module, Metric) and not isinstance(module, ClasswiseWrapper)
+    ]
+
+
+def _left_behind(template: nn.Module) -> dict[int, Any]:
+    """A memo that makes `deepcopy` skip what may be large, or cannot be copied at all."""
+    memo: dict[int, Any] = {}
+    for module in template.modules():
+        if isinstance(module, Metric):
+            own = vars(module)
+            skipped = [own.get(name) for name in (*_CACHES, *module._defaults)]
+            memo.update({id(v): None for v in skipped if isinstance(v, Tensor | list | dict)})
+            memo[id(own.get("process_group"))] = None
+    return memo
+
+
+def _mark(value: Any) -> Any:
+    """Something small that two processes can compare, and that changes when `value` does."""
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Tensor | np.ndarray):
+        return zlib.crc32(repr(value.tolist()).encode()) if value.nbytes < 4096 else _bits(value)
+    if isinstance(value, Mapping):
+        return {str(key): _mark(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_mark(item) for item in value]
+    if isinstance(value, set):
+        return sorted(map(str, value))
+    return repr(value) if isinstance(value, float | np.generic) else type(value).__name__
+
+
+def _bits(array: Tensor | np.ndarray) -> int:
+    if isinstance(array, Tensor):
+        array = array.detach().cpu().contiguous().view(torch.uint8).numpy()
+    return zlib.crc32(array.tobytes())
