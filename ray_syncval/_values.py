@@ -90,6 +90,12 @@ def rough_bytes(value: Any) -> int:
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move tensors, and objects with a `to` method, such as graph batches."""
+    if type(value) is list or type(value) is tuple:  # The usual batch, without the general walk.
+        for item in value:
+            if type(item) is not Tensor or item.device != device:
+                break
+        else:
+            return value
     # A copy to the host must finish before it is read; a copy to a device is ordered by its stream.
     non_blocking = device.type == "cuda"
     return map_tensors(
@@ -103,8 +109,12 @@ def to_host(value: Any) -> Any:
     return map_tensors(value, Tensor.cpu)
 
 
-def widen(tensor: Tensor) -> Tensor:
-    """A float tensor in at least 32 bits."""
+def widened(value: Any) -> Any:
+    """`value` with its float tensors in at least 32 bits."""
+    return value if type(value) is Tensor and value.itemsize >= 4 else map_tensors(value, _widen)
+
+
+def _widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import zlib
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from ray_syncval._errors import SyncValError
 from ray_syncval._metrics.base import Accumulator
-from ray_syncval._metrics.sums import RatioAccumulator, SumAccumulator
+from ray_syncval._metrics.sums import RatioAccumulator, SumAccumulator, is_few
 
 _BY_CLASS_WEIGHT = tuple(
     getattr(nn, name)
@@ -22,7 +23,9 @@ _BY_CLASS_WEIGHT = tuple(
 def is_torch_loss(metric: Any) -> bool:
     """Whether torch's own code reduces it. A subclass with its own `forward` may do anything."""
     return (
-        isinstance(metric, nn.Module) and type(metric).forward.__module__ == "torch.nn.modules.loss"
+        isinstance(metric, nn.Module)
+        and type(metric).forward.__module__ == "torch.nn.modules.loss"
+        and "forward" not in vars(metric)
     )
 
 
@@ -30,10 +33,19 @@ class _Loss:
     """A copy of a loss that returns its unreduced values."""
 
     def __init__(self, given: nn.Module, device: torch.device | None) -> None:
-        self.module: Any = copy.deepcopy(given).to(device)
-        if any(b.is_floating_point() and b.itemsize < 4 for b in self.module.buffers()):
+        has_tensors = any(True for _ in chain(given.buffers(), given.parameters()))
+        self.module: Any = copy.deepcopy(given).to(device) if has_tensors else copy.copy(given)
+        if has_tensors and any(
+            b.is_floating_point() and b.itemsize < 4 for b in self.module.buffers()
+        ):
             self.module.float()
         self.reduction, self.module.reduction = self.module.reduction, "none"
+        hooked = given._forward_hooks or given._forward_pre_hooks
+        self._call = self.module if hooked else self.module.forward
+        self._by_class = isinstance(given, _BY_CLASS_WEIGHT)
+        self._weight = self.module.weight if self._by_class else None
+        ignored = getattr(given, "ignore_index", None)
+        self._ignored = -100 if ignored is None else ignored
 
     def settings(self) -> str:
         """Class weights that each rank took from its own training shard would differ."""
@@ -44,7 +56,7 @@ class _Loss:
         return f"with weights and options {checksum:08x}"
 
     def values(self, *args: Any, **kwargs: Any) -> Tensor:
-        values: Tensor = self.module(*args, **kwargs)
+        values: Tensor = self._call(*args, **kwargs)
         if values.ndim > 1 and len(args) == 2 and values.numel() > max(map(torch.numel, args)):
             raise SyncValError(
                 f"Shapes {tuple(args[0].shape)} and {tuple(args[1].shape)} broadcast to "
@@ -59,14 +71,22 @@ class _Loss:
         if kwargs:
             args = inspect.signature(loss.forward).bind(*args, **kwargs).args
         values = self.values(*args)
-        if isinstance(loss, _BY_CLASS_WEIGHT) and not args[1].is_floating_point():
-            return values, _class_weights(loss, args[1])
+        if self._by_class and not args[1].is_floating_point():
+            return values, self._class_weights(args[1])
         if self.reduction == "batchmean":
             return values, len(values) if values.ndim else 1
         if self.reduction == "mean" and isinstance(loss, nn.CTCLoss):
             lengths = torch.as_tensor(args[3]).to(values.device).clamp(min=1)
             return values.double() / lengths, values.numel()
         return values, values.numel()
+
+    def _class_weights(self, target: Tensor) -> Tensor | int:
+        """What the targets add to the divisor of the mean."""
+        if self._weight is None and is_few(target):
+            return target.numel() - target.tolist().count(self._ignored)
+        target = target.long()
+        scored: Tensor = target != self._ignored
+        return scored if self._weight is None else self._weight[target * scored] * scored
 
 
 def loss_accumulator(given: nn.Module, device: torch.device | None) -> Accumulator:
@@ -78,14 +98,3 @@ def loss_accumulator(given: nn.Module, device: torch.device | None) -> Accumulat
     ):
         raise SyncValError(f"{loss.reduction!r} is not a reduction of {type(given).__name__}.")
     return RatioAccumulator(loss.parts, loss.settings)
-
-
-def _class_weights(loss: Any, target: Tensor) -> Tensor:
-    """What each target adds to the divisor of the mean."""
-    if target.dtype != torch.int64:
-        target = target.long()
-    scored = target != (-100 if loss.ignore_index is None else loss.ignore_index)
-    if loss.weight is None:
-        return scored
-    weights: Tensor = loss.weight[target * scored] * scored
-    return weights

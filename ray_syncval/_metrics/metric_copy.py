@@ -2,7 +2,8 @@
 
 import copy
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import ClasswiseWrapper
 
-from ray_syncval._values import plain
+from ray_syncval._values import map_tensors, plain
 
 # What torch and torchmetrics keep for themselves. Buffers may be the metric's own data.
 _CACHES = ("_computed", "_forward_cache", "_cache")
@@ -40,6 +41,13 @@ class MetricCopy:
         self.root.to(device)
         self._at_first = self._attributes()
 
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self.root.update(*args, **kwargs)
+        for metric, name in self.slots:  # Some metrics replace a state with a narrower one.
+            value = getattr(metric, name)
+            if isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8:
+                setattr(metric, name, value.double())
+
     def values(self) -> list[Any]:
         return [getattr(metric, name) for metric, name in self.slots]
 
@@ -47,7 +55,10 @@ class MetricCopy:
         """Marks of the attributes that are not states, yet were changed by `update`."""
         return {k: v for k, v in self._attributes().items() if v != self._at_first.get(k)}
 
-    def compute(self) -> Any:
+    def compute(self, values: Sequence[Any]) -> Any:
+        """The plain result, with `values` in the slots."""
+        for (metric, name), value in zip(self.slots, values, strict=True):
+            setattr(metric, name, map_tensors(value, methodcaller("to", metric.device)))
         for metric in self._metrics:
             metric._update_count = 1
             metric._computed = None

@@ -12,7 +12,7 @@ from ray_syncval._metrics.base import Accumulator, Place
 from ray_syncval._metrics.collect import Collect, CollectAccumulator
 from ray_syncval._metrics.losses import is_torch_loss, loss_accumulator
 from ray_syncval._metrics.sums import Mean, Sum, SumAccumulator, mean_accumulator
-from ray_syncval._values import map_tensors, widen
+from ray_syncval._values import widened
 
 
 def _is_torchmetrics(metric: Any, *kinds: str) -> bool:
@@ -89,7 +89,7 @@ class Scorer:
         }
 
     def update(self, place: Place, output: Any, target: Any) -> None:
-        output, target = map_tensors(output, widen), map_tensors(target, widen)
+        output, target = widened(output), widened(target)
         for name, accumulator in self._accumulators.items():
             pick = self._picks[name]
             try:

@@ -14,6 +14,12 @@ from ray_syncval._metrics.base import Accumulator, Place
 
 # Batch totals wait on their device, so that the host waits for it once in this many batches.
 _FOLD_EVERY = 4096
+# Up to this many values are read into Python, which is quicker than any array operation.
+_FEW = 128
+
+
+def is_few(values: Tensor) -> bool:
+    return values.is_cpu and values.ndim == 1 and 0 < values.numel() <= _FEW
 
 
 def require_callable(owner: str, **functions: Any) -> None:
@@ -50,7 +56,7 @@ class Sum:
 
 
 class Total:
-    """A running sum. Each batch is summed in 64 bits, and the batches' sums are added exactly."""
+    """A running sum. A batch is summed in 64 bits or better, and batches are added exactly."""
 
     def __init__(self) -> None:
         self._terms: list[float] = []
@@ -59,6 +65,8 @@ class Total:
     def add(self, values: Tensor | float) -> None:
         if not isinstance(values, Tensor):
             self._terms.append(values)
+        elif is_few(values):
+            self._terms += values.tolist()
         elif values.is_cpu:
             # NumPy sums on one thread, so the bits do not depend on torch's thread count.
             array = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

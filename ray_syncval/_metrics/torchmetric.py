@@ -102,15 +102,13 @@ class TorchMetricAccumulator(Accumulator):
         own = self._copy
         if self._float64_inputs:
             args, kwargs = map_tensors((args, kwargs), self._widen)
-        own.root.update(*args, **kwargs)
+        own.update(*args, **kwargs)
         if not self._updated:
             self._updated = True
             if self._custom or own.changes():
                 self._sample = map_tensors((args, kwargs), Tensor.clone)
         for (metric, name), ends in zip(own.slots, self._ends, strict=True):
             value = getattr(metric, name)
-            if isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8:
-                setattr(metric, name, value.double())
             if isinstance(value, list) or (metric._reductions[name] is dim_zero_cat and value.ndim):
                 self.held_bytes += rough_bytes(value[ends[-1][1] if ends else 0 :])
                 ends.append((place.order, len(value)))
@@ -145,6 +143,7 @@ class TorchMetricAccumulator(Accumulator):
                     raise _refusal(self._template, reason)
         if samples:
             self._test_merge(samples[0], samples[-1])
+            self._test_merge(samples[-1], samples[0])
         return self._merged(whole, [state.values for state in present])
 
     def _fed(self, calls: Sequence[_Call]) -> MetricCopy:
@@ -153,26 +152,30 @@ class TorchMetricAccumulator(Accumulator):
         own = MetricCopy(self._template, device)
         for call in calls:
             args, kwargs = map_tensors(call, lambda tensor: tensor.to(device, copy=True))
-            own.root.update(*args, **kwargs)
+            own.update(*args, **kwargs)
         return own
 
     def _merged(self, own: MetricCopy, states: Sequence[list[Any]]) -> Any:
-        for (metric, name), column in zip(own.slots, zip(*states, strict=True), strict=True):
-            value = _merge(metric, name, list(column))
-            setattr(metric, name, map_tensors(value, lambda t: t.to(metric.device)))  # noqa: B023
-        return own.compute()
+        columns = zip(own.slots, zip(*states, strict=True), strict=True)
+        merged = [_merge(metric, name, list(column)) for (metric, name), column in columns]
+        # torchmetrics divides integer counts in float32, and float64 ones in float64.
+        widened = [
+            value.double()
+            if metric._reductions[name] is dim_zero_sum and _is_count(value)
+            else value
+            for (metric, name), value in zip(own.slots, merged, strict=True)
+        ]
+        try:
+            return own.compute(widened)
+        except Exception:  # Some metrics need their counts to stay integers.
+            return own.compute(merged)
 
     def _test_merge(self, first: _Call, second: _Call) -> None:
         """Refuse the metric unless merging three uneven parts equals one run over all of them."""
-        parts = [[first], [second, first], [second, second, second]]
-        states = [
-            [
-                [((index, 0), value)] if isinstance(value, list) else value
-                for value in to_host(self._fed(part).values())
-            ]
-            for index, part in enumerate(parts)
-        ]
-        whole = self._fed([call for part in parts for call in part]).compute()
+        parts = [[first], [second, first], [first]]
+        states = [_as_state(self._fed(part), index) for index, part in enumerate(parts)]
+        fed = self._fed([call for part in parts for call in part])
+        whole = self._merged(fed, [_as_state(fed, 0)])
         try:
             agree = _close(self._merged(self._fed([first]), states), whole)
         except Exception:
@@ -185,6 +188,10 @@ class TorchMetricAccumulator(Accumulator):
             )
 
 
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+
+
 def _by_batch(value: Any, ends: list[tuple[tuple[int, int], int]]) -> list[Any]:
     """A state that grew, cut into what each batch added."""
     parts, start = [], 0
@@ -192,6 +199,11 @@ def _by_batch(value: Any, ends: list[tuple[tuple[int, int], int]]) -> list[Any]:
         parts.append((order, value[start:end]))
         start = max(start, end)
     return parts
+
+
+def _as_state(own: MetricCopy, index: int) -> list[Any]:
+    """The values of a copy that has seen the `index`th stretch of the data."""
+    return [[((index, 0), v)] if isinstance(v, list) else v for v in to_host(own.values())]
 
 
 def _merge(metric: Metric, name: str, column: list[Any]) -> Any:
@@ -204,10 +216,9 @@ def _merge(metric: Metric, name: str, column: list[Any]) -> Any:
         return [item for _, part in pairs for item in part]
     column = [torch.as_tensor(value, device="cpu") for value in column]
     if reduction is dim_zero_sum:
-        # Each rank began at the default, which one process counts once. Counts become float64
-        # because torchmetrics would divide integers in float32.
-        total = sum(column[1:], column[0]) - (len(column) - 1) * default
-        return total if total.is_complex() else total.double()
+        # Each rank began at the default, which one process counts once.
+        column = [value.long() if _is_count(value) else value for value in column]
+        return sum(column[1:], column[0]) - (len(column) - 1) * default
     if reduction is dim_zero_mean and not all(torch.equal(each, column[0]) for each in column):
         raise _refusal(metric, f"its state {name!r} is a mean over ranks, not a sum and a count")
     if len(column) == 1 or reduction is dim_zero_mean:

@@ -3,7 +3,6 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -19,11 +18,12 @@ from ray_syncval._values import to_device
 Step = Callable[[Any, Any], Any]
 # How often a working rank looks for another rank's failure.
 _LOOK_EVERY_S = 0.25
+_PAIR = (list, tuple)
 
 
 def default_step(model: Any, batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, list | tuple) or len(batch) != 2:
-        size = f" of {len(batch)}" if isinstance(batch, list | tuple) else ""
+    if not isinstance(batch, _PAIR) or len(batch) != 2:
+        size = f" of {len(batch)}" if isinstance(batch, _PAIR) else ""
         raise SyncValError(
             f"A batch is a {type(batch).__name__}{size}, not (inputs, target). Pass "
             "step=lambda model, batch: (output, target). To SyncValTrainer, that is val_step."
@@ -100,9 +100,12 @@ class Loop:
         return batch if self._model.device is None else to_device(batch, self._model.device)
 
     def _score(self, place: Place, result: Any) -> None:
-        if not isinstance(result, tuple | list) or len(result) != 2:
+        if not isinstance(result, _PAIR) or len(result) != 2:
             raise SyncValError(f"`step` must return (output, target), not {str(result)[:80]}.")
-        with torch.autocast(self._device_type, enabled=False) if self._autocast else nullcontext():
+        if self._autocast:
+            with torch.autocast(self._device_type, enabled=False):
+                self._scorer.update(place, *result)
+        else:
             self._scorer.update(place, *result)
         self.scored += 1
 

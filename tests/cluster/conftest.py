@@ -48,3 +48,10 @@ def warnings_given(caplog):
         for record in caplog.records
         if record.name == "ray_syncval" and text in record.getMessage()
     ]
+
+
+@pytest.fixture
+def pids(tmp_path):
+    """A directory in which workers note their process ids."""
+    (tmp_path / "pids").mkdir()
+    return str(tmp_path / "pids")
