@@ -32,7 +32,7 @@ def is_torch_loss(metric: Any) -> bool:
 class _Loss:
     """A copy of a loss that returns its unreduced values."""
 
-    def __init__(self, given: nn.Module, device: torch.device | None) -> None:
+    def __init__(self, given: Any, device: torch.device | None) -> None:
         has_tensors = any(True for _ in chain(given.buffers(), given.parameters()))
         self.module: Any = copy.deepcopy(given).to(device) if has_tensors else copy.copy(given)
         if has_tensors and any(

@@ -208,7 +208,8 @@ def _as_state(own: MetricCopy, index: int) -> list[Any]:
 
 def _merge(metric: Metric, name: str, column: list[Any]) -> Any:
     """One state from the ranks that had data, as one process would hold it."""
-    reduction, default = metric._reductions[name], to_host(metric._defaults[name])
+    reduction: Any = metric._reductions[name]
+    default = to_host(metric._defaults[name])
     if isinstance(column[0], list):
         pairs = sorted((pair for pairs in column for pair in pairs), key=itemgetter(0))
         if isinstance(pairs[0][1], Tensor):

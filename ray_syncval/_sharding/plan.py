@@ -70,8 +70,8 @@ def _batch_sampler(loader: DataLoader[Any]) -> Any:
     return loader.batch_sampler
 
 
-def _iterates_as(sampler: Any, kind: type) -> bool:
-    return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__
+def _iterates_as(sampler: Any, kind: Any) -> bool:
+    return isinstance(sampler, kind) and getattr(type(sampler), "__iter__", None) is kind.__iter__
 
 
 def _rows(sampler: Any) -> Sequence[Any]:
@@ -87,7 +87,7 @@ def _rows(sampler: Any) -> Sequence[Any]:
         return in_order(plain(sampler.indices))
     # Any other sampler keeps its order, unless a second look shows that it shuffles.
     rows, again = plain(list(sampler)), plain(list(sampler))
-    return rows if rows == again or not again else in_order(rows)  # type: ignore[no-any-return]
+    return rows if rows == again or not again else in_order(rows)
 
 
 def in_order(rows: Iterable[Any]) -> list[Any]:

@@ -70,8 +70,15 @@ class Model:
         return {name: p for name, p in self.inner.named_parameters() if not is_spread(p)}
 
     def _reshard(self) -> None:
+        """Free what a forward left gathered: FSDP would use it even after an optimizer's step."""
         for module in self._fsdp2:
             module.reshard()
+        for module in self._fsdp1:
+            handle = module._handle if module._is_root is not None else None  # None: never run.
+            if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+                from torch.distributed.fsdp._runtime_utils import _reshard
+
+                _reshard(module, handle, free_unsharded_flat_param=True)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
