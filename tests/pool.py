@@ -1,0 +1,145 @@
+"""Long-lived processes that act as the ranks of a real process group."""
+
+import multiprocessing
+import os
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing import forkserver
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ray_syncval import SyncValError, _log
+
+# Imported once, by the server from which ranks are forked, so that a new rank takes milliseconds.
+_PRELOAD = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torchmetrics",
+    "ray_syncval._reduction",
+    "ray_syncval._validation.run",
+]
+
+
+def warm_up():
+    """Have the fork server do its imports in the background."""
+    multiprocessing.set_forkserver_preload(_PRELOAD)
+    forkserver.ensure_running()
+
+
+@dataclass
+class Raised:
+    ours: bool
+    message: str
+    trace: str
+
+
+@dataclass
+class Died:
+    exit_code: int
+
+
+class Pool:
+    """Runs `job(rank)` on a new default group, whose store rank 0 hosts. A hang fails the test."""
+
+    def __init__(self, start_method="forkserver", patience=40):
+        self._context = multiprocessing.get_context(start_method)
+        self._patience = patience
+        self._ranks = []
+
+    def run(self, size, job, **options):
+        """Each rank's result. No rank may fail."""
+        outcomes = self.outcomes(size, job, **options)
+        for rank, outcome in enumerate(outcomes):
+            if isinstance(outcome, Raised | Died):
+                self.close()
+                raise AssertionError(f"Rank {rank}: {getattr(outcome, 'trace', outcome)}")
+        return outcomes
+
+    def agreed(self, size, job, **options):
+        """The result, which must be the same on every rank, to the bit and the type."""
+        results = self.run(size, job, **options)
+        assert [repr(result) for result in results] == [repr(results[0])] * size
+        return results[0]
+
+    def refusal(self, size, job, **options):
+        """The message of the SyncValError that every rank must raise."""
+        outcomes = self.outcomes(size, job, **options)
+        for outcome in outcomes:
+            assert isinstance(outcome, Raised) and outcome.ours, outcomes
+        assert [outcome.message for outcome in outcomes] == [outcomes[0].message] * size
+        return outcomes[0].message
+
+    def outcomes(self, size, job, *, backend="gloo"):
+        """Each rank's result, or how it raised or died."""
+        while len(self._ranks) < size:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs,))
+            process.start()
+            theirs.close()
+            self._ranks.append((process, ours))
+        deadline = time.monotonic() + self._patience
+        try:
+            for rank in range(size):
+                self._ranks[rank][1].send((rank, size, backend, cloudpickle.dumps(job)))
+            port = self._receive(0, deadline)
+            for _, pipe in self._ranks[1:size]:
+                pipe.send(port)
+            outcomes = [self._receive(rank, deadline) for rank in range(size)]
+        except BaseException:
+            self.close()
+            raise
+        if any(isinstance(outcome, Died) for outcome in outcomes):
+            self.close()
+        return outcomes
+
+    def close(self):
+        for process, pipe in self._ranks:
+            process.kill()
+            process.join()
+            pipe.close()
+        self._ranks = []
+
+    def _receive(self, rank, deadline):
+        process, pipe = self._ranks[rank]
+        assert pipe.poll(max(0, deadline - time.monotonic())), f"Rank {rank} hangs."
+        try:
+            return cloudpickle.loads(pipe.recv_bytes())
+        except (EOFError, ConnectionError):
+            process.join()
+            return Died(process.exitcode)
+
+
+def _serve(pipe):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    multiprocessing.set_start_method("fork", force=True)  # For loader workers.
+    torch.set_num_threads(1)
+    while True:
+        try:
+            rank, size, backend, job = pipe.recv()
+        except EOFError:
+            return
+        # Only now, since the other ranks may have needed this one until their own jobs ended.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        patience = timedelta(seconds=30)
+        if rank == 0:
+            store = dist.TCPStore("127.0.0.1", 0, size, True, patience, wait_for_workers=False)
+            pipe.send(store.port)
+        else:
+            store = dist.TCPStore("127.0.0.1", pipe.recv(), size, False, patience)
+        try:
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=size, timeout=patience
+            )
+            _log._given.clear()
+            torch.manual_seed(rank)
+            outcome = cloudpickle.dumps(cloudpickle.loads(job)(rank))
+        except Exception as error:
+            ours = isinstance(error, SyncValError)
+            outcome = cloudpickle.dumps(Raised(ours, str(error), traceback.format_exc()))
+        pipe.send_bytes(outcome)

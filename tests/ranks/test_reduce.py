@@ -1,0 +1,80 @@
+"""`reduce_metrics` on real ranks."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from ray_syncval import WeightedBy, reduce_metrics
+from tests.helpers import logged
+
+BY_ROWS = {"loss": WeightedBy("n"), "n": "sum"}
+CASES = {
+    "losses 1 and 9": ([{"loss": 1.0}, {"loss": 9.0}], None, {"loss": 5.0}),
+    "losses 3 and 3": ([{"loss": 3.0}, {"loss": 3.0}], None, {"loss": 3.0}),
+    "uneven shards": ([{"loss": 1, "n": 3}, {"loss": 5, "n": 1}], BY_ROWS, {"loss": 2.0, "n": 4}),
+    "a rank without rows": (
+        [{"loss": math.nan, "n": 0}, {"loss": 1, "n": 3}, {"loss": 5, "n": 1}],
+        BY_ROWS,
+        {"loss": 2.0, "n": 4},
+    ),
+    "opposite order": ([{"a": 1, "b": 100}, {"b": 100, "a": 1}], None, {"a": 1, "b": 100}),
+    "a key on rank 1 only": ([{}, {"a": 0.25}], None, {"a": 0.25}),
+    "filler with a rule": ([{"a": 0.8}, {"a": 0.0}, {"a": 0.0}], {"a": "rank0"}, {"a": 0.8}),
+    "equal values": ([{"epoch": 3, "lr": 0.1}] * 3, None, {"epoch": 3, "lr": 0.1}),
+    "NaN on one rank": ([{"a": 1.0}, {"a": math.nan}], None, {"a": math.nan}),
+    "tensors and NumPy": (
+        [{"a": {"b": torch.ones((), requires_grad=True) * 2}}, {"a": {"b": np.float32(4)}}],
+        None,
+        {"a": {"b": 3.0}},
+    ),
+}
+
+
+@pytest.mark.parametrize(("reports", "rules", "expected"), CASES.values(), ids=CASES)
+def test_known_answers(ranks, reports, rules, expected):
+    found = ranks.agreed(len(reports), lambda rank: reduce_metrics(reports[rank], rules))
+    assert repr(found) == repr(expected)
+
+
+def test_filler_is_averaged_and_warned_of_once_by_one_rank(ranks):
+    def job(rank):
+        with logged() as messages:
+            results = [reduce_metrics({"acc": 0.0 if rank else 0.8}) for _ in range(2)]
+        return results, messages
+
+    (results, messages), (_, others) = ranks.run(2, job)
+    assert results == [{"acc": 0.4}] * 2
+    assert len(messages) == 2 and "plain mean" in messages[0] and '"rank0"' in messages[1]
+    assert others == []
+
+
+@pytest.mark.parametrize("lengths", [(9, 50_000, 9), (50_000, 9, 20_000), (8120, 8140, 8160)])
+def test_long_messages_arrive_whole(ranks, lengths):
+    found = ranks.agreed(3, lambda rank: reduce_metrics({f"k{rank}": "abc"[rank] * lengths[rank]}))
+    assert found == {f"k{rank}": "abc"[rank] * lengths[rank] for rank in range(3)}
+
+
+def test_a_usual_call_is_one_collective(ranks):
+    def job(rank):
+        reduce_metrics({})
+        with torch.profiler.profile() as profile:
+            reduce_metrics({f"metric_{i}": float(rank + i) for i in range(50)})
+        return sum(event.name.startswith("gloo:") for event in profile.events())
+
+    assert ranks.agreed(2, job) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda r: reduce_metrics({"a": 1}, {"a": ["sum", "max"][r]}), "different `reduce` rules"),
+        (lambda r: reduce_metrics([1] if r else {}), "rank 1: Metrics must be a dict"),
+        (lambda r: reduce_metrics({"a": (x for x in "") if r else 1}), "rank 1: TypeError"),
+        (lambda r: reduce_metrics({}, timeout=-1 if r else 60), "rank 1: `timeout` must be"),
+        (lambda r: reduce_metrics({"loss": 1, "n": r or None}, BY_ROWS), "rank 0 did not report"),
+    ],
+)
+def test_one_rank_s_mistake_is_an_error_on_all(ranks, call, words):
+    assert words in ranks.refusal(2, call)
