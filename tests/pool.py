@@ -1,5 +1,6 @@
 """Long-lived processes that act as the ranks of a real process group."""
 
+import gc
 import multiprocessing
 import os
 import time
@@ -118,6 +119,7 @@ def _serve(pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     multiprocessing.set_start_method("fork", force=True)  # For loader workers.
     torch.set_num_threads(1)
+    gc.freeze()  # Makes the collections below quick.
     while True:
         try:
             rank, size, backend, job = pipe.recv()
@@ -126,6 +128,7 @@ def _serve(pipe):
         # Only now, since the other ranks may have needed this one until their own jobs ended.
         if dist.is_initialized():
             dist.destroy_process_group()
+            gc.collect()  # A forked loader worker would hang on an old group that DDP still holds.
         patience = timedelta(seconds=30)
         if rank == 0:
             store = dist.TCPStore("127.0.0.1", 0, size, True, patience, wait_for_workers=False)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -25,6 +26,13 @@ _ROOM = SLOT_BYTES - _HEAD.size
 _POLL = timedelta(seconds=POLL_S)
 _CONNECT_S = 300.0
 
+# An old channel may be garbage that nothing has collected yet. If a forked loader worker collected
+# it, the group's destructor would wait for ever for threads that the worker does not have.
+_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+_inherited: list["Channel"] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(_channels))
+
 
 class TooLarge(SyncValError):
     """Raised on every rank, before the messages are sent. Its argument is the limit."""
@@ -45,6 +53,7 @@ class Channel:
         self._out = np.zeros((size, SLOT_BYTES), np.uint8)
         self._in = np.zeros((size, SLOT_BYTES), np.uint8)
         self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
+        _channels.add(self)
 
     def share(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
         """Every rank's bytes, in rank order."""

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -206,6 +207,18 @@ def test_an_error_inside_a_sharded_forward_is_fatal_and_names_its_rank(doomed):
 
     message, _ = doomed.outcomes(2, job)
     assert message.startswith("Rank 1 failed inside a sharded model, which is fatal: ZeroDivision")
+
+
+def test_a_loader_worker_does_not_hang_on_the_channel_of_an_earlier_run(doomed):
+    def job(rank):
+        gc.disable()
+        with suppress(SyncValError):  # Its traceback holds the channel in a cycle.
+            validate(nn.Identity(), [None], ROWS)
+        channel.drop_channel()
+        loader = DataLoader(numbers(4), num_workers=1, worker_init_fn=lambda _: gc.collect())
+        return validate(nn.Identity(), loader, ROWS)
+
+    assert doomed.agreed(2, job) == scores_of(range(4))
 
 
 def test_a_slow_rank_is_waited_for(ranks):
