@@ -1,7 +1,6 @@
 """The package's logger, and warnings that are given once."""
 
 import logging
-import sys
 from collections.abc import Hashable
 
 logger = logging.getLogger("ray_syncval")
@@ -22,12 +21,5 @@ def warn_once(message: str) -> None:
 
 
 def start_run() -> None:
-    """Prepare a Ray process for a run: warn afresh, and where the driver shows it.
-
-    Ray Train sends the root logger to a file alone, which would hide our warnings.
-    """
+    """Warn afresh, since a warm worker's next trial is another run."""
     _given.clear()
-    if not logger.handlers:
-        handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(logging.Formatter("ray_syncval: %(message)s"))
-        logger.addHandler(handler)

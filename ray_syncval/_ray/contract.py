@@ -61,10 +61,20 @@ def missing_names() -> list[str]:
     missing = []
     for home, names in ATTRIBUTES.items():
         module, _, owner = home.partition(":")
-        holder = import_module(module)
+        holder: object = import_module(module)
         holder = getattr(holder, owner, None) if owner else holder
         missing += [f"{home.rstrip(':')}.{name}" for name in names if not hasattr(holder, name)]
     return missing
+
+
+def require_train_v2() -> None:
+    from ray.train.v2._internal.constants import is_v2_enabled
+
+    if not is_v2_enabled():
+        raise SyncValError(
+            "Ray Train V1 is switched on, and ray_syncval builds on V2. Unset RAY_TRAIN_V2_ENABLED, "
+            "or set it to 1, before Ray is imported. ray.air.session keeps working."
+        )
 
 
 @cache
@@ -84,6 +94,7 @@ def _unsupported(what: str) -> SyncValError:
 def checked_imports() -> Iterator[None]:
     """Wraps the imports of `_ray`'s modules."""
     try:
+        require_train_v2()
         _require_names()
         yield
     except ImportError as error:

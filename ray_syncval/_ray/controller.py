@@ -57,12 +57,10 @@ class Controller(TrainController):
 
     def __init__(self, callbacks: list[Any], **options: Any) -> None:
         super().__init__(callbacks=[*callbacks, _Reports(self)], **options)
-        self._worker_group_callbacks_to_propagate = [
-            _Preemption(each._poll_interval_s)
-            if type(each).__name__ == "PreemptionCallback"
-            else each  # type: ignore[attr-defined]
-            for each in self._worker_group_callbacks_to_propagate
-        ]
+        hooks: list[Any] = self._worker_group_callbacks_to_propagate
+        for index, hook in enumerate(hooks):
+            if type(hook).__name__ == "PreemptionCallback":  # Not in every Ray that we support.
+                hooks[index] = _Preemption(hook._poll_interval_s)
         self._news: dict[int, asyncio.Future[Any]] = {}
 
     def _on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
@@ -96,7 +94,7 @@ class Controller(TrainController):
 
 
 class LoneController(Controller):
-    """The controller of a `fit()` outside Tune. Its result has every report, not only saved ones."""
+    """The controller of a `fit()` outside Tune. Its result has unsaved reports too."""
 
     def __init__(self, **options: Any) -> None:
         self._history: list[dict[str, Any]] = []

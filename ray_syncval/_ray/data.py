@@ -1,24 +1,19 @@
-"""Ray Datasets: splits that lose no rows, and tasks that find a CPU in a full cluster."""
+"""Splits of Ray Datasets that lose no rows."""
 
 import copy
-import warnings
 from collections.abc import Collection
 from typing import Any
 
-import ray
 from ray.train import DataConfig
 from ray.train.v2._internal.callbacks import DatasetsCallback
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_syncval._ray.inputs import Origin
-from ray_syncval._ray.scaling import fits
 
 
 class _Splits(DataConfig):
     """Goes in front of the user's DataConfig class, and leaves all other datasets to it."""
 
     exact: frozenset[str] = frozenset()
-    task_group: Any = None  # The placement group in which the datasets' tasks must run.
 
     def configure(
         self,
@@ -28,8 +23,6 @@ class _Splits(DataConfig):
         worker_node_ids: Any,
         **kwargs: Any,
     ) -> list[dict[str, Any]]:
-        if self.task_group is not None:
-            datasets = {name: _confined(each, self.task_group) for name, each in datasets.items()}
         others = {name: each for name, each in datasets.items() if name not in self.exact}
         shards: list[dict[str, Any]] = [{} for _ in range(world_size)]
         if others:
@@ -52,16 +45,6 @@ class _Splits(DataConfig):
         return shards
 
 
-def _confined(dataset: Any, group: Any) -> Any:
-    dataset = dataset.copy(dataset)
-    strategy = PlacementGroupSchedulingStrategy(group)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        dataset.context.scheduling_strategy = strategy
-        dataset.context.scheduling_strategy_large_args = strategy
-    return dataset
-
-
 def origins(
     config: DataConfig, names: Collection[str], exact: Collection[str]
 ) -> dict[str, Origin]:
@@ -79,22 +62,13 @@ def origins(
     return {name: origin(name) for name in names}
 
 
-def with_splits(config: DataConfig, **settings: Any) -> DataConfig:
-    """A copy of `config` with some of the settings of `_Splits`."""
+def with_exact_splits(config: DataConfig, exact: frozenset[str]) -> DataConfig:
+    """A copy of `config` that splits the datasets named in `exact` without loss."""
     result = copy.copy(config)
-    if not isinstance(result, _Splits):
-        bases = (_Splits,) if type(config) is DataConfig else (_Splits, type(config))
-        result.__class__ = type(type(config).__name__, bases, {})
-        vars(result).update({**vars(DataConfig()), **vars(config)})  # A subclass may skip __init__.
-    vars(result).update(settings)
+    bases = (_Splits,) if type(config) is DataConfig else (_Splits, type(config))
+    result.__class__ = type(type(config).__name__, bases, {"exact": exact})
+    vars(result).update({**vars(DataConfig()), **vars(config)})  # A subclass may skip __init__.
     return result
-
-
-def data_would_starve(placement: Any) -> bool:
-    """Whether trials of this shape can take every CPU, so that Ray Data's tasks get none."""
-    need, cluster = placement.required_resources, ray.cluster_resources()
-    cpus = need.get("CPU", 0)
-    return bool(cpus >= 1 and cluster.get("CPU", 0) - fits(need, cluster) * cpus < 1)
 
 
 class NoDatasets(DatasetsCallback):

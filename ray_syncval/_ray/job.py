@@ -1,4 +1,4 @@
-"""What a trainer tells its workers."""
+"""What a trainer tells Tune and its workers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -38,3 +38,15 @@ class Job:
     storage_marker: str = ""
     # None for a lone `fit()`.
     trial: TrialFacts | None = None
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What Tune copies about. The trainer itself may be large, and is in the object store."""
+
+    trainer: Any  # An ObjectRef to the trainer and the driver's DataContext.
+    scaling: Any
+    marker: str
+    misplaced: str | None  # A warning about settings that belong on the Tuner.
+    has_datasets: bool
+    takes_config: bool

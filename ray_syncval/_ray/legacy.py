@@ -1,4 +1,4 @@
-"""Gives `ray.air.session`, `ray.tune.report` and `ray.tune.get_context` true answers in a worker."""
+"""Makes `ray.air.session`, `ray.tune.report` and `ray.tune.get_context` true in a worker."""
 
 import os
 from typing import Any

@@ -32,7 +32,7 @@ def loop_config(base: Mapping[str, Any] | None, sample: Mapping[str, Any]) -> di
         if has_datasets or isinstance(value, _TRAINER_OBJECTS):
             raise SyncValError(
                 f"{key!r} cannot be tuned: of the trainer's arguments, `param_space` takes "
-                "`train_loop_config` and `scaling_config`. Set it on the trainer. To choose between "
+                "`train_loop_config` and `scaling_config`. Set it on the trainer. To choose among "
                 "datasets, pass them all and tune the name that the loop asks for."
             )
     return _merged(_merged(base or {}, nested), flat)

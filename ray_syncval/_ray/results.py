@@ -20,7 +20,7 @@ from ray_syncval import _storage
 from ray_syncval._errors import SyncValError
 from ray_syncval._record import Record, Records, newest_run
 
-_RAYS_OWN = {*AUTO_RESULT_KEYS, CHECKPOINT_DIR_NAME, SHOULD_CHECKPOINT, "config"}
+_RAYS_OWN = {*AUTO_RESULT_KEYS, CHECKPOINT_DIR_NAME, SHOULD_CHECKPOINT, "config", "done", "trial_id"}
 
 
 @dataclass
@@ -137,7 +137,7 @@ def _from_result(result: Any) -> Results:
             if name in latest:
                 raise SyncValError(
                     f"Several reports were stored in {name!r}, each over the last, so their scores "
-                    "no longer describe it. Give each report its own `checkpoint_dir_name`, or none."
+                    "no longer describe it. Give each its own `checkpoint_dir_name`, or none."
                 )
             count = {"training_iteration": iterations[name]} if name in iterations else {}
             latest[name] = checkpoint, {**count, **metrics, **extra}

@@ -73,7 +73,7 @@ class Keeper:
             self._changed(trial)
 
     def evict(self) -> None:
-        """Take each trial's checkpoints beyond the limit off Tune's books, unless they are needed."""
+        """Take checkpoints beyond the limit off Tune's books, unless they are needed."""
         if self._limit is None:
             return
         needed, now = self._needed(), time.monotonic()

@@ -6,12 +6,15 @@ from typing import Any
 
 import ray
 import ray.air
+from ray._private.state import state
 from ray.train.v2.api.config import ScalingConfig
 from ray.tune import PlacementGroupFactory
 from ray.tune.search.sample import Domain
 
 from ray_syncval._errors import SyncValError
 from ray_syncval._log import warn_once
+
+_HEAD = "node:__internal_head__"
 
 
 def as_scaling(given: Any) -> ScalingConfig:
@@ -59,16 +62,39 @@ def _updated(base: ScalingConfig, changes: Mapping[str, Any]) -> ScalingConfig:
     return dataclasses.replace(base, **changes)
 
 
-def placement_of(scaling: ScalingConfig) -> PlacementGroupFactory:
+def placement_of(scaling: ScalingConfig, has_datasets: bool = False) -> PlacementGroupFactory:
     """An empty bundle for the trial's own actor, and one for each worker."""
-    count = scaling.max_workers
+    bundles = [dict(scaling._resources_per_worker_not_none)] * scaling.max_workers
     labels = scaling.label_selector
-    options = {"bundle_label_selector": [labels] * count if isinstance(labels, dict) else labels}
-    bundles = [{}, *[scaling._resources_per_worker_not_none] * count]
-    return PlacementGroupFactory(bundles, scaling.placement_strategy, **(options if labels else {}))
+    selectors = [labels] * len(bundles) if isinstance(labels, dict) else [*(labels or ())]
+    strategy = str(scaling.placement_strategy)
+    share = _cpu_share(scaling) if has_datasets else None
+    if share is not None and share <= 1 and not strategy.startswith("STRICT"):
+        # Ray Data's tasks run outside the trials, and would wait for ever if those held every CPU.
+        # The head node has one unit of this resource, so shares of it cap the trials that run.
+        bundles.append({_HEAD: share})
+        selectors += [{}] if selectors else []
+    options = {"bundle_label_selector": selectors} if selectors else {}
+    return PlacementGroupFactory([{}, *bundles], strategy, **options)
 
 
-def resource_warnings(scaling: ScalingConfig) -> Iterator[str]:
+def holds(placement: PlacementGroupFactory, scaling: ScalingConfig) -> bool:
+    """Whether a trial's reservation is the one for these workers."""
+    workers = [bundle for bundle in placement.bundles if bundle.keys() != {_HEAD}]
+    return workers == placement_of(scaling).bundles
+
+
+def _cpu_share(scaling: ScalingConfig) -> float | None:
+    """A run's share of all the CPUs but one, if runs like it could take every CPU."""
+    need, cluster = scaling.total_resources, ray.cluster_resources()
+    cpus, total = need.get("CPU", 0), cluster.get("CPU", 0)
+    can_grow = bool(state.get_max_resources_from_cluster_config())
+    if can_grow or not cpus or not total or total - fits(need, cluster) * cpus >= 1:
+        return None
+    return round(float(cpus / (total - 0.5)), 4)
+
+
+def resource_warnings(scaling: ScalingConfig, has_datasets: bool) -> Iterator[str]:
     """What the user should know about these workers on the present cluster."""
     each = scaling._resources_per_worker_not_none
     if (gpus := each.get("GPU", 0)) > 1:
@@ -76,6 +102,12 @@ def resource_warnings(scaling: ScalingConfig) -> Iterator[str]:
             f"Each worker holds {gpus:g} GPUs, and uses one of them unless the loop places the "
             "model on several. For data-parallel training on all of them, use "
             f"ScalingConfig(num_workers={int(gpus) * scaling.max_workers}, use_gpu=True)."
+        )
+    if has_datasets and _cpu_share(scaling) and placement_of(scaling, True) == placement_of(scaling):
+        yield (
+            "The workers can hold every CPU of the cluster. Ray Data's tasks would then never "
+            "start, and reading `datasets` would stall. Ask for fewer CPUs a worker or, under a "
+            "Tuner, set max_concurrent_trials."
         )
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     room = [fits(each, node) for node in nodes]

@@ -1,7 +1,6 @@
 """A trainer as a Tune trainable. Each step of the trial is one report of its workers."""
 
 import posixpath
-from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -14,21 +13,11 @@ from ray.tune.trainable import FunctionTrainable
 
 from ray_syncval._errors import SyncValError
 from ray_syncval._ray import watch
-from ray_syncval._ray.data import data_would_starve
-from ray_syncval._ray.job import TrialFacts
-from ray_syncval._ray.scaling import placement_of, trial_scaling
+from ray_syncval._ray.job import Handover, TrialFacts
+from ray_syncval._ray.params import loop_config
+from ray_syncval._ray.scaling import holds, placement_of, trial_scaling
 from ray_syncval._ray.trial_group import Bench, Lease
 from ray_syncval._ray.trial_run import TrialRun
-
-
-@dataclass(frozen=True)
-class Handover:
-    """The part of a trainer that Tune copies about. The rest, maybe large, is in the object store."""
-
-    trainer: Any  # An ObjectRef to the trainer and the driver's DataContext.
-    scaling: Any
-    marker: str
-    misplaced: str | None
 
 
 class SyncValTrial(FunctionTrainable):
@@ -48,10 +37,16 @@ class SyncValTrial(FunctionTrainable):
 
     @classmethod
     def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        """Tune calls this on the driver for each new trial, so mistakes surface at once."""
         scaling = trial_scaling(cls.handover.scaling, config)
+        if loop_config(None, config) and not cls.handover.takes_config:
+            raise SyncValError(
+                "`param_space` would never reach the training function, since Ray passes a config "
+                "only to a function with one required argument: write `def train_loop(config)`."
+            )
         if (sweep := watch.attach()) is not None:
-            sweep.admit(scaling, cls.handover.marker, cls.handover.misplaced)
-        return placement_of(scaling)
+            sweep.admit(scaling, cls.handover)
+        return placement_of(scaling, cls.handover.has_datasets)
 
     def setup(self, config: dict[str, Any]) -> None:
         self._bench = Bench()
@@ -79,7 +74,7 @@ class SyncValTrial(FunctionTrainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._end_run()
-        self._last_result = {}
+        self._last_result = None
         return True
 
     def cleanup(self) -> None:
@@ -98,12 +93,12 @@ class SyncValTrial(FunctionTrainable):
 
     def _start_run(self) -> TrialRun:
         scaling = trial_scaling(self.handover.scaling, self.config)
-        placement = placement_of(scaling)
-        if placement != self.trial_resources:
+        placement: Any = self.trial_resources
+        if not holds(placement, scaling):
             raise SyncValError(
-                f"This trial was given {self.trial_resources and self.trial_resources.bundles}, "
-                f"but its config now asks for {placement.bundles}. A scheduler such as PBT cannot "
-                "resize a trial: use one `scaling_config` for the whole population."
+                f"This trial was given {placement.bundles}, but its config now asks for "
+                f"{placement_of(scaling).bundles}. A scheduler cannot resize a trial: use one "
+                "`scaling_config` for the whole population."
             )
         trainer, data_context = ray.get(self.handover.trainer)
         DataContext._set_current(data_context)
@@ -115,7 +110,6 @@ class SyncValTrial(FunctionTrainable):
             place.trial_working_directory,
             placement,
         )
-        spare_cpus = bool(trainer.datasets) and data_would_starve(placement)
-        trainer._become_trial(self.config, scaling, facts, place, self.handover.marker, spare_cpus)
-        lease = Lease(self._bench, trainer._workers_can_stay_warm(), spare_cpus)
+        trainer._become_trial(self.config, scaling, facts, place, self.handover.marker)
+        lease = Lease(self._bench, trainer._workers_can_stay_warm())
         return TrialRun(trainer, lease, self._resume_from)

@@ -13,7 +13,7 @@ from ray.train._internal.utils import count_required_parameters
 from ray.train.constants import DEFAULT_STORAGE_PATH
 from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectorySetupCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.constants import get_env_vars_to_propagate, is_v2_enabled
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2.api.config import CheckpointConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.train.v2.torch.torch_trainer import TorchTrainer
@@ -22,27 +22,24 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_syncval import _storage
 from ray_syncval._errors import SyncValError
 from ray_syncval._log import logger
+from ray_syncval._ray.contract import require_train_v2
 from ray_syncval._ray.controller import LoneController, warn_if_mispaired
-from ray_syncval._ray.data import NoDatasets, origins, with_splits
-from ray_syncval._ray.job import Job, TrialFacts
+from ray_syncval._ray.data import NoDatasets, origins, with_exact_splits
+from ray_syncval._ray.job import Handover, Job, TrialFacts
 from ray_syncval._ray.params import loop_config
 from ray_syncval._ray.scaling import resource_warnings
 from ray_syncval._ray.session import WrappedLoop
-from ray_syncval._ray.trainable import Handover, SyncValTrial
+from ray_syncval._ray.trainable import SyncValTrial
 
 __all__ = ["SyncValMixin", "TorchTrainer", "require_train_v2"]
 
 
-def require_train_v2() -> None:
-    if not is_v2_enabled():
-        raise SyncValError(
-            "Ray Train V1 is switched on, and ray_syncval builds on V2. Unset RAY_TRAIN_V2_ENABLED, "
-            "or set it to 1, before Ray is imported. Scripts that use ray.air.session keep working."
-        )
-
-
 class SyncValMixin(DataParallelTrainer):
     """Goes before the framework's trainer among the bases. Call `_adopt` after its `__init__`."""
+
+    # Ray annotates these with Train V1's classes, and fills them with V2's.
+    run_config: Any
+    scaling_config: Any
 
     def _adopt(
         self, job: Job, exact_datasets: Collection[str], val_dataset: str | None = None
@@ -67,7 +64,7 @@ class SyncValMixin(DataParallelTrainer):
         shards = origins(self.data_config, self.datasets, exact_datasets)
         self._job = dataclasses.replace(job, shards=shards)
         if exact := frozenset(name for name, origin in shards.items() if origin.split == "exact"):
-            self.data_config = with_splits(self.data_config, exact=exact)
+            self.data_config = with_exact_splits(self.data_config, exact)
             self._refresh_context()
 
     def _refresh_context(self) -> None:
@@ -97,7 +94,7 @@ class SyncValMixin(DataParallelTrainer):
     # A lone run.
 
     def fit(self) -> Any:
-        """Train without Tune. The result's `metrics` are the last report, reduced over all ranks."""
+        """Train without Tune. The result's `metrics` are the last report, reduced."""
         storage = self.run_config.storage_context
         marker = posixpath.join(storage.experiment_fs_path, _storage.new_marker_name())
         self._job = dataclasses.replace(self._job, storage_marker=marker)
@@ -112,10 +109,11 @@ class SyncValMixin(DataParallelTrainer):
         return result
 
     def _initialize_and_run_controller(self, **options: Any) -> Any:
-        for warning in resource_warnings(self.scaling_config):
+        for warning in resource_warnings(self.scaling_config, bool(self.datasets)):
             logger.warning(warning)
         here = ray.get_runtime_context().get_node_id()
-        actor_class: Any = ray.remote(
+        remote: Any = ray.remote
+        actor_class = remote(
             num_cpus=0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
             runtime_env={
@@ -159,6 +157,9 @@ class SyncValMixin(DataParallelTrainer):
             self.scaling_config,
             _storage.new_marker_name(),
             self._misplaced_settings(),
+            bool(self.datasets),
+            count_required_parameters(self.train_loop_per_worker) > 0
+            or bool(self._job.validation and callable(self._job.validation.data)),
         )
         return (type(self._name, (SyncValTrial,), {"handover": handover}),)
 
@@ -184,35 +185,16 @@ class SyncValMixin(DataParallelTrainer):
         facts: TrialFacts,
         storage: Any,
         marker: str,
-        spare_cpus: bool,
     ) -> None:
         """Take on a trial's config and storage. Each trial has a copy of the trainer to itself."""
-        config = loop_config(self.train_loop_config, sample)
-        is_tuned = bool(loop_config(None, sample))
-        if (
-            is_tuned
-            and not self._job.validation
-            and not count_required_parameters(self.train_loop_per_worker)
-        ):
-            raise SyncValError(
-                "`param_space` would never reach the training function, since Ray passes the config "
-                "only to a function with one required argument: write `def train_loop(config)`."
-            )
-        self.train_loop_config = config
+        self.train_loop_config = loop_config(self.train_loop_config, sample)
         self.scaling_config = scaling
-        runtime_env = dict(self.run_config.worker_runtime_env or {})
-        if spare_cpus:
-            group = ray.util.get_current_placement_group()
-            self.data_config = with_splits(self.data_config, task_group=group)
-            threads = {"OMP_NUM_THREADS": str(max(1, int(scaling.num_cpus_per_worker)))}
-            runtime_env["env_vars"] = {**threads, **runtime_env.get("env_vars", {})}
         self.run_config = dataclasses.replace(
             self.run_config,
             name=storage.trial_dir_name,
             storage_path=storage.experiment_fs_path,
             storage_filesystem=storage.storage_filesystem,
             checkpoint_config=None,
-            worker_runtime_env=runtime_env,
         )
         marker = posixpath.join(storage.experiment_fs_path, marker)
         self._job = dataclasses.replace(self._job, trial=facts, storage_marker=marker)

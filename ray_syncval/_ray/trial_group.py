@@ -20,11 +20,10 @@ class Bench:
     """Workers between two trials. They belong to the trial's actor, and end with it."""
 
     workers: list[Any] = field(default_factory=list)
-    resources: dict[str, float] = field(default_factory=dict)
 
-    def take(self, resources: dict[str, float]) -> list[Any]:
+    def take(self) -> list[Any]:
         """The warm workers, cleared of the last trial, or none if any of them is unfit."""
-        if self.workers and resources == self.resources:
+        if self.workers:
             try:
                 ray.get([w.actor.release.remote() for w in self.workers], timeout=_UNWIND_S)
             except RayError:
@@ -47,7 +46,6 @@ class Lease:
 
     bench: Bench
     warm: bool  # Whether workers that ended well may be used again.
-    spare_cpus: bool  # Whether they leave their bundles' CPUs to Ray Data's tasks.
 
 
 class _Borrowed(DefaultPlacementGroupHandle):
@@ -64,14 +62,9 @@ class TrialWorkers(Workers):
         assert group is not None
         return _Borrowed(group)
 
-    def _create_workers(  # type: ignore[override]
-        self, num_workers: int, group: Any, resources: dict[str, float], **kwargs: Any
-    ) -> list[Any]:
-        if self.lease.spare_cpus:
-            resources = {name: amount for name, amount in resources.items() if name != "CPU"}
-        workers = self.lease.bench.take(resources)
-        self.lease.bench.resources = resources
-        return workers or super()._create_workers(num_workers, group, resources, **kwargs)
+    def _create_workers(self, *args: Any, **kwargs: Any) -> list[Any]:
+        # Tune reuses an actor only for a trial of the same shape.
+        return self.lease.bench.take() or super()._create_workers(*args, **kwargs)
 
     def resume(self) -> None:
         for worker in self.get_workers():

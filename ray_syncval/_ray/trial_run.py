@@ -36,9 +36,10 @@ class TrialRun(Controller):
         self._loop = asyncio.new_event_loop()
         self._waiting: Any = None  # The worker group that is held at its last report.
         asyncio.set_event_loop(self._loop)
-        self.worker_group_cls = type("TrialWorkers", (TrialWorkers,), {"lease": lease})
+        leased: Any = type("TrialWorkers", (TrialWorkers,), {"lease": lease})
+        self.worker_group_cls = leased
         # Ray Data learns from the usual request which resources training has taken.
-        policy = FixedScalingPolicy if trainer.datasets and not lease.spare_cpus else _AlreadyPlaced
+        policy = FixedScalingPolicy if trainer.datasets else _AlreadyPlaced
         super().__init__(
             train_fn_ref=ObjectRefWrapper(trainer._get_train_func()),
             train_run_context=trainer.train_run_context,

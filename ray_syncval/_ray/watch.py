@@ -15,6 +15,7 @@ from ray.util.debug import log_once
 from ray_syncval import _storage
 from ray_syncval._errors import SyncValError
 from ray_syncval._log import logger
+from ray_syncval._ray.job import Handover
 from ray_syncval._ray.retention import Keeper, books, put_nans_last
 from ray_syncval._ray.scaling import placement_of, resource_warnings
 from ray_syncval._selection import flatten
@@ -85,16 +86,16 @@ class Watch(Callback):
             self._warned.add(message)
             logger.warning(message)
 
-    def admit(self, scaling: Any, marker: str, misplaced: str | None) -> None:
+    def admit(self, scaling: Any, handover: Handover) -> None:
         """Check a trainer's new trial, before Tune schedules it."""
-        if marker not in self._markers:
+        if (marker := handover.marker) not in self._markers:
             _storage.write_marker(self.fs, posixpath.join(self.experiment, marker))
             self._markers.add(marker)
-        if misplaced:
-            self.warn_once(misplaced)
+        if handover.misplaced:
+            self.warn_once(handover.misplaced)
         if (placement := placement_of(scaling)) not in self._placements:
             self._placements.append(placement)
-            for warning in resource_warnings(scaling):
+            for warning in resource_warnings(scaling, handover.has_datasets):
                 self.warn_once(warning)
         scheduler: Any = self._controller.scheduler_alg
         if isinstance(scheduler, PopulationBasedTraining):
@@ -104,8 +105,8 @@ class Watch(Callback):
             }
             if "scaling_config" in tuned or len(self._placements) > 1:
                 raise SyncValError(
-                    "PBT copies a config to another trial without resizing that trial, so it cannot "
-                    "search over `scaling_config`. Use one `scaling_config` for the whole population."
+                    "PBT copies a config to another trial without resizing that trial, so it "
+                    "cannot search over `scaling_config`. Use one for the whole population."
                 )
             if scheduler._synch and scheduler._time_attr == "time_total_s":
                 self.warn_once(

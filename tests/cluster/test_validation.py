@@ -8,6 +8,7 @@ import torch
 from ray import tune
 from ray.train import DataConfig, RunConfig, ScalingConfig
 from ray.train.torch import prepare_data_loader, prepare_model
+from ray.tune.stopper import TimeoutStopper
 from sklearn.metrics import f1_score, log_loss
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -165,13 +166,13 @@ def scaled_loop(config):
     ray.train.report({"score": config["score"]})
 
 
-def test_ray_data_runs_when_a_trials_workers_hold_every_cpu(tmp_path):
+def test_ray_data_runs_when_trials_could_hold_every_cpu(tmp_path):
     results = sweep(
         tmp_path,
         scaled_loop,
         {"score": tune.grid_search([1, 2])},
         trainer={
-            "scaling_config": ScalingConfig(num_workers=2, resources_per_worker={"CPU": 2}),
+            "scaling_config": ScalingConfig(num_workers=2),
             "datasets": {"val": ray.data.range(11).map(lambda row: {"id": 2 * row["id"]})},
             "val_data": "val",
             "val_metrics": {"total": Sum(lambda ids, _: ids)},
@@ -179,3 +180,9 @@ def test_ray_data_runs_when_a_trials_workers_hold_every_cpu(tmp_path):
         },
     ).fit()
     assert [result.metrics["total"] for result in results] == [110, 110]
+
+
+def test_one_trial_that_leaves_ray_data_no_cpu_gets_a_warning(tmp_path, warnings_given):
+    options = {"scaling_config": ScalingConfig(num_workers=4), "datasets": {"val": ray.data.range(1)}}
+    sweep(tmp_path, scaled_loop, {}, trainer=options, run={"stop": TimeoutStopper(1e-9)}).fit()
+    assert len(warnings_given("can hold every CPU")) == 1

@@ -1,0 +1,87 @@
+"""Keras's own metrics. Their variables are sums over rows, so the ranks' variables add up."""
+
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from ray_syncval._errors import SyncValError
+from ray_syncval._metrics.collect import Collect
+from ray_syncval.tensorflow._data import as_arrays, as_tensors
+from ray_syncval.tensorflow._keras_values import batch_mean_error, mask_of, spread
+
+
+def as_collect(metric: Any, unscoped: Executor) -> Collect:
+    """Works on a copy, made and used outside any strategy so that its variables are plain."""
+    kind = type(metric)
+    if not kind.__module__.startswith("tf_keras.") or kind is tf_keras.metrics.MeanTensor:
+        raise SyncValError(
+            f"Nothing shows that the state of {kind.__name__} can be added up over ranks. "
+            "Write it as Mean, Sum or Collect(fn, compute=...)."
+        )
+    copy = unscoped.submit(_Copy, metric).result()
+    return Collect(
+        lambda *args, **kwargs: unscoped.submit(copy.update, *args, **kwargs).result(),
+        compute=lambda totals: unscoped.submit(copy.compute, totals).result(),
+    )
+
+
+class _Totals:
+    """One rank's sums in 64 bits. `Collect` gets it once, and sends it when the pass is over."""
+
+    def __init__(self) -> None:
+        self.sums: list[Any] = []
+        # A batch, if the metric makes variables at its first: rank 0 may never see one of its own.
+        self.example: Any = None
+
+
+class _Copy:
+    def __init__(self, metric: Any) -> None:
+        self._metric = type(metric).from_config(metric.get_config())
+        self._totals = _Totals()
+
+    def update(self, *args: Any, **kwargs: Any) -> list[_Totals]:
+        metric, totals = self._metric, self._totals
+        is_first, known = not totals.sums, len(metric.weights)
+        if len(args) >= 2:
+            if is_first:
+                self._refuse_batch_mean(*args[:2])
+            args, kwargs = _with_mask(*args, **kwargs), {}
+        metric.update_state(*args, **kwargs)
+        if len(metric.weights) != known:
+            totals.example = as_arrays((args, kwargs))
+        batch = [np.asarray(variable.numpy(), np.float64) for variable in metric.weights]
+        metric.reset_state()
+        totals.sums = batch if is_first else [*map(np.add, totals.sums, batch)]
+        return [totals] if is_first else []
+
+    def _refuse_batch_mean(self, y_true: Any, y_pred: Any) -> None:
+        metric = self._metric
+        if type(metric) is tf_keras.metrics.MeanMetricWrapper:
+            pair = tf.cast(y_true, metric.dtype), tf.cast(y_pred, metric.dtype)
+            if tf.rank(metric._fn(*pair, **metric._fn_kwargs)) == 0:
+                raise batch_mean_error()
+
+    def compute(self, ranks: list[_Totals]) -> Any:
+        metric = self._metric
+        if len(metric.weights) != len(ranks[0].sums):
+            args, kwargs = as_tensors(ranks[0].example)
+            metric.update_state(*args, **kwargs)
+        for variable, *sums in zip(metric.weights, *(each.sums for each in ranks), strict=True):
+            variable.assign(tf.cast(np.sum(sums, axis=0), variable.dtype))
+        is_sum = isinstance(metric, tf_keras.metrics.Sum)
+        if not is_sum and hasattr(metric, "count") and not np.any(metric.count.numpy()):
+            raise SyncValError("It has no data: every value was masked or had weight 0.")
+        return as_arrays(metric.result())
+
+
+def _with_mask(first: Any, second: Any, sample_weight: Any = None) -> tuple[Any, ...]:
+    """The arguments of `update_state`, with the output's mask as a weight, as in `evaluate`."""
+    if (mask := mask_of(second)) is None:
+        return (first, second) if sample_weight is None else (first, second, sample_weight)
+    weights = np.asarray(mask, np.float32)
+    if sample_weight is not None:
+        weights = weights * spread(sample_weight, weights)
+    return first, second, tf.convert_to_tensor(weights)

@@ -1,0 +1,101 @@
+"""Expresses Keras losses and metrics as `Mean`, `Sum` and `Collect`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+import torch
+
+from ray_syncval._errors import SyncValError, describe
+from ray_syncval._metrics.collect import Collect
+from ray_syncval._metrics.scorer import named_metrics
+from ray_syncval._metrics.sums import Mean, Sum
+from ray_syncval.tensorflow._data import as_arrays
+from ray_syncval.tensorflow._keras_state import as_collect
+from ray_syncval.tensorflow._keras_values import aligned, loss_parts, widened
+from ray_syncval.tensorflow._replica import require_tf_keras
+
+Function = Callable[..., Any]
+
+
+def translated(metrics: Any, unscoped: Executor) -> dict[str, tuple[Any, Function]]:
+    """`metrics` as the torch pass takes them."""
+    result = {}
+    for name, (metric, pick) in named_metrics(metrics).items():
+        try:
+            result[name] = _translate(metric, pick, unscoped)
+        except Exception as error:
+            raise SyncValError(f"Metric {name!r}: {describe(error)}") from error
+    return result
+
+
+def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[Any, Function]:
+    require_tf_keras(metric)
+    if isinstance(metric, torch.nn.Module):
+        raise SyncValError("It is from torch, and would get TensorFlow tensors. Use Keras's.")
+    if isinstance(metric, tf_keras.metrics.Metric):
+        if pick is None and "y_true" not in inspect.signature(type(metric).update_state).parameters:
+            raise SyncValError(
+                f"{type(metric).__name__} does not take (y_true, y_pred). Give it its arguments "
+                "in a pair (metric, lambda output, target: ...)."
+            )
+        return as_collect(metric, unscoped), _arguments(pick or _keras_order)
+    if isinstance(metric, tf_keras.losses.Loss):
+        if type(metric).__call__ is not tf_keras.losses.Loss.__call__:
+            raise SyncValError(
+                f"{type(metric).__name__} reduces a batch in its own `__call__`. Implement `call` "
+                "instead, or use Mean(fn, weight=...)."
+            )
+        return _loss(metric.call, metric.reduction == "sum", pick)
+    if _takes_truth_first(metric):
+        return _loss(metric, False, pick)
+    arguments = _arguments(pick or (lambda output, target: (output, target)))
+    if isinstance(metric, Sum):
+        return Sum(_to_numpy(metric.fn)), arguments
+    if isinstance(metric, Collect):
+        return Collect(
+            _to_numpy(metric.fn), compute=metric.compute and _to_numpy(metric.compute)
+        ), arguments
+    mean = metric if isinstance(metric, Mean) else Mean(metric)
+    return Mean(_to_numpy(mean.fn), weight=mean.weight and _to_numpy(mean.weight)), arguments
+
+
+def _takes_truth_first(function: Any) -> bool:
+    try:
+        return next(iter(inspect.signature(function).parameters), None) == "y_true"
+    except (TypeError, ValueError):
+        return False
+
+
+def _keras_order(output: Any, target: Any) -> tuple[Any, Any]:
+    if not tf.is_tensor(output):
+        raise SyncValError(
+            f"The output is a {type(output).__name__}. To give a Keras loss or metric a part of "
+            "it, pass the pair (metric, lambda output, target: (y_true, y_pred))."
+        )
+    return aligned(target, output), output
+
+
+def _arguments(pick: Function) -> Function:
+    return lambda output, target: pick(*tf.nest.map_structure(widened, (output, target)))
+
+
+def _to_numpy(function: Function) -> Function:
+    return lambda *args, **kwargs: as_arrays(function(*args, **kwargs))
+
+
+def _loss(call: Function, summed: bool, pick: Function | None) -> tuple[Any, Function]:
+    arguments = _arguments(pick or _keras_order)
+
+    def parts(output: Any, target: Any) -> tuple[Any, Any]:
+        given = arguments(output, target)
+        if isinstance(given, Mapping):
+            return loss_parts(call, summed, **given)
+        return loss_parts(call, summed, *given)
+
+    if summed:
+        return Sum(lambda values, counted: values), parts
+    return Mean(lambda values, counted: values, weight=lambda values, counted: counted), parts

@@ -1,0 +1,56 @@
+"""`SyncValTensorflowTrainer`."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ray_syncval._limits import Limits
+from ray_syncval._ray.contract import checked_imports
+from ray_syncval._ray.job import Job
+from ray_syncval._rules import Rules, flatten_rules
+
+with checked_imports():
+    from ray_syncval._ray.scaling import as_scaling
+    from ray_syncval._ray.tensorflow import TensorflowConfig, TensorflowTrainer, WithGloo
+    from ray_syncval._ray.trainer import SyncValMixin, require_train_v2
+
+
+class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
+    """A `TensorflowTrainer` that reduces every report over all ranks, and that a `Tuner` accepts.
+
+    Every rank must call `ray.train.report` equally often. For an exact score, report the result of
+    `ray_syncval.tensorflow.validate`.
+
+    `reduce`, `timeout`, `exact_datasets`, `max_exchange_bytes` and `max_report_bytes` are as for
+    `SyncValTrainer`. Every other argument is as for `TensorflowTrainer`.
+    """
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[[], Any] | Callable[[dict[str, Any]], Any],
+        *,
+        tensorflow_config: TensorflowConfig | None = None,
+        scaling_config: Any = None,
+        reduce: Rules | None = None,
+        timeout: float | None = None,
+        exact_datasets: Collection[str] = (),
+        max_exchange_bytes: int | None = None,
+        max_report_bytes: int | None = None,
+        **trainer_options: Any,
+    ) -> None:
+        require_train_v2()
+        limits = Limits().override(
+            timeout=timeout,
+            max_exchange_bytes=max_exchange_bytes,
+            max_report_bytes=max_report_bytes,
+        )
+        job = Job(flatten_rules(reduce), limits)
+        super().__init__(
+            train_loop_per_worker,
+            tensorflow_config=WithGloo(tensorflow_config or TensorflowConfig()),
+            scaling_config=as_scaling(scaling_config),
+            **trainer_options,
+        )
+        self._adopt(job, exact_datasets)
+
+    def _workers_can_stay_warm(self) -> bool:
+        return False  # TensorFlow joins one cluster in the life of a process.

@@ -1,0 +1,121 @@
+"""One pass of `validate` over a Trainer's own `prediction_step`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from transformers import EvalPrediction
+from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
+
+from ray_syncval._errors import SyncValError
+from ray_syncval._metrics.collect import Collect
+from ray_syncval._metrics.sums import Sum
+from ray_syncval._ray.frameworks import ray_batches_in
+from ray_syncval._validation.run import validate
+from ray_syncval.transformers._tokens import IGNORED, TokenCounter
+
+
+class _Scored(NamedTuple):
+    loss: torch.Tensor | None
+    weight: int  # How many tokens or rows the loss is the mean of.
+    rows: int
+    kept: dict[str, Any]  # What `compute_metrics` gets, by the names of `EvalPrediction`.
+
+
+class Evaluation:
+    def __init__(self, trainer: Any, loss_only: bool, ignore_keys: list[str] | None) -> None:
+        self._trainer = trainer
+        self._loss_only = loss_only or trainer.compute_metrics is None
+        self._ignore_keys = ignore_keys
+        self._counter = TokenCounter(trainer)
+        self._tokens: int | None = None
+
+    def run(self, loader: Any) -> tuple[dict[str, Any], int]:
+        """The scores, and the number of rows."""
+        trainer = self._trainer
+        metrics: dict[str, Any] = {
+            "total": Sum(lambda batch, _: _total(batch)),
+            "weight": Sum(lambda batch, _: 0 if batch.loss is None else batch.weight),
+            "with_loss": Sum(lambda batch, _: int(batch.loss is not None)),
+            "rows": Sum(lambda batch, _: batch.rows),
+        }
+        if not self._loss_only:
+            metrics["computed"] = Collect(lambda batch, _: [batch.kept], compute=self._compute)
+        model = trainer.model_wrapped
+        shard = ray_batches_in(loader)
+        with self._as_one_process():
+            found = validate(
+                trainer.model if isinstance(model, torch.nn.DataParallel) else model,
+                loader if shard is None else shard,
+                metrics,
+                step=self._step,
+                presharded=False if shard is None else None,
+                progress=not trainer.args.disable_tqdm,
+            )
+        scores = dict(found.get("computed", {}))
+        if found["with_loss"]:
+            if not found["weight"]:
+                raise SyncValError(
+                    "The evaluation data has no token to score, so there is no loss."
+                )
+            scores["loss"] = found["total"] / found["weight"]
+        return scores, found["rows"]
+
+    @contextmanager
+    def _as_one_process(self) -> Iterator[None]:
+        """Ranks take unequal numbers of steps, so a step must not wait for the others."""
+        trainer = self._trainer
+        collectives = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
+        with (
+            mock.patch.multiple(trainer.accelerator, **dict.fromkeys(collectives, _own)),
+            mock.patch.object(trainer.args, "average_tokens_across_devices", False),
+            mock.patch.object(trainer, "_get_num_items_in_batch", self._items, create=True),
+        ):
+            yield
+
+    def _items(self, batches: Any, device: Any) -> torch.Tensor | None:
+        return None if self._tokens is None else torch.tensor(self._tokens, device=device)
+
+    def _step(self, model: Any, batch: Any) -> tuple[_Scored, None]:
+        trainer = self._trainer
+        rows = find_batch_size(batch) or 1
+        self._tokens = self._counter.count(model, batch)
+        loss, logits, labels = trainer.prediction_step(
+            model, dict(batch), self._loss_only, ignore_keys=self._ignore_keys
+        )
+        if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        kept = {"predictions": logits, "label_ids": labels}
+        if "loss" in trainer.args.include_for_metrics and loss is not None:
+            kept["losses"] = loss.repeat(rows)
+        if "inputs" in trainer.args.include_for_metrics:
+            main = getattr(trainer.model, "main_input_name", "input_ids")
+            kept["inputs"] = dict(batch) if trainer.args.batch_eval_metrics else batch[main]
+        return _Scored(loss, rows if self._tokens is None else self._tokens, rows, kept), None
+
+    def _compute(self, batches: list[dict[str, Any]]) -> Any:
+        trainer = self._trainer
+        if batches[0]["predictions"] is None or batches[0]["label_ids"] is None:
+            return {}
+        if trainer.args.batch_eval_metrics:
+            for batch in batches[:-1]:
+                trainer.compute_metrics(EvalPrediction(**batch), compute_result=False)
+            return trainer.compute_metrics(EvalPrediction(**batches[-1]), compute_result=True)
+        arrays = {}
+        for name in batches[0]:
+            joined = EvalLoopContainer(trainer.args.eval_do_concat_batches, padding_index=IGNORED)
+            for batch in batches:
+                joined.add(batch[name])
+            arrays[name] = joined.get_arrays()
+        return trainer.compute_metrics(EvalPrediction(**arrays))
+
+
+def _total(batch: _Scored) -> Any:
+    """The sum of a batch's losses. Without a token to score, its mean is NaN."""
+    return batch.loss.double() * batch.weight if batch.loss is not None and batch.weight else 0.0
+
+
+def _own(value: Any, *args: Any, **kwargs: Any) -> Any:
+    return value
