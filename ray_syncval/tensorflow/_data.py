@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped"
 """Carries TensorFlow's data to the sharding code, which reads NumPy, and back to the model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,7 +29,7 @@ def batches_of(data: Any, presharded: bool | None, exchange: Exchange) -> tuple[
         _check_dataset(data, bool(presharded), exchange)
     if isinstance(data, tf.data.Dataset | tf_keras.utils.Sequence):
         return _on_host(data), False if presharded is None else presharded
-    known = DataLoader | Dataset | Mapping | str | bytes | np.ndarray | torch.Tensor
+    known = (DataLoader, Dataset, Mapping, str, bytes, np.ndarray, torch.Tensor)
     if origin_of(data) or isinstance(data, known) or not isinstance(data, Iterable):
         return data, presharded
     return list(_on_host(data)) if isinstance(data, Sequence) else _on_host(data), presharded

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped"
 """Keras's conventions for one batch: shapes, masks and sample weights."""
 
 from collections.abc import Callable

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped"
 """Expresses Keras losses and metrics as `Mean`, `Sum` and `Collect`."""
 
 import inspect
@@ -52,6 +53,14 @@ def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[
         return _loss(metric.call, metric.reduction == "sum", pick)
     if _takes_truth_first(metric):
         return _loss(metric, False, pick)
+    if pick is None and (
+        not isinstance(metric, Mean | Sum | Collect) or _takes_truth_first(metric.fn)
+    ):
+        raise SyncValError(
+            "It is not clear whether its function takes the output or the target first. Pass a "
+            "function of (y_true, y_pred), by those names, as it is. Put a function of "
+            "(output, target) in Mean, Sum or Collect."
+        )
     arguments = _arguments(pick or (lambda output, target: (output, target)))
     if isinstance(metric, Sum):
         return Sum(_to_numpy(metric.fn)), arguments

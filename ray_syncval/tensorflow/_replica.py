@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped"
 """This rank's copy of a Keras model: it holds what a checkpoint would, and never communicates."""
 
 import zlib
@@ -132,7 +133,7 @@ def _is_per_replica(variable: Any) -> bool:
 
 def _copies(variable: Any) -> Sequence[Any]:
     """The plain variables on this rank's devices."""
-    return variable.values if _is_distributed(variable) else [variable]  # type: ignore[no-any-return]
+    return variable.values if _is_distributed(variable) else [variable]
 
 
 def _checksum(variable: Any) -> Checksum:

@@ -1,5 +1,6 @@
 """`SyncValTensorflowTrainer`."""
 
+import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -50,6 +51,12 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
             scaling_config=as_scaling(scaling_config),
             **trainer_options,
         )
+        # Ray sets this too, but only after its own imports have bound `tf.keras` to Keras 3.
+        runtime_env = dict(self.run_config.worker_runtime_env or {})
+        runtime_env["env_vars"] = {"TF_USE_LEGACY_KERAS": "1", **runtime_env.get("env_vars", {})}
+        self.run_config = copy.copy(self.run_config)
+        self.run_config.worker_runtime_env = runtime_env
+        self._refresh_context()
         self._adopt(job, exact_datasets)
 
     def _workers_can_stay_warm(self) -> bool:
