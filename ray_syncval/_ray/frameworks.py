@@ -93,11 +93,10 @@ def _transformers(frame: FrameType, metrics: Metrics) -> Metrics:
     for entry in state.log_history:
         if entry.get("step") == state.global_step:
             fresh.update(entry)
-    stale = {key for key in metrics if not key.endswith(_TIMINGS)} - set(fresh) - _TRAINING_LOGS
+    stale = set(_untimed(metrics)) - set(fresh) - _TRAINING_LOGS
     _without(metrics, stale, "Evaluate at every step that saves.")
-    if names["args"].process_index:  # Each rank has timed itself. Rank 0's timings will do.
-        return {key: value for key, value in fresh.items() if not key.endswith(_TIMINGS)}
-    return fresh
+    # Each rank has timed itself. Rank 0's timings will do.
+    return _untimed(fresh) if names["args"].process_index else fresh
 
 
 def _require_own_checkpoint(args: Any, state: Any, taken: Path, copy: Path) -> None:
@@ -110,15 +109,20 @@ def _require_own_checkpoint(args: Any, state: Any, taken: Path, copy: Path) -> N
         shutil.copytree(own, copy)
     if args.should_save:
         saved = json.loads((copy / "trainer_state.json").read_text())["log_history"]
-        # As text, since NaN is not equal to itself.
-        texts = {
-            json.dumps(log, sort_keys=True) for log in (saved, state.log_history[: len(saved)])
-        }
-        if len(texts) > 1:
+        if _as_text(saved) != _as_text(state.log_history[: len(saved)]):
             raise SyncValError(
                 f"Another run has written to {str(own)!r}, so its weights are not the ones scored. "
                 "Give each trial its own `output_dir`, such as a relative path."
             )
+
+
+def _untimed(log: Metrics) -> Metrics:
+    return {key: value for key, value in log.items() if not key.endswith(_TIMINGS)}
+
+
+def _as_text(history: list[Metrics]) -> str:
+    """For comparing, since NaN is not equal to itself."""
+    return json.dumps([*map(_untimed, history)], sort_keys=True)
 
 
 _CALLBACKS: dict[tuple[Any, str], Callable[[FrameType, Metrics], Metrics]] = {
