@@ -1,3 +1,4 @@
+# mypy: allow-untyped-calls
 """One pass of `validate` over a Trainer's own `prediction_step`."""
 
 from collections.abc import Iterator
@@ -67,9 +68,10 @@ class Evaluation:
     def _as_one_process(self) -> Iterator[None]:
         """Ranks take unequal numbers of steps, so a step must not wait for the others."""
         trainer = self._trainer
-        collectives = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
+        names = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
+        collectives: dict[str, Any] = dict.fromkeys(names, _own)
         with (
-            mock.patch.multiple(trainer.accelerator, **dict.fromkeys(collectives, _own)),
+            mock.patch.multiple(trainer.accelerator, **collectives),
             mock.patch.object(trainer.args, "average_tokens_across_devices", False),
             mock.patch.object(trainer, "_get_num_items_in_batch", self._items, create=True),
         ):
