@@ -6,7 +6,7 @@ this process, scores it with scikit-learn, and fails if that is not the reported
 """
 
 import argparse
-import os
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -99,31 +99,38 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2, help="workers a trial (default: 2)")
     parser.add_argument("--gpu", action="store_true", help="train on GPUs")
+    parser.add_argument("--address", help="a running Ray cluster to use, not a local one")
+    parser.add_argument("--storage", help="a directory that all nodes share, for temporary results")
     args = parser.parse_args()
     if args.workers < 1:
         parser.error("--workers must be at least 1")
-    gpus = torch.cuda.device_count()
-    if args.gpu and not gpus:
-        parser.error("--gpu needs a CUDA device, and torch finds none")
 
+    if args.address:
+        ray.init(address=args.address)
+    else:
+        ray.init(address="local", num_cpus=args.workers, include_dashboard=False)
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if args.gpu and not gpus:
+        parser.error("--gpu needs a GPU, and Ray finds none")
     # With fewer GPUs than workers, the workers share them. NCCL cannot do that, but gloo can.
     share = args.gpu and gpus < args.workers
     scaling = ScalingConfig(
         num_workers=args.workers,
         use_gpu=args.gpu,
-        resources_per_worker={"GPU": 1 / -(-args.workers // gpus) - 1e-4} if share else None,
+        resources_per_worker={"GPU": 0.99 / math.ceil(args.workers / gpus)} if share else None,
     )
-    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # So that a GPU's scores can be checked on the CPU.
-    ray.init(address="local", num_cpus=args.workers, include_dashboard=False)
+    # TensorFloat-32 would round a GPU's scores too much for the check on the CPU.
+    worker_env = {"env_vars": {"NVIDIA_TF32_OVERRIDE": "0"}}
     train_set, val_set = load_data()
 
-    with tempfile.TemporaryDirectory() as storage:
+    with tempfile.TemporaryDirectory(dir=args.storage) as storage:
         results = tune.Tuner(
             SyncValTrainer(
                 train_loop,
                 train_loop_config={"train_set": train_set, "val_set": val_set},
                 scaling_config=scaling,
                 torch_config=TorchConfig(backend="gloo" if share else None),
+                run_config=ray.train.RunConfig(worker_runtime_env=worker_env),
                 reduce={"rank0_loss": "rank0"},
             ),
             param_space={"lr": tune.grid_search([0.03, 0.001, 0.3, 0.1])},

@@ -91,7 +91,7 @@ def _goal(found: Results, metric: str | None, mode: str | None) -> Goal:
 
 
 def _names(found: Results) -> set[str]:
-    names = set()
+    names: set[str] = set()
     for trial in found.trials:
         names.update(() if trial.history is None else map(str, trial.history.columns))
         for _, metrics in trial.saved:

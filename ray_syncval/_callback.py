@@ -52,8 +52,8 @@ class SyncValCallback(ray.tune.Callback):
         tuned = watch.tuned_metrics()
         if tuned and self._goal.metric not in tuned:
             watch.warn_once(
-                f"SyncValCallback keeps the best checkpoint by {self._goal.metric!r}, but Tune ranks "
-                f"trials by {tuned[0]!r}, whose best checkpoint may be deleted."
+                f"SyncValCallback keeps the best checkpoint by {self._goal.metric!r}, but Tune "
+                f"ranks trials by {tuned[0]!r}, whose best checkpoint may be deleted."
             )
         self._resume()
 

@@ -72,8 +72,8 @@ def require_train_v2() -> None:
 
     if not is_v2_enabled():
         raise SyncValError(
-            "Ray Train V1 is switched on, and ray_syncval builds on V2. Unset RAY_TRAIN_V2_ENABLED, "
-            "or set it to 1, before Ray is imported. ray.air.session keeps working."
+            "Ray Train V1 is switched on, and ray_syncval builds on V2. Before Ray is imported, "
+            "unset RAY_TRAIN_V2_ENABLED or set it to 1. ray.air.session keeps working."
         )
 
 

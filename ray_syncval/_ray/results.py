@@ -20,7 +20,14 @@ from ray_syncval import _storage
 from ray_syncval._errors import SyncValError
 from ray_syncval._record import Record, Records, newest_run
 
-_RAYS_OWN = {*AUTO_RESULT_KEYS, CHECKPOINT_DIR_NAME, SHOULD_CHECKPOINT, "config", "done", "trial_id"}
+_RAYS_OWN = {
+    *AUTO_RESULT_KEYS,
+    CHECKPOINT_DIR_NAME,
+    SHOULD_CHECKPOINT,
+    "config",
+    "done",
+    "trial_id",
+}
 
 
 @dataclass

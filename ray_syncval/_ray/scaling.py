@@ -103,7 +103,11 @@ def resource_warnings(scaling: ScalingConfig, has_datasets: bool) -> Iterator[st
             "model on several. For data-parallel training on all of them, use "
             f"ScalingConfig(num_workers={int(gpus) * scaling.max_workers}, use_gpu=True)."
         )
-    if has_datasets and _cpu_share(scaling) and placement_of(scaling, True) == placement_of(scaling):
+    if (
+        has_datasets
+        and _cpu_share(scaling)
+        and placement_of(scaling, True) == placement_of(scaling)
+    ):
         yield (
             "The workers can hold every CPU of the cluster. Ray Data's tasks would then never "
             "start, and reading `datasets` would stall. Ask for fewer CPUs a worker or, under a "

@@ -8,9 +8,10 @@ import pytest
 import ray
 
 ROOT = Path(__file__).parents[2]
-# Workers import the test modules, and every rank's log line must reach the tests.
+# Workers import the test modules.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")

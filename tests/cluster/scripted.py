@@ -1,4 +1,4 @@
-"""A loop whose scores are given in advance, and whose checkpoints say which report they are from."""
+"""A loop whose scores are given in advance, and whose checkpoints name their own report."""
 
 import json
 import os

@@ -54,7 +54,8 @@ def run_python(code):
 @pytest.mark.parametrize(
     "damage",
     [
-        "import ray.train.v2._internal.execution.controller as m; del m.TrainController._poll_workers",
+        "from ray.train.v2._internal.execution import controller as m; "
+        "del m.TrainController._poll_workers",
         "import ray.train.torch, ray.train.v2._internal.util as m; del m.ObjectRefWrapper",
     ],
     ids=["attribute", "import"],
@@ -83,7 +84,8 @@ def look():
 before = look()
 from ray_syncval import *
 after = look()
-print([key for key in after if key in before and before[key] != after[key] or key[0] == "environ" and key not in before])
+watched = [key for key in after if key in before or key[0] == "environ"]
+print([key for key in watched if before.get(key) != after[key]])
 """
 
 

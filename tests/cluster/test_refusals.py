@@ -49,7 +49,7 @@ def test_train_v1_gets_an_error_that_says_what_to_change():
     code = "from ray_syncval import SyncValTrainer; SyncValTrainer(print)"
     env = {**os.environ, "RAY_TRAIN_V2_ENABLED": "0"}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert "SyncValError" in done.stderr and "Unset RAY_TRAIN_V2_ENABLED" in done.stderr
+    assert "SyncValError" in done.stderr and "unset RAY_TRAIN_V2_ENABLED" in done.stderr
 
 
 def pbt(**mutations):
@@ -101,7 +101,9 @@ def test_a_dict_of_scaling_settings_is_merged_over_the_trainers():
     base = ScalingConfig(num_workers=2, use_gpu=True, label_selector={"zone": "a"})
     placement = placement_of(trial_scaling(base, {"scaling_config": {"num_workers": 3}}))
     expected = [{}, {"GPU": 1}, {"GPU": 1}, {"GPU": 1}]
-    assert placement == tune.PlacementGroupFactory(expected, bundle_label_selector=[{"zone": "a"}] * 3)
+    assert placement == tune.PlacementGroupFactory(
+        expected, bundle_label_selector=[{"zone": "a"}] * 3
+    )
 
 
 def test_bad_goals_and_sources(tmp_path):

@@ -85,7 +85,7 @@ def test_optuna_sees_reduced_scores(tmp_path, pids, reuse):
 
 
 def pbt_loop(config):
-    """The weights are the list of rates that made them. Scores rise for 3 steps, and then fall."""
+    """The weights are the list of rates that made them. Scores fall after a peak."""
     note_process(config)
     checkpoint = ray.train.get_checkpoint()
     rates = load(checkpoint)["rates"] if checkpoint else []
@@ -93,13 +93,17 @@ def pbt_loop(config):
         rates = [*rates, config["lr"]]
         with open(Path(config["pids"]).with_name(f"rank{rank()}"), "a") as file:
             print(json.dumps(rates), file=file)
-        report({"score": sum(rates[:3]) - len(rates[3:]), "rates": rates})
+        report(
+            {"score": sum(rates[: config["peak"]]) - len(rates[config["peak"] :]), "rates": rates}
+        )
 
 
 @both_ways
 @pytest.mark.parametrize("synch", [False, True], ids=["async", "sync"])
 def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
-    steps = 8 if reuse else 4
+    # The first exploit comes after step 2, or after step 4 if the leader ran alone at first.
+    peak = 3 if synch else 5
+    steps = peak + (5 if reuse else 1)
     scheduler = PopulationBasedTraining(
         "training_iteration",
         perturbation_interval=2,
@@ -110,7 +114,7 @@ def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
     results = sweep(
         tmp_path,
         pbt_loop,
-        {"lr": tune.grid_search([64, 1]), "pids": pids},
+        {"lr": tune.grid_search([64, 1]), "peak": peak, "pids": pids},
         tuning={"scheduler": scheduler, "reuse_actors": reuse},
         run={
             "stop": {"training_iteration": steps},
@@ -122,12 +126,12 @@ def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
     seen = [(tmp_path / f"rank{worker}").read_text().splitlines() for worker in (0, 1)]
     assert seen[0] == seen[1]
     histories = [json.loads(line) for line in seen[0]]
-    assert [64, 64, 65] in histories  # The donor's weights, with the new rate.
+    assert [64] * (peak - 1) + [65] in histories  # The donor's weights, with the new rate.
     assert all(len(rates) == 1 or rates[:-1] in histories for rates in histories)
 
     best = best_result(results)
-    assert best.metrics["score"] == load(best.checkpoint)["score"] == 193
-    assert (best.config["lr"], best.metrics["training_iteration"]) == (65, 3)
+    assert best.metrics["score"] == load(best.checkpoint)["score"] == 64 * peak + 1
+    assert (best.config["lr"], best.metrics["training_iteration"]) == (65, peak)
     assert_tune_knows_every_checkpoint(results)
     assert all(len(scripted.on_disk(result)) <= 3 for result in results)
     assert_nothing_left(pids)

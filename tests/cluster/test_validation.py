@@ -183,6 +183,9 @@ def test_ray_data_runs_when_trials_could_hold_every_cpu(tmp_path):
 
 
 def test_one_trial_that_leaves_ray_data_no_cpu_gets_a_warning(tmp_path, warnings_given):
-    options = {"scaling_config": ScalingConfig(num_workers=4), "datasets": {"val": ray.data.range(1)}}
+    options = {
+        "scaling_config": ScalingConfig(num_workers=4),
+        "datasets": {"val": ray.data.range(1)},
+    }
     sweep(tmp_path, scaled_loop, {}, trainer=options, run={"stop": TimeoutStopper(1e-9)}).fit()
     assert len(warnings_given("can hold every CPU")) == 1

@@ -18,6 +18,7 @@ from tests.cluster.scripted import rank, sweep
 
 pytestmark = pytest.mark.usefixtures("cluster")
 earlier = []  # In a worker: weak references to what its earlier trials held.
+groups = weakref.WeakSet()
 
 
 def seeded_loop(config):
@@ -25,7 +26,9 @@ def seeded_loop(config):
     torch.manual_seed(config["seed"] + rank())
     model = prepare_model(nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 1)))
     model.ballast = [model, torch.ones(10 * 2**20)]  # 40 MiB, in a reference cycle.
-    earlier.extend([weakref.ref(model), weakref.ref(dist.group.WORLD)])
+    earlier.append(weakref.ref(model))
+    assert dist.group.WORLD not in groups
+    groups.add(dist.group.WORLD)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     if config["seed"] == config.get("fails"):
         raise ValueError("on purpose")

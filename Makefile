@@ -1,0 +1,60 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# A command to put before everything that starts Ray, such as one that cuts off the network.
+RUN ?=
+# For `test-ray` and `test-python`: the oldest versions that the package declares.
+RAY ?= 2.55.0
+WITH ?= python3.10,torch==2.6.0
+# For `bench` and `soak`.
+ARGS ?=
+
+.PHONY: demo test test-fast test-examples test-installs test-ray test-python check bench soak install
+
+demo: $(VENV)/.demo
+	$(RUN) $(BIN)/python examples/tune_digits.py
+
+test: install
+	$(RUN) $(BIN)/pytest tests/pure tests/ranks tests/gpu tests/cluster tests/frameworks
+
+test-fast: install
+	$(RUN) $(BIN)/pytest tests/pure tests/ranks
+
+test-examples: install
+	$(BIN)/python tests/environments.py examples $(RUN)
+
+test-installs: install
+	$(BIN)/python tests/environments.py installs $(RUN)
+
+test-python: install
+	$(BIN)/python tests/environments.py $(WITH) $(RUN)
+
+test-ray: install
+	$(BIN)/python tests/environments.py ray==$(RAY) $(RUN)
+
+check: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: install
+	$(RUN) $(BIN)/python -m benchmarks $(ARGS)
+
+soak: install
+	$(RUN) $(BIN)/python -m benchmarks.soak $(ARGS)
+
+install: $(VENV)/.dev
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[examples]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	$(BIN)/hf download distilbert/distilgpt2 config.json model.safetensors tokenizer.json \
+		tokenizer_config.json generation_config.json vocab.json merges.txt
+	touch $@
