@@ -1,0 +1,32 @@
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+from ray_syncval import SyncValError
+
+
+@pytest.mark.parametrize(
+    ("extra", "absent"),
+    [
+        ("tensorflow", "tensorflow"),
+        ("tensorflow", "tf_keras"),
+        ("transformers", "transformers"),
+        ("transformers", "accelerate"),
+    ],
+)
+def test_a_missing_library_names_the_extra(monkeypatch, extra, absent):
+    monkeypatch.setitem(sys.modules, absent, None)
+    monkeypatch.delitem(sys.modules, f"ray_syncval.{extra}", raising=False)
+    with pytest.raises(ImportError, match=rf"needs {absent}\..*'ray-syncval\[{extra}\]'") as caught:
+        importlib.import_module(f"ray_syncval.{extra}")
+    assert isinstance(caught.value, SyncValError)
+
+
+def test_the_core_imports_no_framework():
+    code = (
+        "import sys; from ray_syncval import *; "
+        "print({'tensorflow', 'tf_keras', 'lightning', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
