@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from ray_syncval._errors import SyncValError, by_rank
@@ -40,17 +41,26 @@ class Share(ABC):
 
 
 def owner(batch: int, size: int) -> int:
-    """The rank that scores a batch. Dealing back and forth evens out data sorted by length."""
+    """The rank that scores a batch when their number is unknown: they are dealt back and forth."""
     lap, seat = divmod(batch, size)
     return size - 1 - seat if lap % 2 else seat
 
 
 def owned(count: int, rank: int, size: int) -> Iterator[int]:
-    """The batches, out of `count`, whose owner is `rank`."""
-    for start in range(0, count, size):
-        batch = start + owner(start + rank, size)
-        if batch < count:
-            yield batch
+    """This rank's batches out of `count`, in order. Batch 0 is always rank 0's.
+
+    The deal evens out data that is sorted by length, either way. A batch goes with its mirror
+    image from the other end, so a steady rise cancels. A long tail does not, so the rank that gets
+    the outermost pair gets the innermost one of each later lap. Spare batches are the middle ones.
+    """
+    edge = count // (2 * size) * size
+    if not edge:
+        return (batch for batch in range(count) if owner(batch, size) == rank)
+    seat = size - 1 - rank
+    later = range(size + seat, edge, size)
+    middle = range(edge + seat, count - edge, size)
+    mirrored = (count - 1 - batch for batch in chain(reversed(later), [rank]))
+    return chain([rank], later, middle, mirrored)
 
 
 def require_same(facts: Sequence[dict[str, str]]) -> None:

@@ -1,7 +1,7 @@
 """Shares of data that can only be read from start to end."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from torch.utils.data import DataLoader
@@ -32,9 +32,13 @@ class StreamShare(Share):
         self._last: Any = None
         self._reads: list[Origin] = []
         self._loader_workers = batches.num_workers if isinstance(batches, DataLoader) else 0
+        self._scores: Callable[[int], bool] = lambda number: owner(number, size) == rank
         if isinstance(batches, Sequence):
             seat, seats = (rank, size) if mode == "dealt" else (0, 1)
-            self.length = sum(1 for _ in owned(len(batches), seat, seats))
+            count, mine = len(batches), set(owned(len(batches), seat, seats))
+            self.length = len(mine)
+            # If it yields more than its length says, the rest must still be scored.
+            self._scores = lambda number: number in mine or (number >= count and rank == 0)
         if isinstance(batches, DataLoader) and batches.drop_last:
             if mode == "own" and size > 1:
                 raise _drop_last_error()
@@ -68,7 +72,7 @@ class StreamShare(Share):
             # Reading a batch that is on a device would make the host wait for it.
             if number == 0 or all(getattr(leaf, "is_cpu", True) for leaf in leaves(batch)):
                 self._checksum = zlib.crc32(repr(sketch(batch)).encode(), self._checksum)
-            if owner(number, self._size) == self._rank:
+            if self._scores(number):
                 yield Place((0, number)), batch
         self._check_reads()
 

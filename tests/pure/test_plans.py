@@ -1,11 +1,12 @@
 """Which batches a loader has, and which rank gets each."""
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ray_syncval._sharding.base import owned, owner
+from ray_syncval._sharding.base import owned
 from ray_syncval._sharding.plan import plan_of
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -16,8 +17,20 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=4
 def test_each_batch_has_one_owner_and_the_shares_are_even(count, size):
     shares = [list(owned(count, rank, size)) for rank in range(size)]
     assert sorted(batch for share in shares for batch in share) == list(range(count))
-    assert all(owner(batch, size) == rank for rank in range(size) for batch in shares[rank])
+    assert all(share == sorted(share) for share in shares)
+    assert shares[0][:1] == [0][:count]
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_data_sorted_by_length_is_dealt_evenly(size, direction):
+    for rows in range(9000, 11_000, 97):
+        lengths = np.random.default_rng(0).lognormal(4, 0.8, rows).clip(1, 512)
+        batches = np.split(np.sort(lengths)[::direction], range(64, rows, 64))
+        padded = np.array([batch.max() * len(batch) for batch in batches])
+        work = [padded[list(owned(len(batches), rank, size))].sum() for rank in range(size)]
+        assert max(work) < 1.16 * np.mean(work)  # Dealing back and forth reaches 1.39.
 
 
 @seeded
