@@ -7,8 +7,7 @@ from fractions import Fraction
 
 def exact_sum(terms: Sequence[float]) -> float:
     """The true sum, rounded once. It is an int if every term is."""
-    rough = sum(terms)
-    if isinstance(rough, int):
+    if not (terms and type(terms[0]) is float) and isinstance(rough := sum(terms), int):
         return rough
     try:
         return math.fsum(terms)

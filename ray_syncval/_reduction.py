@@ -1,6 +1,7 @@
 """Reduces a dict of values over all ranks."""
 
-from collections.abc import Callable, Mapping
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from ray_syncval._errors import SyncValError, by_rank
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._limits import default_limits
 from ray_syncval._log import is_first, logger
-from ray_syncval._rules import Merge, Rules, flatten_rules
+from ray_syncval._rules import Merge, Rule, Rules, WeightedBy, flatten_rules
 from ray_syncval._values import plain
 
 T = TypeVar("T")
@@ -52,18 +53,41 @@ def reduce_over(
 ) -> tuple[dict[str, Any], list[T], set[str]]:
     """The reduced values, every rank's `extra()` from the same exchange, and the rules used."""
     exchange.require_group()
-    messages = exchange.share(
-        lambda: (_as_report(values), flatten_rules(rules), extra()), lambda message: message[0]
-    )
-    reports, all_rules, extras = zip(*messages, strict=True)
-    if all_rules.count(all_rules[0]) != len(all_rules):
-        found = [str(dict(sorted(rules.items()))) for rules in all_rules]
-        raise SyncValError(f"The ranks gave different `reduce` rules ({by_rank(found)}).")
-    merge = Merge(all_rules[0])
+    own: dict[str, Rule] = {}
+
+    def message() -> tuple[dict[str, Any], bytes, T]:
+        report = _as_report(values)
+        own.update(flatten_rules(rules))
+        return report, _packed(own), extra()
+
+    reports, packed, extras = zip(*exchange.share(message, lambda sent: sent[0]), strict=True)
+    if packed.count(packed[0]) != len(packed):
+        _require_same_rules(packed)
+    merge = Merge(own)
     reduced = merge(reports)
     if exchange.rank == 0:
         _tell(merge)
     return reduced, list(extras), merge.used_rules
+
+
+def _packed(rules: dict[str, Rule]) -> bytes:
+    """The rules in a form that other ranks can compare without decoding it."""
+    if not rules:
+        return b""
+    return pickle.dumps(
+        {path: (r.key,) if isinstance(r, WeightedBy) else r for path, r in rules.items()}
+    )
+
+
+def _require_same_rules(packed: Sequence[bytes]) -> None:
+    """Equal rules are packed differently if, for one, they were given in another order."""
+    found = []
+    for data in packed:
+        rules = sorted(pickle.loads(data).items()) if data else []
+        found.append({path: WeightedBy(*r) if isinstance(r, tuple) else r for path, r in rules})
+    if found.count(found[0]) != len(found):
+        different = by_rank([str(rules) for rules in found])
+        raise SyncValError(f"The ranks gave different `reduce` rules ({different}).")
 
 
 def _as_report(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Merges the ranks' reports into one, by name and by rule. Pure."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Real
+from operator import mul, ne
 from typing import Any, Literal, TypeAlias
 
 from ray_syncval._errors import SyncValError, by_rank
@@ -29,7 +31,8 @@ Rule: TypeAlias = Literal["mean", "sum", "min", "max", "rank0"] | WeightedBy
 Rules: TypeAlias = Mapping[str, "Rule | str | Rules"]
 _NAMED_RULES = ("mean", "sum", "min", "max", "rank0")
 # The dicts around a value, innermost first, each as a list with one entry a rank.
-_Scopes: TypeAlias = tuple[Sequence[Mapping[Any, Any]], ...]
+_Scopes: TypeAlias = tuple[Sequence[dict[Any, Any]], ...]
+_NUMBERS = {int, float}
 
 
 def flatten_rules(rules: Rules | None, prefix: str = "") -> dict[str, Rule]:
@@ -42,10 +45,10 @@ def flatten_rules(rules: Rules | None, prefix: str = "") -> dict[str, Rule]:
         )
     flat: dict[str, Any] = {}
     for key, rule in rules.items():
-        if isinstance(rule, Mapping):
-            flat.update(flatten_rules(rule, f"{prefix}{key}/"))
-        elif isinstance(rule, WeightedBy) or (isinstance(rule, str) and rule in _NAMED_RULES):
+        if isinstance(rule, WeightedBy) or (isinstance(rule, str) and rule in _NAMED_RULES):
             flat[f"{prefix}{key}"] = rule
+        elif isinstance(rule, Mapping):
+            flat.update(flatten_rules(rule, f"{prefix}{key}/"))
         else:
             raise SyncValError(
                 f"{rule!r} is not a rule for {key!r}. "
@@ -65,29 +68,41 @@ class Merge:
     weightless: list[str] = field(default_factory=list)
     used_rules: set[str] = field(default_factory=set)
 
-    def __call__(self, reports: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+    def __call__(self, reports: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
         return self._dicts((reports,), "", None)
 
     def _dicts(self, scopes: _Scopes, prefix: str, inherited: Rule | None) -> dict[Any, Any]:
-        reports = scopes[0]
-        keys: dict[Any, Any] = {}
-        for report in reports:
-            keys.update(report)
+        keys, columns = _columns(scopes[0])
+        rules = self.rules
+        # Most reports are floats and a few counts, and then a column's types need no other look.
+        kinds = set(map(type, chain.from_iterable(map(dict.values, scopes[0]))))
+        numbers = kinds <= _NUMBERS and all(len(report) == len(keys) for report in scopes[0])
+        weights: dict[str, list[Any] | None] = {}
         merged = {}
-        for key in keys:
-            column = [report.get(key) for report in reports]
+        for key, column in zip(keys, columns, strict=True):
             path = f"{prefix}{key}"
-            rule = self.rules.get(path)
-            if rule is None:
-                rule = inherited
-            else:
+            rule = inherited
+            if path in rules:
+                rule = rules[path]
                 self.used_rules.add(path)
-            value = self._column(column, path, rule, scopes)
-            if value is not None:
-                merged[key] = value
+            value: Any
+            if rule is None and numbers:
+                value = column[0]
+                if column.count(value) != len(column):
+                    value = self._average(column, value, path)
+            elif type(rule) is WeightedBy and (numbers or set(map(type, column)) <= _NUMBERS):
+                if rule.key not in weights:
+                    weights[rule.key] = _positive_weights(rule.key, scopes)
+                if found := weights[rule.key]:
+                    value = _mean(column, found)
+                else:
+                    value = self._weighted(column, path, rule, scopes)
+            elif (value := self._column(column, path, rule, scopes)) is None:
+                continue
+            merged[key] = value
         return merged
 
-    def _column(self, column: list[Any], path: str, rule: Rule | None, scopes: _Scopes) -> Any:
+    def _column(self, column: Sequence[Any], path: str, rule: Rule | None, scopes: _Scopes) -> Any:
         """Merge one key. `column` has each rank's value, and None where it has none."""
         values = [value for value in column if value is not None]
         if not values:
@@ -106,24 +121,28 @@ class Merge:
             return self._weighted(column, path, rule, scopes)
         return _combine(values, rule, None, path)
 
-    def _unruled(self, column: list[Any], values: list[Any], kinds: set[type], path: str) -> Any:
+    def _unruled(
+        self, column: Sequence[Any], values: list[Any], kinds: set[type], path: str
+    ) -> Any:
         if _all_equal(values):
             return values[0]
         if kinds <= {int, float} or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):
-            self.averaged.append(path)
-            if column[0] is not None and not any(values[1:]):
-                self.filler.append(path)
-            return exact_sum(values) / len(values)
+            return self._average(values, column[0], path)
         self.picked.append(path)
         return values[0]
 
-    def _weighted(self, column: list[Any], path: str, rule: WeightedBy, scopes: _Scopes) -> Any:
+    def _average(self, values: Sequence[Any], on_rank_zero: Any, path: str) -> float:
+        self.averaged.append(path)
+        if not values[-1] and on_rank_zero is not None and not any(values[1:]):
+            self.filler.append(path)
+        return exact_sum(values) / len(values)
+
+    def _weighted(self, column: Sequence[Any], path: str, rule: WeightedBy, scopes: _Scopes) -> Any:
         values, weights = [], []
         for rank, value in enumerate(column):
             if value is None:
                 continue
-            found = (_look_up(scope[rank], rule.key) for scope in scopes)
-            weight = next((weight for weight in found if weight is not None), None)
+            weight = _weight(rule.key, rank, scopes)
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
                 problem = "did not report it" if weight is None else f"reported {weight!r} for it"
                 raise SyncValError(
@@ -137,6 +156,28 @@ class Merge:
             self.weightless.append(path)
             return math.nan
         return _combine(values, "mean", weights, path)
+
+
+def _columns(reports: Sequence[dict[Any, Any]]) -> tuple[list[Any], Iterable[Sequence[Any]]]:
+    """Every key, and its value on each rank, or None."""
+    keys = list(reports[0])
+    if all(list(report) == keys for report in reports[1:]):
+        return keys, zip(*map(dict.values, reports), strict=True)
+    keys = list(dict.fromkeys(chain.from_iterable(reports)))
+    return keys, ([report.get(key) for report in reports] for key in keys)
+
+
+def _weight(key: str, rank: int, scopes: _Scopes) -> Any:
+    for scope in scopes:
+        if (weight := _look_up(scope[rank], key)) is not None:
+            return weight
+    return None
+
+
+def _positive_weights(key: str, scopes: _Scopes) -> list[Any] | None:
+    """Each rank's weight, unless one is missing, zero or wrong."""
+    weights = [_weight(key, rank, scopes) for rank in range(len(scopes[0]))]
+    return weights if all(type(w) in _NUMBERS and 0 < w < math.inf for w in weights) else None
 
 
 def _look_up(report: Any, path: str) -> Any:
@@ -155,20 +196,24 @@ def _all_equal(values: list[Any]) -> bool:
         return False
 
 
+def _mean(values: Sequence[Any], weights: Sequence[float] | None) -> float:
+    if values.count(values[0]) == len(values):
+        return float(values[0])
+    if weights is None:
+        return exact_sum(values) / len(values)
+    return exact_sum(list(map(mul, values, weights))) / exact_sum(weights)
+
+
 def _combine(values: list[Any], rule: str, weights: list[float] | None, path: str) -> Any:
     """Apply an arithmetic rule to numbers, or item by item to lists of one length."""
-    if all(isinstance(value, Real) for value in values):
+    if set(map(type, values)) <= _NUMBERS or all(isinstance(value, Real) for value in values):
         if rule == "sum":
             return exact_sum(values)
-        if any(value != value for value in values):
+        if rule == "mean":
+            return _mean(values, weights)
+        if any(map(ne, values, values)):
             return math.nan
-        if rule != "mean":
-            return min(values) if rule == "min" else max(values)
-        if _all_equal(values):
-            return float(values[0])
-        if weights is None:
-            return exact_sum(values) / len(values)
-        return exact_sum([v * w for v, w in zip(values, weights, strict=True)]) / exact_sum(weights)
+        return min(values) if rule == "min" else max(values)
     if all(isinstance(value, list | tuple) and len(value) == len(values[0]) for value in values):
         return [_combine(list(items), rule, weights, path) for items in zip(*values, strict=True)]
     raise SyncValError(

@@ -61,7 +61,7 @@ class Channel:
             head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
             self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
             self._all_to_all(*self._slots, [], [], call, timeout)
-            parts, lengths, limit = _read_slots(self._in.tobytes())
+            parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
             if sum(lengths) > limit:
                 raise TooLarge(int(limit))
             long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
@@ -202,16 +202,15 @@ class Channel:
             raise SyncValError(self._failure) from error
 
 
-def _read_slots(slots: bytes) -> tuple[list[Any], list[int], float]:
-    """The contents of each rank's slot, the full length of its message, and the lowest limit."""
-    view = memoryview(slots)
-    starts = range(0, len(slots), SLOT_BYTES)
-    lengths, limits = zip(*(_HEAD.unpack_from(view, start) for start in starts), strict=True)
-    parts = [
-        view[start + _HEAD.size : start + _HEAD.size + min(length, _ROOM)]
-        for start, length in zip(starts, lengths, strict=True)
-    ]
-    return parts, list(lengths), min(limits)
+def _read_slots(slots: memoryview) -> tuple[list[Any], list[int], float]:
+    """A copy of what is in each rank's slot, the length of its message, and the lowest limit."""
+    parts, lengths, limits = [], [], []
+    for start in range(_HEAD.size, len(slots), SLOT_BYTES):
+        length, limit = _HEAD.unpack_from(slots, start - _HEAD.size)
+        parts.append(slots[start : start + length].tobytes() if length <= _ROOM else b"")
+        lengths.append(length)
+        limits.append(limit)
+    return parts, lengths, min(limits)
 
 
 def _empty(length: int) -> torch.Tensor:

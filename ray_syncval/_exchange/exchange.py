@@ -26,10 +26,13 @@ class Exchange:
         self.rank = self._channel.rank if self._channel else 0
         self.size = self._channel.size if self._channel else 1
 
-    def share(self, make: Callable[[], T], parts: Parts | None = None) -> list[T]:
+    def share(
+        self, make: Callable[[], T], parts: Parts | None = None, *, read_only: bool = False
+    ) -> list[T]:
         """Every rank's `make()`, in rank order. If it raises on any rank, all ranks raise.
 
-        A message with `parts` carries metrics, and is held to the size limit.
+        A message with `parts` carries metrics, and is held to the size limit. With
+        `read_only`, ranks that sent the same bytes as rank 0 share its object, decoded once.
         """
         channel = self._channel
         message = cause = None
@@ -54,13 +57,14 @@ class Exchange:
             received = channel.share(data, self._call, self.limits.timeout, limit)
         except TooLarge as refusal:
             self._refuse_size(parts(message) if parts and cause is None else {}, refusal.args[0])
-        calls, errors, messages = zip(*map(wire.loads, received), strict=True)
+        decoded = wire.loads_alike(received) if read_only else map(wire.loads, received)
+        calls, errors, messages = zip(*decoded, strict=True)
         if len(set(calls)) > 1:
             raise SyncValError(
                 f"The ranks made different calls at the same point ({by_rank(calls)}). "
                 "Every rank must make the same calls in the same order."
             ) from cause
-        if any(error is not None for error in errors):
+        if errors.count(None) != len(errors):
             self._fail(list(errors), cause)
         return list(messages)
 

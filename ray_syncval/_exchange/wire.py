@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -42,3 +43,10 @@ def dumps(message: Any) -> bytes:
 
 
 loads = pickle.loads
+
+
+def loads_alike(messages: Sequence[Any]) -> list[Any]:
+    """Decode messages of which most are the same as the first. Those share one object."""
+    first = bytes(messages[0])
+    decoded = loads(first)
+    return [decoded if bytes(data) == first else loads(data) for data in messages]

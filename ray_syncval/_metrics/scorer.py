@@ -112,6 +112,9 @@ class Scorer:
     def held_bytes(self) -> dict[str, int]:
         return {name: each.held_bytes for name, each in self._accumulators.items()}
 
+    def is_at_root(self, name: str) -> bool:
+        return self._accumulators[name].at_root
+
     def states(self, *, at_root: bool) -> dict[str, Any]:
         """The states that go to rank 0 alone, or those that go to every rank."""
         return {
@@ -120,10 +123,11 @@ class Scorer:
 
     def compute(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """The results of the metrics in `states`, which has one entry a rank."""
-        results = {}
-        for name in states[0]:
-            try:
-                results[name] = self._accumulators[name].compute([s[name] for s in states])
-            except Exception as error:
-                raise _blame(name, error) from error
-        return results
+        return {name: self.result(name, [own[name] for own in states]) for name in states[0]}
+
+    def result(self, name: str, states: Sequence[Any]) -> Any:
+        """One metric's result, from its state on each rank."""
+        try:
+            return self._accumulators[name].compute(states)
+        except Exception as error:
+            raise _blame(name, error) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -115,11 +116,11 @@ class SumAccumulator(Accumulator):
     def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
         self._total.add(as_numbers(self._fn(*args, **kwargs)))
 
-    def state(self) -> list[float]:
-        return self._total.terms()
+    def state(self) -> tuple[float, ...]:
+        return tuple(self._total.terms())
 
-    def compute(self, states: Sequence[list[float]]) -> float:
-        return exact_sum([term for terms in states for term in terms])
+    def compute(self, states: Sequence[tuple[float, ...]]) -> float:
+        return exact_sum(list(chain.from_iterable(states)))
 
 
 class RatioAccumulator(Accumulator):
@@ -141,21 +142,19 @@ class RatioAccumulator(Accumulator):
         self._total.add(total)
         self._weight.add(weight)
 
-    def state(self) -> tuple[list[float], list[float]]:
-        return self._total.terms(), self._weight.terms()
+    def state(self) -> tuple[float, ...]:
+        """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
+        pairs = zip_longest(self._total.terms(), self._weight.terms(), fillvalue=0)
+        return tuple(chain.from_iterable(pairs))
 
-    def compute(self, states: Sequence[tuple[list[float], list[float]]]) -> float:
-        totals: list[float] = []
-        weights: list[float] = []
-        for total, weight in states:
-            totals += total
-            weights += weight
-        count = exact_sum(weights)
+    def compute(self, states: Sequence[tuple[float, ...]]) -> float:
+        terms = list(chain.from_iterable(states))
+        count = exact_sum(terms[1::2])
         if count == 0:
             raise SyncValError(
                 "It has no data: there was no value, or every value was ignored or had weight 0."
             )
-        return exact_sum(totals) / count
+        return exact_sum(terms[::2]) / count
 
 
 def mean_accumulator(mean: Mean) -> RatioAccumulator:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +62,8 @@ def validate(
         exchange.require_group()
     with ExitStack() as undo:
         one = _Pass(exchange, undo)
-        one.agree(exchange.share(lambda: one.open(model, data, metrics, step, presharded)))
+        opening = partial(one.open, model, data, metrics, step, presharded)
+        one.agree(exchange.share(opening, read_only=True))
         return one.run(progress)
 
 
@@ -120,13 +122,18 @@ class _Pass:
             loop.run_in_lockstep(batches)
         bulky: dict[str, Any] = {}
 
-        def finish() -> tuple[dict[str, Any], int | None, Any]:
-            if not lockstep and not loop.run(batches):
-                return {}, None, None
-            bulky.update(scorer.states(at_root=True))
-            return scorer.states(at_root=False), loop.scored, share.evidence()
+        # The ranks have agreed on the names, so the states travel in that order without them.
+        names = [name for name in self._names if not scorer.is_at_root(name)]
 
-        states, counts, evidence = zip(*exchange.share(finish, lambda m: m[0]), strict=True)
+        def finish() -> tuple[list[Any], int | None, Any]:
+            if not lockstep and not loop.run(batches):
+                return [], None, None
+            bulky.update(scorer.states(at_root=True))
+            own = scorer.states(at_root=False)
+            return [own[name] for name in names], loop.scored, share.evidence()
+
+        closings = exchange.share(finish, lambda sent: dict(zip(names, sent[0], strict=False)))
+        states, counts, evidence = zip(*closings, strict=True)
         if None in counts:
             stopped = name_ranks(rank for rank, count in enumerate(counts) if count is None)
             raise SyncValError(
@@ -143,5 +150,6 @@ class _Pass:
         with torch.autocast(device_type, enabled=False):
             # The last exchange comes first, so that a rank that fails below leaves none waiting.
             results = exchange.at_root(bulky, scorer.compute) if bulky else {}
-            results.update(scorer.compute(states))
+            for name, column in zip(names, zip(*states, strict=True), strict=True):
+                results[name] = scorer.result(name, column)
         return {name: results[name] for name in self._names}

@@ -68,6 +68,21 @@ def test_a_weight_is_found_beside_the_value_before_further_out():
     assert (found["a"]["loss"], found["b"]["loss"]) == (2.0, 4.0)
 
 
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(
+    st.lists(
+        st.tuples(st.floats() | st.integers(-9, 9), st.integers(0, 3)), min_size=1, max_size=5
+    ),
+    st.sampled_from([None, WeightedBy("n")]),
+)
+def test_a_report_of_numbers_merges_as_it_would_beside_other_values(ranks, rule):
+    reports = [{"k": value, "n": weight} for value, weight in ranks]
+    rules = rule and {"k": rule}
+    # A rank without values, and one kind of value more, both turn the short cuts off.
+    general = merged([*({"text": "a", **report} for report in reports), {}], rules)
+    assert repr(merged(reports, rules)["k"]) == repr(general["k"])
+
+
 def test_no_weight_at_all_is_nan_with_a_warning(caplog):
     assert math.isnan(reduce_metrics({"loss": 0.0, "n": 0}, {"loss": WeightedBy("n")})["loss"])
     assert "weight 0 on every rank" in caplog.text

@@ -56,6 +56,14 @@ def test_long_messages_arrive_whole(ranks, lengths):
     assert found == {f"k{rank}": "abc"[rank] * lengths[rank] for rank in range(3)}
 
 
+def test_rules_may_be_given_in_any_order(ranks):
+    def job(rank):
+        rules = dict(reversed(BY_ROWS.items())) if rank else BY_ROWS
+        return reduce_metrics({"loss": 1 + 4 * rank, "n": 3 - 2 * rank}, rules)
+
+    assert ranks.agreed(2, job) == {"loss": 2.0, "n": 4}
+
+
 def test_a_usual_call_is_one_collective(ranks):
     def job(rank):
         reduce_metrics({})
