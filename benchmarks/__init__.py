@@ -1,0 +1,1 @@
+"""Benchmarks beside the peers and the floor. Run `python -m benchmarks --help`."""

@@ -1,0 +1,45 @@
+"""How the step and the pass grow with the number of real processes."""
+
+import torch.distributed as dist
+
+from benchmarks.core import passes, syncs
+from benchmarks.core.problem import make_problem
+from benchmarks.harness.answers import Answer, require
+from benchmarks.harness.findings import OURS, Findings, duration, ratio
+from benchmarks.harness.race import Laps, race, timed
+from benchmarks.harness.ranks import on_ranks
+
+
+def _measure(rows: int, rounds: int, repeats: int) -> tuple[Laps, Laps, Answer]:
+    values = syncs.values_of(dist.get_rank())
+    steps = {name: syncs.SYNCS[name](values, repeats) for name in (OURS, syncs.FLOOR)}
+    problem = make_problem(rows)
+    whole = {name: timed(passes.PASSES[name](problem)) for name in (OURS, passes.FLOOR)}
+    return (
+        race(steps, syncs.reference(dist.get_world_size()), rounds),
+        race(whole, problem.reference(), rounds),
+        passes.with_ours(problem)(),
+    )
+
+
+def run(quick: bool) -> Findings:
+    sizes, work = ((2, 4), (200, 1, 2)) if quick else ((2, 4, 8), (10_000, 11, 30))
+    table, answers = [], []
+    for size in sizes:
+        step, whole, answer = on_ranks(size, _measure, *work)
+        answers.append(answer)
+        table.append(
+            [
+                size,
+                duration(step.medians()[OURS]),
+                ratio(step.ratio(OURS, syncs.FLOOR)),
+                duration(whole.medians()[OURS]),
+                ratio(whole.ratio(OURS, passes.FLOOR)),
+            ]
+        )
+    require(answers.count(answers[0]) == len(answers), f"The world size changed bits: {answers}.")
+    return Findings(
+        "Growth with the ranks: real processes",
+        ["Ranks", "Step", "Against one `all_reduce`", "Pass", "Against the bare loop"],
+        table,
+    )

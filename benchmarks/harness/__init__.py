@@ -1,0 +1,1 @@
+"""Starts ranks, times contenders in turn, and prints what was found."""

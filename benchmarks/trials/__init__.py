@@ -1,0 +1,1 @@
+"""The benchmarks of Tune trials, on a local Ray cluster."""
