@@ -76,7 +76,7 @@ def check(what, directory, prefix):
     elif what.startswith("ray=="):
         env.borrow_dependencies()
         env.install("--no-deps", "--ignore-installed", env.wheel())
-        env.install(*PINS, what.replace("ray", "ray[train,tune,air]", 1))
+        env.install(what.replace("ray", "ray[train,tune,air]", 1))
         env.pytest("tests/cluster/test_contract.py")
         env.example(MAIN_JOB)
     elif "python" in what:

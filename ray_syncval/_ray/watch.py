@@ -2,6 +2,7 @@
 
 import inspect
 import posixpath
+from collections import Counter
 from typing import Any
 
 from ray.train.constants import CHECKPOINT_DIR_NAME
@@ -19,6 +20,8 @@ from ray_syncval._ray.job import Handover
 from ray_syncval._ray.retention import Keeper, books, put_nans_last
 from ray_syncval._ray.scaling import placement_of, resource_warnings
 from ray_syncval._selection import flatten
+
+_FUTILE_RESUMES = 5
 
 
 def attach() -> "Watch | None":
@@ -51,6 +54,7 @@ class Watch(Callback):
         self._markers: set[str] = set()
         self._started: set[Trial] = set()
         self._running: set[Trial] = set()
+        self._resumes: Counter[tuple[Trial, str]] = Counter()
         self._saved = False
         log_once(
             "pbt_num_to_keep"
@@ -121,6 +125,14 @@ class Watch(Callback):
         self.keeper.sweep([trial])
         self._started.add(trial)
         self._running.add(trial)
+        if trial.checkpoint and isinstance(self._controller.scheduler_alg, PopulationBasedTraining):
+            self._resumes[trial, trial.checkpoint.path] += 1
+            if self._resumes[trial, trial.checkpoint.path] == _FUTILE_RESUMES:
+                self.warn_once(
+                    f"PBT has sent {trial} back to the same checkpoint {_FUTILE_RESUMES} times. "
+                    "Asynchronous PBT can do so for ever when scores fall and the leader waits for "
+                    "resources. Pass synch=True, or make room for the whole population."
+                )
 
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **info: Any

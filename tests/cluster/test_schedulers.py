@@ -103,7 +103,7 @@ def pbt_loop(config):
 def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
     # The first exploit comes after step 2, or after step 4 if the leader ran alone at first.
     peak = 3 if synch else 5
-    steps = peak + (5 if reuse else 1)
+    steps = peak + (5 if reuse and synch else 1)
     scheduler = PopulationBasedTraining(
         "training_iteration",
         perturbation_interval=2,
@@ -135,6 +135,21 @@ def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
     assert_tune_knows_every_checkpoint(results)
     assert all(len(scripted.on_disk(result)) <= 3 for result in results)
     assert_nothing_left(pids)
+
+
+def test_pbt_that_goes_in_circles_gets_a_warning(tmp_path, pids, warnings_given):
+    scheduler = PopulationBasedTraining(
+        "training_iteration", perturbation_interval=1, quantile_fraction=0.5, custom_explore_fn=dict
+    )
+    results = sweep(
+        tmp_path,
+        pbt_loop,
+        {"lr": tune.grid_search([1, 64]), "peak": 1, "pids": pids},
+        tuning={"scheduler": scheduler},
+        run={"stop": lambda _, result: len((tmp_path / "rank0").read_text().splitlines()) > 12},
+    ).fit()
+    assert len(warnings_given("Pass synch=True")) == 1
+    assert_tune_knows_every_checkpoint(results)
 
 
 def leader_runs_on(config):

@@ -1,13 +1,11 @@
-"""Several nodes. This module starts its own cluster, so its name makes it run last."""
+"""Several nodes, in a cluster of this module's own."""
 
-import os
-import shutil
-import signal
+import ctypes
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 import ray
 import ray.train
@@ -16,16 +14,20 @@ from ray.cluster_utils import Cluster
 from ray.train import ScalingConfig
 
 from ray_syncval import SyncValCallback, SyncValTrainer, best_result
-from tests.cluster import scripted
 from tests.cluster.scripted import eventually, load, next_step, rank, report, sweep
 
 SPREAD = ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
+CLONE_NEWNS = 0x20000
 SMALL = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 
 
 @pytest.fixture(scope="module")
 def nodes(no_cluster):
-    cluster = Cluster(initialize_head=True, head_node_args={**SMALL, "include_dashboard": False})
+    cluster = Cluster(
+        initialize_head=True,
+        shutdown_at_exit=False,
+        head_node_args={**SMALL, "include_dashboard": False},
+    )
     ray.init(address=cluster.address)
     yield cluster
     ray.shutdown()
@@ -81,20 +83,19 @@ def test_a_trial_on_two_nodes_survives_the_loss_of_one(nodes, tmp_path):
 @pytest.fixture
 def unshared(nodes, tmp_path):
     """A path at which a second node, in a mount namespace, sees a disk of its own."""
-    if not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"]).returncode:
-        pytest.skip("A mount namespace needs root on Linux.")
-    script = 'mount -t tmpfs tmpfs "$0" && exec "$@"'
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={nodes.address}"]
-    start += ["--num-cpus=1", f"--object-store-memory={SMALL['object_store_memory']}", "--block"]
-    node = subprocess.Popen(["unshare", "--mount", "sh", "-c", script, tmp_path, *start])
-    try:
-        eventually(lambda: ray.cluster_resources().get("CPU") == 2, 90)
+
+    def add_node():
+        # The namespace is this thread's alone, and the node's processes inherit it.
+        if sys.platform != "linux" or ctypes.CDLL(None).unshare(CLONE_NEWNS):
+            pytest.skip("A mount namespace needs root on Linux.")
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", tmp_path], check=True)
+        return nodes.add_node(**SMALL)
+
+    with ThreadPoolExecutor(1) as thread:
+        node = thread.submit(add_node).result()
         yield tmp_path
-    finally:
-        for process in [*psutil.Process(node.pid).children(recursive=True), node]:
-            if scripted.is_running(process.pid):
-                os.kill(process.pid, signal.SIGKILL)
-        node.wait()
+        nodes.remove_node(node)
 
 
 def must_not_start():
