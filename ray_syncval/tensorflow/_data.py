@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Carries TensorFlow's data to the sharding code, which reads NumPy, and back to the model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Keras's own metrics. Their variables are sums over rows, so the ranks' variables add up."""
 
 from concurrent.futures import Executor

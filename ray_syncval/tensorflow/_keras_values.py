@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Keras's conventions for one batch: shapes, masks and sample weights."""
 
 from collections.abc import Callable

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """Expresses Keras losses and metrics as `Mean`, `Sum` and `Collect`."""
 
 import inspect

@@ -1,4 +1,3 @@
-# mypy: disable-error-code="import-untyped"
 """This rank's copy of a Keras model: it holds what a checkpoint would, and never communicates."""
 
 import zlib
