@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ray_syncval._errors import SyncValError
 from ray_syncval._metrics.base import Accumulator
-from ray_syncval._metrics.sums import RatioAccumulator, SumAccumulator, is_few
+from ray_syncval._metrics.sums import RatioAccumulator, SumAccumulator, few_values
 
 _BY_CLASS_WEIGHT = tuple(
     getattr(nn, name)
@@ -82,8 +82,8 @@ class _Loss:
 
     def _class_weights(self, target: Tensor) -> Tensor | int:
         """What the targets add to the divisor of the mean."""
-        if self._weight is None and is_few(target):
-            return target.numel() - target.tolist().count(self._ignored)
+        if self._weight is None and (classes := few_values(target)):
+            return len(classes) - classes.count(self._ignored)
         target = target.long()
         scored: Tensor = target != self._ignored
         return scored if self._weight is None else self._weight[target * scored] * scored

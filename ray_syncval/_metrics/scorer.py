@@ -93,8 +93,9 @@ class Scorer:
         for name, accumulator in self._accumulators.items():
             pick = self._picks[name]
             try:
-                args = (output, target) if pick is None else pick(output, target)
-                if isinstance(args, tuple):
+                if pick is None:
+                    accumulator.update(place, output, target)
+                elif isinstance(args := pick(output, target), tuple):
                     accumulator.update(place, *args)
                 elif isinstance(args, Mapping):
                     accumulator.update(place, **args)

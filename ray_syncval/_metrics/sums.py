@@ -19,8 +19,11 @@ _FOLD_EVERY = 4096
 _FEW = 128
 
 
-def is_few(values: Tensor) -> bool:
-    return values.is_cpu and values.ndim == 1 and 0 < values.numel() <= _FEW
+def few_values(values: Tensor) -> list[Any] | None:
+    """A short vector on the host as a list, and None for any other tensor."""
+    return (
+        values.tolist() if values.is_cpu and values.ndim == 1 and values.numel() <= _FEW else None
+    )
 
 
 def require_callable(owner: str, **functions: Any) -> None:
@@ -64,10 +67,10 @@ class Total:
         self._on_device: list[Tensor] = []
 
     def add(self, values: Tensor | float) -> None:
-        if not isinstance(values, Tensor):
+        if type(values) is int or not isinstance(values, Tensor):
             self._terms.append(values)
-        elif is_few(values):
-            self._terms += values.tolist()
+        elif few := few_values(values):
+            self._terms.append(exact_sum(few))
         elif values.is_cpu:
             # NumPy sums on one thread, so the bits do not depend on torch's thread count.
             array = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
