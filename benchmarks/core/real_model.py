@@ -73,7 +73,7 @@ def _measure(quick: bool, rows: int, rounds: int) -> Laps:
 
 
 def run(quick: bool) -> Findings:
-    rows, rounds = (8, 1) if quick else (40, 5)
+    rows, rounds = (8, 1) if quick else (32, 5)
     laps = on_ranks(2, _measure, quick, rows, rounds)
     return Findings(
         f"A pass: {'a tiny GPT-2' if quick else 'distilgpt2'}, {rows * _TOKENS:,} tokens, 2 ranks",

@@ -35,7 +35,7 @@ def _measure(rows: int, rounds: int) -> tuple[Laps, int]:
 
 
 def run(quick: bool) -> Findings:
-    rounds = {200: 1, 2000: 1} if quick else {10_000: 21, 100_000: 5, 1_000_000: 3}
+    rounds = {200: 1, 2000: 1} if quick else {10_000: 21, 100_000: 5, 1_000_000: 2}
     table, per_row, peaks = [], [], []
     for rows, count in rounds.items():
         laps, peak = on_ranks(2, _measure, rows, count)

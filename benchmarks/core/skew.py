@@ -75,9 +75,10 @@ def _excess(amount: float) -> float:
 def run(quick: bool) -> Findings:
     sizes, rows = ((2,), 500) if quick else ((2, 4, 8), 10_000)
     found = [on_ranks(size, _measure, rows) for size in sizes]
+    worst = max(max(each[OURS]) for each in found)
     return Findings(
         "Skew: the busiest rank over the mean, in padded tokens / in CPU time",
         ["", *(f"{size} ranks" for size in sizes)],
         [[name, *("{:.1f}% / {:.1f}%".format(*each[name]) for each in found)] for name in found[0]],
-        [Target("Skew, slowest rank over the mean", max(each[OURS][1] for each in found), 15, "%")],
+        [Target("Skew, slowest rank over the mean", worst, 15, "%")],
     )

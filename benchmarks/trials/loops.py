@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch import nn
 
 WORKERS = 2
+# A cluster has these processes with or without a trial.
+_NOT_ACTORS = ("ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent")
 
 
 def expected_score(step: int) -> float:
@@ -93,4 +95,4 @@ def _is_actor(process: psutil.Process) -> bool:
         title = "".join(process.cmdline()[:1])
     except psutil.Error:
         return False
-    return title.startswith("ray::") and not title.startswith("ray::IDLE")
+    return title.startswith("ray::") and not title.startswith(_NOT_ACTORS)
