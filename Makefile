@@ -15,13 +15,13 @@ ARGS ?=
 demo: $(VENV)/.demo
 	$(RUN) $(BIN)/python examples/tune_digits.py
 
-test: install
+test: $(VENV)/.model
 	$(RUN) $(BIN)/pytest tests/pure tests/ranks tests/gpu tests/cluster tests/frameworks
 
 test-fast: install
 	$(RUN) $(BIN)/pytest tests/pure tests/ranks
 
-test-examples: install
+test-examples: $(VENV)/.model
 	$(BIN)/python tests/environments.py examples $(RUN)
 
 test-installs: install
@@ -38,7 +38,7 @@ check: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: install
+bench: $(VENV)/.model
 	$(RUN) $(BIN)/python -m benchmarks $(ARGS)
 
 soak: install
@@ -55,6 +55,9 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+$(VENV)/.model: $(VENV)/.dev
 	$(BIN)/hf download distilbert/distilgpt2 config.json model.safetensors tokenizer.json \
 		tokenizer_config.json generation_config.json vocab.json merges.txt
 	touch $@

@@ -15,6 +15,8 @@ from ray_syncval._selection import Goal, finite, flatten
 with checked_imports():
     from ray_syncval._ray.results import Results, as_result, read_results, reported_names
 
+_WHEN = ("timestamp", "training_iteration")
+
 
 def best_result(
     results: ResultGrid | ExperimentAnalysis | ray.air.Result | str | os.PathLike[str],
@@ -54,7 +56,7 @@ def best_result(
     ]
     top = goal.best((score, None) for score in [*scores, *(score for score, _ in candidates)])
     # The sort is stable, and a tie goes to the earlier report.
-    candidates.sort(key=lambda each: each[1][2].get("timestamp", 0))
+    candidates.sort(key=lambda each: [each[1][2].get(key, 0) for key in _WHEN])
     candidates.sort(key=lambda each: each[0], reverse=goal.mode == "max")
     for score, (trial, checkpoint, metrics) in candidates:
         if _storage.exists(checkpoint.filesystem, checkpoint.path):

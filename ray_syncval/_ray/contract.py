@@ -44,6 +44,7 @@ ATTRIBUTES = {
         "_maybe_send_resource_request",
     ),
     "ray.train.v2.api.config:ScalingConfig": ("_resources_per_worker_not_none",),
+    "ray.train._internal.checkpoint_manager:_CheckpointManager": ("_get_checkpoint_score",),
     "ray.train._internal.session:": ("_session",),
     "ray.train._internal.syncer:_BackgroundSyncer": ("_should_continue_existing_sync",),
     "ray.tune.execution.tune_controller:TuneController": (

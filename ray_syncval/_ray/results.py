@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -120,36 +121,34 @@ def _with_records(results: Results, experiment: str, run: str) -> Results:
 
 
 def _from_result(result: Any) -> Results:
-    history = result.metrics_dataframe
     saved = list(result.best_checkpoints or [])
     if isinstance(result, TrainResult):
-        extra = (
-            {"config": dict(history.attrs["config"])}
-            if "config" in getattr(history, "attrs", ())
-            else {}
+        saved = _of_lone_run(result, saved)
+    return Results(result.filesystem, [TrialResults(result.path, saved, result.metrics_dataframe)])
+
+
+def _of_lone_run(result: Any, saved: list[Any]) -> list[Any]:
+    """Add the iteration and the config, which Train does not store, where the history has them.
+
+    It lacks the checkpoints of an earlier `fit()` under the same name, whose config is unknown.
+    """
+    history = result.metrics_dataframe
+    known: dict[str, dict[str, Any]] = {}
+    if history is not None and "config" in history.attrs and CHECKPOINT_DIR_NAME in history:
+        config = dict(history.attrs["config"])
+        counts = history["training_iteration"].tolist()
+        for name, count in zip(history[CHECKPOINT_DIR_NAME], counts, strict=True):
+            known[name] = {"training_iteration": count, "config": config}
+    names = [posixpath.relpath(checkpoint.path, result.path) for checkpoint, _ in saved]
+    if reused := [name for name, count in Counter(names).items() if count > 1]:
+        raise SyncValError(
+            f"Several reports were stored in {reused[0]!r}, each over the last, so their scores "
+            "no longer describe it. Give each its own `checkpoint_dir_name`, or none."
         )
-        iterations = {}
-        if history is not None and CHECKPOINT_DIR_NAME in history:
-            iterations = dict(
-                zip(
-                    history[CHECKPOINT_DIR_NAME],
-                    history["training_iteration"].tolist(),
-                    strict=True,
-                )
-            )
-        # Train lets a loop use a directory name again, and only the last weights are there.
-        latest: dict[str, tuple[Any, dict[str, Any]]] = {}
-        for checkpoint, metrics in saved:
-            name = posixpath.relpath(checkpoint.path, result.path)
-            if name in latest:
-                raise SyncValError(
-                    f"Several reports were stored in {name!r}, each over the last, so their scores "
-                    "no longer describe it. Give each its own `checkpoint_dir_name`, or none."
-                )
-            count = {"training_iteration": iterations[name]} if name in iterations else {}
-            latest[name] = checkpoint, {**count, **metrics, **extra}
-        saved = list(latest.values())
-    return Results(result.filesystem, [TrialResults(result.path, saved, history)])
+    return [
+        (checkpoint, {**known.get(name, {}), **metrics})
+        for name, (checkpoint, metrics) in zip(names, saved, strict=True)
+    ]
 
 
 def as_result(fs: FileSystem, trial: TrialResults, checkpoint: Any, metrics: dict[str, Any]) -> Any:

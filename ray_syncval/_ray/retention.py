@@ -67,9 +67,12 @@ class Keeper:
     def adopt(self, trial: Trial, checkpoint: Any, metrics: dict[str, Any]) -> None:
         """Tell Tune of a checkpoint that is newer than the snapshot from which it was restored."""
         self.take_over(trial)
-        entries = books(trial)._checkpoint_results
+        manager = books(trial)
+        entries = manager._checkpoint_results
         if all(entry.checkpoint.path != checkpoint.path for entry in entries):
             entries.insert(0, _TrainingResult(checkpoint, metrics))
+            if manager.checkpoint_config.checkpoint_score_attribute is not None:
+                entries.sort(key=manager._get_checkpoint_score)
             self._changed(trial)
 
     def evict(self) -> None:
@@ -112,11 +115,21 @@ class Keeper:
         """Delete what resting trials uploaded and Tune never took: partial or dropped reports."""
         needed = self._needed() | self._evicted.keys()
         for trial in trials:
-            known, root = self._known(trial), str(trial.path)
-            for name in _storage.names_in(self._fs, root):
-                path = posixpath.join(root, name)
-                if files.index_of(name) is not None and path not in known and path not in needed:
-                    self._delete(path)
+            root = str(trial.path)
+            # A loop that uploads by itself may have reported a path inside a directory of ours.
+            kept = {
+                posixpath.relpath(path, root).partition("/")[0]
+                for path in needed | self._known(trial)
+                if path.startswith(f"{root}/")
+            }
+            try:
+                names = _storage.names_in(self._fs, root)
+            except OSError as error:
+                logger.warning("Could not look for partial checkpoints in %s: %s", root, error)
+                continue
+            for name in names:
+                if files.index_of(name) is not None and name not in kept:
+                    self._delete(posixpath.join(root, name))
 
     def _known(self, trial: Trial) -> set[str]:
         return {entry.checkpoint.path for entry in books(trial)._checkpoint_results}

@@ -112,6 +112,8 @@ class Session(DistributedTrainFnUtils):
         self._check_size(reduced)
         if by_us:
             checkpoint_upload_fn = partial(self._uploads.upload, offers)
+        if self._uploads.is_left_to_peer(offers):
+            delete_local_checkpoint_after_upload = False
         if self._job.trial and checkpoint_upload_mode == CheckpointUploadMode.ASYNC:
             # Tune decides on a report together with its checkpoint, and the loop waits for that.
             checkpoint_upload_mode = CheckpointUploadMode.SYNC

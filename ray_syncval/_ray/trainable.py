@@ -74,7 +74,7 @@ class SyncValTrial(FunctionTrainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._end_run()
-        self._last_result = None
+        self._last_result = self._last_training_result = None
         return True
 
     def cleanup(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ class Offer(NamedTuple):
     name: str
     files: list[str] | None = None  # None if it has no checkpoint, and empty if it uploads itself.
     stored_at: str | None = None  # The path of a checkpoint that is already in its place.
+    source: tuple[str, str] | None = None  # The host and path of a directory for us to upload.
 
 
 class Uploads:
@@ -58,12 +60,25 @@ class Uploads:
                 f"The checkpoint is a {type(checkpoint).__name__}. Save it in a directory, "
                 "and pass ray.train.Checkpoint.from_directory(directory)."
             )
-        listing = files.contents(checkpoint.filesystem, checkpoint.path) if by_us else []
-        return Offer(name, listing, checkpoint.path if in_place else None)
+        if not by_us:
+            return Offer(name, [], checkpoint.path if in_place else None)
+        there = _storage.exists(checkpoint.filesystem, checkpoint.path)  # A peer may yet make it.
+        listing = files.contents(checkpoint.filesystem, checkpoint.path) if there else []
+        return Offer(name, listing, source=(socket.gethostname(), checkpoint.path))
+
+    def is_left_to_peer(self, offers: Sequence[Offer]) -> bool:
+        """Whether a lower rank reported this very directory, and so uploads and deletes it."""
+        source = offers[self._rank].source
+        return source is not None and any(offer.source == source for offer in offers[: self._rank])
 
     def upload(self, offers: Sequence[Offer], checkpoint: Checkpoint, name: str) -> Checkpoint:
         stored = self._named(name)
-        mine = files.owned_by(self._rank, [offer.files for offer in offers])
+        if self.is_left_to_peer(offers):
+            return stored
+        # A report is a barrier, so only now has every rank written its part of a shared directory.
+        listings = [offer.files for offer in offers[: self._rank]]
+        listings.append(files.contents(checkpoint.filesystem, checkpoint.path))
+        mine = files.owned_by(self._rank, listings)
         try:
             files.upload(checkpoint.filesystem, checkpoint.path, mine, self._fs, stored.path)
         except OSError as error:

@@ -23,13 +23,13 @@ def loop(config):
         if step == 3 and not repeat:
             stalled.touch()
             eventually(lambda: False, 200)
-        report({"score": 9 if step == 1 and not repeat else config["level"], "step": step})
+        report({"score": 9 if step == 1 and not repeat else config["level"] + step, "step": step})
 
 
 def drive(address, storage, pids):
     ray.init(address=address)
     space = {"level": tune.grid_search([1, 2]), "pids": pids}
-    keep = tune.CheckpointConfig(num_to_keep=1)
+    keep = tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="score")
     run = {"checkpoint_config": keep, "callbacks": [SyncValCallback("score", "max")]}
     scripted.sweep(storage, loop, space, run=run).fit()
 
@@ -58,5 +58,6 @@ def test_results_from_before_the_blow_can_still_win(tmp_path, pids, monkeypatch,
     assert (best.metrics["score"], load(best.checkpoint)) == (9, {"score": 9, "step": 1})
     owner = next(result for result in results if result.path == best.path)
     assert owner.get_best_checkpoint("score", "max").path == best.checkpoint.path
+    assert [metrics["score"] for _, metrics in owner.best_checkpoints] == [4, 9]
     scripted.assert_tune_knows_every_checkpoint(results)
     assert_nothing_left(pids)
