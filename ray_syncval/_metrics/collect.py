@@ -37,6 +37,14 @@ class Collect:
         require_callable("Collect", fn=self.fn, compute=self.compute)
 
 
+def _is_columns(items: Any, args: tuple[Any, ...]) -> bool:
+    """Whether `items` is like (output, target), and not like the rows that `unbind` gives."""
+    if not (isinstance(items, tuple) and items and args and isinstance(args[0], Tensor)):
+        return False
+    rows = args[0].shape[:1]
+    return (len(items),) != rows and all(getattr(item, "shape", ())[:1] == rows for item in items)
+
+
 class CollectAccumulator(Accumulator):
     at_root = True
 
@@ -54,6 +62,11 @@ class CollectAccumulator(Accumulator):
             raise SyncValError(
                 f"Its function returned {str(items)[:80]}. "
                 "Collect needs a list, tensor or array with one item for each row."
+            )
+        if _is_columns(items, args):
+            raise SyncValError(
+                "Its function returned a tuple of whole batches. Collect needs one item for each "
+                "row, as from list(zip(output, target))."
             )
         # Copies, since a view keeps a whole output alive and a model may reuse its buffers.
         items = items.copy() if isinstance(items, list | np.ndarray) else items

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ray_syncval._errors import SyncValError
 from ray_syncval._exact import compress, exact_sum
+from ray_syncval._log import warn_once
 from ray_syncval._metrics.base import Accumulator, Place
 
 # Batch totals wait on their device, so that the host waits for it once in this many batches.
@@ -172,7 +173,13 @@ def mean_accumulator(mean: Mean) -> RatioAccumulator:
                 "say what the number is the mean of: "
                 "Mean(fn, weight=lambda output, target: len(target))."
             )
-        return values, values.numel()
+        count = values.numel()
+        if count == 1 and args and isinstance(args[0], Tensor) and args[0].shape[:1] > (1,):
+            warn_once(
+                "A Mean's function returned one value for a batch of several rows, and it counts "
+                "once. If it is the batch's mean, you get a mean of batch means: pass `weight`."
+            )
+        return values, count
 
     return RatioAccumulator(parts)
 

@@ -15,8 +15,8 @@ from ray_syncval._errors import SyncValError, name_ranks
 from ray_syncval._log import warn_once
 from ray_syncval._metrics.base import Place
 from ray_syncval._sharding.base import SPLIT, Ask, Share, disagreement, owned, require_same
-from ray_syncval._sharding.plan import Plan, digest, in_order, plan_of, subsets
-from ray_syncval._sharding.sketch import Sketch, alike, sketch, unlike_first
+from ray_syncval._sharding.plan import Plan, behind_subsets, digest, in_order, plan_of, subsets
+from ray_syncval._sharding.sketch import Sketch, alike, sketch, unlike_first, warn_if_blind
 
 _ORDER = "the order of the sampler"
 _LENGTH = "the dataset's length"
@@ -72,6 +72,8 @@ class LoaderShare(Share):
     def facts(self) -> dict[str, str]:
         plan, dataset = self._plan, self._loader.dataset
         rows = plan.rows()
+        if self._presharded:
+            dataset, rows = behind_subsets(dataset, rows)
         length = str(len(dataset)) if hasattr(dataset, "__len__") else "none"
         if self._presharded:
             return {SPLIT: "presharded", _LENGTH: length, _TAKEN: str(len(rows))}
@@ -100,18 +102,21 @@ class LoaderShare(Share):
             )
 
     def _refuse_padding(self, facts: Sequence[dict[str, str]], ask: Ask) -> None:
-        """Refuse samplers that split one dataset, and repeat rows to make the shares equal."""
+        """Catch shares of one dataset that were made equal by repeating or dropping rows."""
         length, taken = facts[0].get(_LENGTH, ""), facts[0].get(_TAKEN, "")
         if facts.count(facts[0]) != len(facts) or not length.isdigit():
             return
-        total = int(taken) * len(facts)
-        if int(taken) < int(length) < total:
-            rows = {repr(row) for share in ask(self._plan.rows) for row in share}
-            if len(rows) == int(length):
-                raise SyncValError(
-                    f"The ranks' samplers take {total} rows from a dataset of {length}, so some "
-                    "would count twice. Pass a loader over the whole dataset, without presharded."
-                )
+        whole, total = int(length), int(taken) * len(facts)
+        if int(taken) >= whole or total == whole or total <= whole - len(facts):
+            return
+        shares = ask(lambda: behind_subsets(self._loader.dataset, self._plan.rows())[1])
+        distinct = len({repr(row) for share in shares for row in share})
+        found = f"The ranks' samplers take {total} rows from a dataset of {whole}, so some"
+        fix = "Pass a loader over the whole dataset, without presharded."
+        if distinct == whole:
+            raise SyncValError(f"{found} would count twice. {fix}")
+        if distinct == total and self._rank == 0:
+            warn_once(f"{found} are not scored. {fix}")
 
     def _mine(self) -> Iterator[int]:
         return owned(len(self._plan), self._seat, self._seats)
@@ -160,14 +165,15 @@ class LoaderShare(Share):
     def _strange_loader(self) -> SyncValError:
         return SyncValError(
             f"{type(self._loader).__name__} does not yield one batch for each that its sampler "
-            "names, so its batches cannot be dealt. Pass the plain DataLoader behind it, or pass "
-            "iter(loader) with `presharded`."
+            "names, so its batches cannot be dealt. Pass the plain DataLoader behind it."
         )
 
     def evidence(self) -> Any:
         return self._first, self._last, self.length
 
     def verify(self, evidence: Sequence[Any], ask: Ask) -> None:
+        if self._rank == 0 and len(evidence) > 1:
+            warn_if_blind(self._first, self.length or 0)
         if self._presharded:
             refuse_copies(evidence)
         elif unlike_first([first for first, _, _ in evidence]):

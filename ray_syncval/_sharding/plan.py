@@ -120,3 +120,24 @@ def subsets(dataset: Any) -> list[str]:
     if isinstance(dataset, ConcatDataset):
         return [found for part in dataset.datasets for found in subsets(part)]
     return []
+
+
+def behind_subsets(dataset: Any, rows: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    """The dataset inside any Subsets, and `rows` as its indices."""
+    while isinstance(dataset, Subset) and all(isinstance(row, int) for row in rows):
+        dataset, rows = dataset.dataset, [plain(dataset.indices[row]) for row in rows]
+    return dataset, rows
+
+
+def hides_uneven_sampler(stream: Any) -> bool:
+    """Whether `stream` iterates over a loader whose DistributedSampler repeats or drops rows.
+
+    It sees a loader's iterator, and the loaders that a generator holds. It sees no others.
+    """
+    frame = getattr(stream, "gi_frame", None)
+    for holder in [stream, *(frame.f_locals.values() if frame else ())]:
+        sampler: Any = getattr(holder, "_index_sampler", None)
+        sampler = sampler.sampler if isinstance(sampler, BatchSampler) else sampler
+        if _iterates_as(sampler, DistributedSampler) and sampler.total_size != len(sampler.dataset):
+            return True
+    return False

@@ -2,24 +2,30 @@
 
 import math
 import zlib
+from collections.abc import Iterator
+from itertools import islice
+from posixpath import basename
 from typing import Any
 
 import numpy as np
 import torch
 
+from ray_syncval._log import warn_once
 from ray_syncval._values import leaves
 
 _SAMPLES = 31
 _ARRAYS = 8
+_LEAVES = 100_000
+_DEPTH = 2
 Sketch = list[float]
 
 
 def sketch(batch: Any) -> Sketch:
-    """Shapes and sampled values. Text counts only if there is nothing else: paths may differ."""
+    """Shapes, sampled values and a checksum of the text. Empty if nothing can be read."""
     numbers: Sketch = []
     loose: Sketch = []
     text = arrays = 0
-    for leaf in leaves(batch):
+    for leaf in islice(_contents(batch, _DEPTH), _LEAVES):
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
             leaf = torch.from_numpy(leaf.astype(np.float64))
         if isinstance(leaf, torch.Tensor):
@@ -30,10 +36,37 @@ def sketch(batch: Any) -> Sketch:
                 numbers += flat[:: len(flat) // _SAMPLES | 1].tolist()
         elif isinstance(leaf, int | float):
             loose.append(leaf)
+        elif isinstance(leaf, bytes):
+            text = zlib.crc32(leaf, text)
         elif isinstance(leaf, str):
-            text = zlib.crc32(leaf.encode(errors="replace"), text)
+            # Nodes may keep the same file in different directories.
+            is_path = leaf.startswith("/") and " " not in leaf
+            text = zlib.crc32((basename(leaf) if is_path else leaf).encode(errors="replace"), text)
     numbers += loose[:: len(loose) // _SAMPLES | 1]
-    return numbers or (list(text.to_bytes(4, "big")) if text else [])
+    return [*numbers, text] if text else numbers
+
+
+def _contents(value: Any, depth: int) -> Iterator[Any]:
+    """The leaves of a batch, with those inside arrays of objects and the user's own classes."""
+    for leaf in leaves(value):
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU":
+            yield from _contents(leaf.ravel().tolist(), depth)
+        elif isinstance(leaf, np.generic):
+            yield leaf.item()
+        elif (
+            isinstance(leaf, torch.Tensor | str) or callable(leaf) or not hasattr(leaf, "__dict__")
+        ):
+            yield leaf
+        elif depth:
+            yield from _contents(vars(leaf), depth - 1)
+
+
+def warn_if_blind(first: Sketch, count: int) -> None:
+    if count and not first:
+        warn_once(
+            "The validation batches hold no tensor, array, number or text that can be read, so the "
+            "ranks cannot check that they hold the same data, or different shares of it."
+        )
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,8 @@ from ray_syncval._metrics.base import Place
 from ray_syncval._ray.inputs import Origin, watch_reads
 from ray_syncval._sharding.base import SPLIT, Ask, Share, disagreement, owned, owner
 from ray_syncval._sharding.loaders import refuse_copies
-from ray_syncval._sharding.sketch import Sketch, alike, sketch
+from ray_syncval._sharding.plan import hides_uneven_sampler
+from ray_syncval._sharding.sketch import Sketch, alike, sketch, warn_if_blind
 from ray_syncval._values import leaves
 
 # "dealt": every rank reads all batches and scores some. "own": it scores all that it reads.
@@ -39,6 +40,11 @@ class StreamShare(Share):
             self.length = len(mine)
             # If it yields more than its length says, the rest must still be scored.
             self._scores = lambda number: number in mine or (number >= count and rank == 0)
+        if mode == "own" and hides_uneven_sampler(batches):
+            raise SyncValError(
+                "The stream reads a loader whose DistributedSampler repeats or drops rows to make "
+                "the shares equal. Pass that loader itself, and do the stream's work in `step`."
+            )
         if isinstance(batches, DataLoader) and batches.drop_last:
             if mode == "own" and size > 1:
                 raise _drop_last_error()
@@ -94,6 +100,8 @@ class StreamShare(Share):
         return f"{self._count} batches with checksum {self._checksum:08x}"
 
     def verify(self, evidence: Sequence[Any], ask: Ask) -> None:
+        if self._rank == 0 and self._size > 1 and self._mode != "root":
+            warn_if_blind(self._first, self._count)
         if self._mode == "own" and self._size > 1:
             refuse_copies(evidence)
         elif self._mode == "dealt" and len(set(evidence)) > 1:

@@ -13,6 +13,7 @@ class TokenCounter:
         self._trainer = trainer
         config = getattr(trainer.model, "config", None)
         self._is_ctc = hasattr(config, "ctc_loss_reduction")
+        self._void: int = getattr(config, "semantic_loss_ignore_index", IGNORED)
         self._shifts: bool | None = False if getattr(config, "is_encoder_decoder", False) else None
 
     def count(self, model: Any, batch: Mapping[str, Any]) -> int | None:
@@ -25,7 +26,8 @@ class TokenCounter:
                 # Two classes, as a model may be certain of one. FSDP needs both calls on all ranks.
                 self._shifts = all([self._ignores_first(model, batch, label) for label in (0, 1)])  # noqa: C419
             labels = labels[:, 1:] if self._shifts else labels
-        return int((labels != IGNORED).sum())
+        void = self._void if labels.ndim == 3 else IGNORED  # A label for each pixel.
+        return int((labels != void).sum())
 
     def _ignores_first(self, model: Any, batch: Mapping[str, Any], label: int) -> bool:
         """Whether there is no loss when only the first position has a label, as in a causal model.

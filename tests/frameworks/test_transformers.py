@@ -233,3 +233,19 @@ def test_a_checkpoint_that_another_run_wrote_is_refused(tmp_path, monkeypatch):
     options = {"callbacks": [Intruder(), RayTrainReportCallback()]}
     with pytest.raises(SyncValError, match="its own `output_dir`"):
         trainer_of(tiny_gpt(), tmp_path, options=options, max_steps=1).train()
+
+
+def test_void_pixels_are_not_counted(tmp_path):
+    torch.manual_seed(0)
+    blocks = {"num_encoder_blocks": 1, "depths": [1], "sr_ratios": [1], "num_attention_heads": [1]}
+    config = hf.SegformerConfig(
+        **blocks, hidden_sizes=[4], patch_sizes=[3], strides=[1], mlp_ratios=[1], num_labels=3
+    )
+    model = hf.SegformerForSemanticSegmentation(config).eval()
+    pixels, labels = torch.randn(3, 3, 4, 4), torch.randint(3, (3, 4, 4))
+    labels[0, 1:] = 255
+    rows = [{"pixel_values": p, "labels": each} for p, each in zip(pixels, labels, strict=True)]
+    expected = cross_entropy(model(pixels).logits, labels, ignore_index=255).item()
+    arguments = hf.TrainingArguments(str(tmp_path), use_cpu=True, per_device_eval_batch_size=1)
+    trainer = with_exact_evaluation(hf.Trainer(model, arguments, eval_dataset=rows))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-6)

@@ -203,3 +203,15 @@ def test_it_works_in_inference_mode():
     with torch.inference_mode():
         found = validate(model, class_loader(9), LOSS)
     assert found == pytest.approx({"loss": loss_of(model, labelled(9))})
+
+
+def test_a_batch_mean_that_keeps_its_dimension_gets_a_warning(caplog):
+    metrics = {"mean": Mean(lambda output, target: output.mean(0, keepdim=True))}
+    validate(nn.Identity(), DataLoader(numbers(5), 4), metrics)
+    assert "mean of batch means" in caplog.text
+
+
+def test_collect_refuses_columns_in_place_of_rows():
+    metrics = {"pairs": Collect(lambda output, target: (output, target))}
+    with pytest.raises(SyncValError, match=r"list\(zip"):
+        validate(nn.Identity(), DataLoader(numbers(5), 4), metrics)
