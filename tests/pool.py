@@ -10,6 +10,7 @@ from datetime import timedelta
 from multiprocessing import forkserver
 
 import cloudpickle
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -96,6 +97,8 @@ class Pool:
             raise
         if any(isinstance(outcome, Died) for outcome in outcomes):
             self.close()
+        if torch.__version__ < "2.7" and "no attribute 'record_event'" in repr(outcomes):
+            pytest.skip("This torch cannot run fully_shard on the CPU.")
         return outcomes
 
     def close(self):
