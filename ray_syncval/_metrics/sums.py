@@ -16,6 +16,8 @@ from ray_syncval._metrics.base import Accumulator, Place
 
 # Batch totals wait on their device, so that the host waits for it once in this many batches.
 _FOLD_EVERY = 4096
+# On the host nothing is gained by waiting that long.
+_MOST_TERMS = 128
 # Up to this many values are read into Python, which is quicker than any array operation.
 _FEW = 128
 
@@ -66,6 +68,7 @@ class Total:
     def __init__(self) -> None:
         self._terms: list[float] = []
         self._on_device: list[Tensor] = []
+        self._fold_at = _MOST_TERMS
 
     def add(self, values: Tensor | float) -> None:
         if type(values) is int or not isinstance(values, Tensor):
@@ -80,8 +83,11 @@ class Total:
         else:
             dtype = torch.float64 if values.is_floating_point() else torch.int64
             self._on_device.append(values.sum(dtype=dtype))
-        if len(self._terms) + len(self._on_device) >= _FOLD_EVERY:
+        if len(self._on_device) >= _FOLD_EVERY:
             self.terms()
+        elif len(self._terms) >= self._fold_at:
+            self._terms = compress(self._terms)
+            self._fold_at = 2 * len(self._terms) + _MOST_TERMS  # Huge terms may not compress.
 
     def terms(self) -> list[float]:
         """A few numbers whose true sum is this total."""
