@@ -1,6 +1,8 @@
 """A pass with distilgpt2, over the Python manual's text that ships with the interpreter."""
 
 import statistics
+import time
+from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.harness.answers import Answer
 from benchmarks.harness.findings import OURS, Findings, Target, duration, ratio
-from benchmarks.harness.race import Laps, race, timed
+from benchmarks.harness.race import Contender, Laps, race, timed
 from benchmarks.harness.ranks import from_all, on_ranks
 from ray_syncval import validate
 
@@ -61,29 +63,67 @@ def _reference(model: Any, data: Tensor) -> Answer:
     return {"loss": statistics.fmean(loss for share in losses for loss in share)}
 
 
-def _measure(quick: bool, rows: int, rounds: int) -> Laps:
+class _ForwardClock:
+    """Adds up the time inside the model, separately for each pass."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.passes: dict[str, list[float]] = {}
+        model.register_forward_pre_hook(lambda *_: self._add(-time.perf_counter()))
+        model.register_forward_hook(lambda *_: self._add(time.perf_counter()))
+
+    def _add(self, seconds: float) -> None:
+        self._current[-1] += seconds
+
+    def over(self, name: str, work: Callable[[], Answer]) -> Contender:
+        def one_pass() -> Answer:
+            self._current = self.passes.setdefault(name, [])
+            self._current.append(0.0)
+            return work()
+
+        return timed(one_pass)
+
+
+def _measure(quick: bool, rows: int, rounds: int) -> tuple[Laps, Laps]:
+    """The laps, and each as a multiple of its own time in the model, which cancels most noise."""
     model, data = _load(quick, rows)
+    expected = _reference(model, data)
     loader, metrics = DataLoader(data, _BATCH), {"loss": nn.CrossEntropyLoss()}
-    contenders = {
-        OURS: timed(lambda: validate(model, loader, metrics, step=_step, progress=False)),
-        _FLOOR: timed(lambda: _bare(model, data, dist.get_world_size())),
-        _ALONE: timed(lambda: _bare(model, data, 1)),
+    passes = {
+        OURS: lambda: validate(model, loader, metrics, step=_step, progress=False),
+        _FLOOR: lambda: _bare(model, data, dist.get_world_size()),
+        _ALONE: lambda: _bare(model, data, 1),
     }
-    return race(contenders, _reference(model, data), rounds, warm_up=False)
+    clock = _ForwardClock(model)
+    laps = race(
+        {n: clock.over(n, work) for n, work in passes.items()}, expected, rounds, warm_up=False
+    )
+    ranks = from_all(clock.passes)
+    relative = {
+        name: [lap / max(rank[name][i] for rank in ranks) for i, lap in enumerate(seconds)]
+        for name, seconds in laps.seconds.items()
+    }
+    return laps, Laps(relative)
 
 
 def run(quick: bool) -> Findings:
     rows, rounds = (8, 1) if quick else (32, 5)
-    laps = on_ranks(2, _measure, quick, rows, rounds)
+    laps, relative = on_ranks(2, _measure, quick, rows, rounds)
     return Findings(
         f"A pass: {'a tiny GPT-2' if quick else 'distilgpt2'}, {rows * _TOKENS:,} tokens, 2 ranks",
-        ["", "Time", "Fastest and slowest round", "Against the floor"],
+        [
+            "",
+            "Time",
+            "Fastest and slowest round",
+            "Against the floor",
+            "Against its own forward calls",
+        ],
         [
             [
                 name,
                 duration(seconds),
                 f"{duration(min(laps.seconds[name]))}, {duration(max(laps.seconds[name]))}",
                 ratio(laps.ratio(name, _FLOOR)),
+                f"{relative.medians()[name]:.3f}x",
             ]
             for name, seconds in laps.medians().items()
         ],

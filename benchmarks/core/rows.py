@@ -22,9 +22,8 @@ def _peak_bytes(problem: Problem) -> int:
     loader: DataLoader[Any] = DataLoader(problem.data, BATCH)
     tracemalloc.start()
     validate(problem.model, loader, METRICS, progress=False)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return max(from_all(peak))
+    # Tracing is left on: `tracemalloc.stop` is not safe beside gloo's native threads.
+    return max(from_all(tracemalloc.get_traced_memory()[1]))
 
 
 def _measure(rows: int, rounds: int) -> tuple[Laps, int]:
@@ -35,7 +34,7 @@ def _measure(rows: int, rounds: int) -> tuple[Laps, int]:
 
 
 def run(quick: bool) -> Findings:
-    rounds = {200: 1, 2000: 1} if quick else {10_000: 21, 100_000: 5, 1_000_000: 2}
+    rounds = {200: 1, 2000: 1} if quick else {10_000: 41, 100_000: 5, 1_000_000: 2}
     table, per_row, peaks = [], [], []
     for rows, count in rounds.items():
         laps, peak = on_ranks(2, _measure, rows, count)
@@ -51,12 +50,13 @@ def run(quick: bool) -> Findings:
                 f"{peak / 1024:.0f} KiB",
             ]
         )
+    growth = (peaks[-1] - peaks[0]) / (max(rounds) - min(rounds))
     return Findings(
         "Growth with the rows, on 2 ranks",
         ["Rows", "Pass", "For each row", "Against the floor", "Peak Python memory"],
         table,
         [
             Target("Time for each row, most rows against fewest", per_row[-1] / per_row[0], 1.2),
-            Target("Peak memory, most rows against fewest", peaks[-1] / peaks[0], 1.2),
+            Target("Peak memory added by each further row", growth, 0.1, " bytes"),
         ],
     )

@@ -14,7 +14,7 @@ def _measure(rows: int, rounds: int) -> Laps:
 
 
 def run(quick: bool) -> Findings:
-    rows, rounds = (200, 1) if quick else (10_000, 25)
+    rows, rounds = (200, 1) if quick else (10_000, 41)
     laps = on_ranks(2, _measure, rows, rounds)
     seconds = laps.medians()
     return Findings(

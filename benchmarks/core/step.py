@@ -35,7 +35,7 @@ def _measure(rounds: int, repeats: int) -> tuple[Laps, dict[str, int]]:
 
 
 def run(quick: bool) -> Findings:
-    laps, collectives = on_ranks(2, _measure, *((1, 2) if quick else (15, 100)))
+    laps, collectives = on_ranks(2, _measure, *((1, 2) if quick else (11, 100)))
     seconds = laps.medians()
     return Findings(
         "The cross-rank step: 100 metrics on 2 ranks",

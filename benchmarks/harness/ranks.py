@@ -1,5 +1,6 @@
 """Runs a function on real processes that form a gloo group, with one thread each."""
 
+import faulthandler
 import logging
 import multiprocessing
 import os
@@ -44,6 +45,7 @@ def _serve(
         MASTER_PORT=str(port),
         OMP_NUM_THREADS="1",
     )
+    faulthandler.enable()
     torch.set_num_threads(1)
     logging.getLogger("ray_syncval").setLevel(logging.ERROR)  # It would list the averaged keys.
     store = dist.TCPStore("127.0.0.1", port, size, False, _PATIENCE)
