@@ -64,7 +64,8 @@ def test_a_poor_trial_is_stopped_on_reduced_scores(tmp_path, pids, stopper, reus
     assert [result.metrics["score"] for result in results] == [103, 11]
     # No worker ran past the decision, and each loop's `finally` ran.
     assert [(tmp_path / f"unwound-10-{worker}").read_text() for worker in (0, 1)] == ["1", "1"]
-    assert len(list(Path(pids).iterdir())) == (2 if reuse else 4)
+    starts = 3 if stopper == "median" else 2  # That rule pauses the first trial for the second.
+    assert len(list(Path(pids).iterdir())) == (2 if reuse else 2 * starts)
     assert_tune_knows_every_checkpoint(results)
     assert_nothing_left(pids)
 
