@@ -46,6 +46,7 @@ ATTRIBUTES = {
     "ray.train.v2.api.config:ScalingConfig": ("_resources_per_worker_not_none",),
     "ray.train._internal.checkpoint_manager:_CheckpointManager": ("_get_checkpoint_score",),
     "ray.train._internal.session:": ("_session",),
+    "ray.train._internal.storage:_FilesystemSyncer": ("_sync_up_command",),
     "ray.train._internal.syncer:_BackgroundSyncer": ("_should_continue_existing_sync",),
     "ray.tune.execution.tune_controller:TuneController": (
         "_mark_trial_to_checkpoint",

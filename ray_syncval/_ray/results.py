@@ -73,7 +73,7 @@ def _from_path(uri: str, filesystem: FileSystem | None) -> Results:
     try:
         analysis = ExperimentAnalysis(path, storage_filesystem=fs)
     except Exception as error:
-        # A kill can cut Tune's snapshot short. The record alone still names the winner.
+        # Tune's snapshot may be missing or damaged. The record alone still names the winner.
         if (run := newest_run(fs, path)) is not None:
             return _with_records(Results(fs, []), path, run)
         raise SyncValError(

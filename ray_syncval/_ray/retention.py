@@ -20,6 +20,7 @@ from ray.tune.experiment import Trial
 from ray_syncval import _checkpoint_files as files
 from ray_syncval import _storage
 from ray_syncval._log import logger
+from ray_syncval._ray.snapshots import is_uploading
 from ray_syncval._selection import count_nans
 
 # A trial's evicted checkpoints wait for the next snapshot. At this many, one is forced.
@@ -100,7 +101,7 @@ class Keeper:
         taken = controller._checkpoint_manager._last_sync_time
         if not self._evicted or taken == self._checked_snapshot:
             return
-        if controller._storage.syncer._should_continue_existing_sync():
+        if is_uploading(controller):
             return
         self._checked_snapshot = taken
         due = [path for path, (_, when) in self._evicted.items() if when < taken]

@@ -19,6 +19,7 @@ from ray_syncval._log import logger
 from ray_syncval._ray.job import Handover
 from ray_syncval._ray.retention import Keeper, books, put_nans_last
 from ray_syncval._ray.scaling import placement_of, resource_warnings
+from ray_syncval._ray.snapshots import store_whole_snapshots
 from ray_syncval._selection import flatten
 
 _FUTILE_RESUMES = 5
@@ -56,9 +57,9 @@ class Watch(Callback):
         self._running: set[Trial] = set()
         self._resumes: Counter[tuple[Trial, str]] = Counter()
         self._saved = False
-        log_once(
-            "pbt_num_to_keep"
-        )  # Uses up PBT's warning about deletions that cannot happen here.
+        store_whole_snapshots(controller)
+        # Uses up PBT's warning about deletions that cannot happen here.
+        log_once("pbt_num_to_keep")
 
     @property
     def run(self) -> str:
@@ -117,6 +118,9 @@ class Watch(Callback):
                     "Synchronous PBT can stall on its default time_attr, 'time_total_s'. "
                     "Pass time_attr='training_iteration'."
                 )
+
+    def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
+        store_whole_snapshots(self._controller)
 
     def on_trial_start(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any

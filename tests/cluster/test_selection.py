@@ -103,15 +103,16 @@ def test_a_best_score_without_a_checkpoint_is_never_paired_with_other_weights(
 
 class Counter(tune.Callback):
     most = 0
+    first_snapshot = None
 
     def on_step_end(self, iteration, trials, **info):
         self.most = max(self.most, *(len(scripted.on_disk(trial)) for trial in trials))
         if snapshots := list(Path(trials[0].path).parent.glob("experiment_state-*.json")):
-            try:
-                stored = tune.ExperimentAnalysis(str(snapshots[0])).trials
-            except ValueError:  # Tune is writing it.
-                return
-            for trial in stored:
+            if self.first_snapshot is None:
+                link = snapshots[0].with_name("first")
+                link.hardlink_to(snapshots[0])
+                self.first_snapshot = link, link.read_bytes()
+            for trial in tune.ExperimentAnalysis(str(snapshots[0])).trials:
                 assert trial.checkpoint is None or Path(trial.checkpoint.path).exists()
 
 
@@ -122,6 +123,11 @@ def test_storage_stays_bounded_and_the_snapshot_names_nothing_deleted(tmp_path):
     assert 2 < counter.most <= 2 + 6
     kept = sorted(metrics["score"] for _, metrics in results[0].best_checkpoints)
     assert kept == [0, 5.5, 37, 38]
+    # It was replaced and never written into, so no kill could have left half of it.
+    link, content = counter.first_snapshot
+    (snapshot,) = link.parent.glob("experiment_state-*.json")
+    assert link.read_bytes() == content != snapshot.read_bytes()
+    assert not list(link.parent.glob(".syncval*"))
     assert_tune_knows_every_checkpoint(results)
 
 
