@@ -4,7 +4,7 @@ One small callback logs exact scores, which EarlyStopping, ModelCheckpoint and R
 read. The script reloads the best checkpoint in this process, scores it with scikit-learn, and fails
 if that is not the reported score.
 
-Needs: pip install 'ray-syncval[lightning,examples]'
+Needs, in a clone: pip install '.[lightning,examples]'
 """
 
 import sys

@@ -4,7 +4,7 @@ The validation set has 301 rows, so it does not divide evenly between the worker
 BatchNorm statistics are its own. The script reloads the best checkpoint in this process, scores it
 with scikit-learn, and fails if that is not the reported score.
 
-Needs: pip install 'ray-syncval[tensorflow,examples]'
+Needs, in a clone: pip install '.[tensorflow,examples]'
 """
 
 import sys

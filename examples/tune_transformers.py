@@ -4,7 +4,7 @@ The texts differ in length, so a mean of batch losses is not the loss per token.
 the best checkpoint in this process, scores one text at a time without padding, and fails if that is
 not the reported perplexity. To be quick on a CPU, it trains only the last block, for a few steps.
 
-Needs: pip install 'ray-syncval[transformers]', and the model from the Hugging Face Hub (350 MB).
+Needs, in a clone: pip install '.[transformers]', and the model from the Hugging Face Hub (350 MB).
 """
 
 import math
