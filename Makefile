@@ -16,7 +16,7 @@ demo: $(VENV)/.demo
 	$(RUN) $(BIN)/python examples/tune_digits.py
 
 test: $(VENV)/.model
-	$(RUN) $(BIN)/pytest tests/pure tests/ranks tests/gpu tests/cluster tests/frameworks
+	$(RUN) $(BIN)/pytest
 
 test-fast: install
 	$(RUN) $(BIN)/pytest tests/pure tests/ranks

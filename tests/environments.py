@@ -3,7 +3,7 @@
     python tests/environments.py CHECK [COMMAND_PREFIX...]
 
 installs                   A wheel and a git URL each run the main job with no extra installed.
-examples                   Every example runs from an installed wheel.
+examples                   Every example, and the manual's code, runs from an installed wheel.
 ray==2.55.0                The contract tests and the main job run on that Ray.
 python3.10[,torch==2.6.0]  The tests without Ray run on that interpreter and that torch.
 
@@ -55,7 +55,9 @@ class Environment:
 
     def pytest(self, *paths):
         shutil.copytree(ROOT / "tests", self.directory / "tests")
-        shutil.copy(ROOT / "pyproject.toml", self.directory)
+        shutil.copytree(ROOT / "docs", self.directory / "docs")
+        for name in ("pyproject.toml", "README.md"):
+            shutil.copy(ROOT / name, self.directory)
         self.call(*self.prefix, self.python, "-m", "pytest", "--quiet", *paths)
 
 
@@ -73,6 +75,7 @@ def check(what, directory, prefix):
         env.install("--no-deps", "--ignore-installed", env.wheel())
         for path in sorted((ROOT / "examples").glob("*.py")):
             env.example(path.name)
+        env.pytest("tests/test_docs.py")
     elif what.startswith("ray=="):
         env.borrow_dependencies()
         env.install("--no-deps", "--ignore-installed", env.wheel())

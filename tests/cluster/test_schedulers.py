@@ -45,7 +45,13 @@ STOPPERS = {
         },
         {"stop": {"training_iteration": 4}},
     ),
-    "stop": lambda: ({}, {"stop": lambda _, result: result["score"] in (11, 103)}),
+    "stop with optuna": lambda: (
+        {
+            "search_alg": OptunaSearch(points_to_evaluate=[{"level": 100}, {"level": 10}]),
+            "num_samples": 2,
+        },
+        {"stop": lambda _, result: result["score"] in (11, 103)},
+    ),
 }
 
 
@@ -53,36 +59,25 @@ STOPPERS = {
 @pytest.mark.parametrize("stopper", STOPPERS)
 def test_a_poor_trial_is_stopped_on_reduced_scores(tmp_path, pids, stopper, reuse):
     tuning, run = STOPPERS[stopper]()
+    search = tuning.get("search_alg")
     results = sweep(
         tmp_path,
         endless_loop,
-        {"level": tune.grid_search([100, 10]), "pids": pids},
+        {"level": tune.randint(0, 200) if search else tune.grid_search([100, 10]), "pids": pids},
         tuning={**tuning, "reuse_actors": reuse},
         run=run,
     ).fit()
     assert not results.errors
     assert [result.metrics["score"] for result in results] == [103, 11]
+    if search:
+        assert [trial.value for trial in search._ot_study.trials] == [103, 11]
+    assert load(best_result(results).checkpoint)["score"] == 103
     # No worker ran past the decision, and each loop's `finally` ran.
     assert [(tmp_path / f"unwound-10-{worker}").read_text() for worker in (0, 1)] == ["1", "1"]
     starts = 3 if stopper == "median" else 2  # That rule pauses the first trial for the second.
     assert len(list(Path(pids).iterdir())) == (2 if reuse else 2 * starts)
     assert_tune_knows_every_checkpoint(results)
     assert_nothing_left(pids)
-
-
-@both_ways
-def test_optuna_sees_reduced_scores(tmp_path, pids, reuse):
-    search = OptunaSearch(seed=0)
-    results = sweep(
-        tmp_path,
-        endless_loop,
-        {"train_loop_config": {"level": tune.randint(0, 100), "pids": pids}},
-        tuning={"search_alg": search, "num_samples": 2, "reuse_actors": reuse},
-        run={"stop": {"training_iteration": 2}},
-    ).fit()
-    levels = [result.config["train_loop_config"]["level"] for result in results]
-    assert [trial.value for trial in search._ot_study.trials] == [level + 1 for level in levels]
-    assert load(best_result(results).checkpoint)["score"] == max(levels) + 1
 
 
 def pbt_loop(config):
