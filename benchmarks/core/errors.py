@@ -1,11 +1,12 @@
 """How far each library's scores are from the truth, when the rows do not divide evenly."""
 
 import statistics
+from functools import partial
 
 import torch
 from torch.nn.functional import cross_entropy
 
-from benchmarks.core.passes import FLOOR, PASSES, Pass, padded_shard
+from benchmarks.core.passes import FLOOR, PASSES, Pass, padded_shard, unpadded_shard
 from benchmarks.core.problem import Problem, make_problem
 from benchmarks.harness.answers import Answer, check
 from benchmarks.harness.findings import OURS, Findings
@@ -31,7 +32,11 @@ def _unreduced(problem: Problem) -> Pass:
 def _measure(rows: int) -> dict[str, list[float]]:
     problem = make_problem(rows)
     truth = problem.reference()
-    passes = {**PASSES, "Rank 0's shard alone": _unreduced}
+    unpadded = {
+        f"{name}, unpadded shards": partial(PASSES[name], shard=unpadded_shard)
+        for name in ("torchmetrics", "torcheval")
+    }
+    passes = {**PASSES, **unpadded, "Rank 0's shard alone": _unreduced}
     found = {name: make(problem)() for name, make in passes.items()}
     for name in (OURS, FLOOR):
         check(name, found[name], truth, 1e-6)

@@ -23,6 +23,7 @@ from benchmarks.harness.findings import OURS
 from ray_syncval import Mean, validate
 
 Pass = Callable[[], Answer]
+Shard = Callable[[Problem], DataLoader]
 FLOOR = "Floor: bare loop"
 METRICS = {
     "loss": nn.CrossEntropyLoss(),
@@ -34,6 +35,11 @@ def padded_shard(problem: Problem) -> DataLoader:
     return DataLoader(problem.data, BATCH, sampler=DistributedSampler(problem.data, shuffle=False))
 
 
+def unpadded_shard(problem: Problem) -> DataLoader:
+    rows = range(dist.get_rank(), len(problem.data), dist.get_world_size())
+    return DataLoader(problem.data, BATCH, sampler=rows)
+
+
 def with_ours(problem: Problem) -> Pass:
     loader = DataLoader(problem.data, BATCH)
     return lambda: validate(problem.model, loader, METRICS)
@@ -41,10 +47,7 @@ def with_ours(problem: Problem) -> Pass:
 
 def bare(problem: Problem) -> Pass:
     """The least that gives the right answer: shards without padding, and one `all_reduce`."""
-    rows = len(problem.data)
-    loader = DataLoader(
-        problem.data, BATCH, sampler=range(dist.get_rank(), rows, dist.get_world_size())
-    )
+    rows, loader = len(problem.data), unpadded_shard(problem)
 
     @torch.no_grad()
     def run() -> Answer:
@@ -65,8 +68,8 @@ def _accuracy() -> torchmetrics.Metric:
     return torchmetrics.Accuracy("multiclass", num_classes=CLASSES, validate_args=False)
 
 
-def with_torchmetrics(problem: Problem) -> Pass:
-    loader = padded_shard(problem)
+def with_torchmetrics(problem: Problem, shard: Shard = padded_shard) -> Pass:
+    loader = shard(problem)
     loss, accuracy = torchmetrics.MeanMetric(), _accuracy()
 
     @torch.no_grad()
@@ -82,8 +85,8 @@ def with_torchmetrics(problem: Problem) -> Pass:
     return run
 
 
-def with_torcheval(problem: Problem) -> Pass:
-    loader = padded_shard(problem)
+def with_torcheval(problem: Problem, shard: Shard = padded_shard) -> Pass:
+    loader = shard(problem)
     loss, accuracy = torcheval.metrics.Mean(), torcheval.metrics.MulticlassAccuracy()
 
     @torch.no_grad()

@@ -20,6 +20,7 @@ from ray_syncval import validate
 
 _MODEL = "distilbert/distilgpt2"
 _FLOOR = "Floor: bare loop"
+_AGAIN = "The floor again, to show the noise"
 _ALONE = "Bare loop on rank 0 alone"
 _TOKENS = 64
 _BATCH = 2
@@ -91,6 +92,7 @@ def _measure(quick: bool, rows: int, rounds: int) -> tuple[Laps, Laps]:
     passes = {
         OURS: lambda: validate(model, loader, metrics, step=_step, progress=False),
         _FLOOR: lambda: _bare(model, data, dist.get_world_size()),
+        _AGAIN: lambda: _bare(model, data, dist.get_world_size()),
         _ALONE: lambda: _bare(model, data, 1),
     }
     clock = _ForwardClock(model)
@@ -106,7 +108,8 @@ def _measure(quick: bool, rows: int, rounds: int) -> tuple[Laps, Laps]:
 
 
 def run(quick: bool) -> Findings:
-    rows, rounds = (8, 1) if quick else (32, 5)
+    # The model's own time varies by more than the 2% that is to be shown, so it takes many rounds.
+    rows, rounds = (8, 1) if quick else (32, 21)
     laps, relative = on_ranks(2, _measure, quick, rows, rounds)
     return Findings(
         f"A pass: {'a tiny GPT-2' if quick else 'distilgpt2'}, {rows * _TOKENS:,} tokens, 2 ranks",

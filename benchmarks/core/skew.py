@@ -40,7 +40,7 @@ def _pad(rows: list[Tensor]) -> Tensor:
     return pad_sequence(rows, batch_first=True)
 
 
-def _measure(rows: int) -> dict[str, tuple[float, float]]:
+def _measure(rows: int, rounds: int) -> dict[str, tuple[float, float]]:
     """For each way to split: how far the busiest rank is over the mean, in tokens and in time."""
     lengths = np.sort(np.random.default_rng(0).lognormal(4, 0.8, rows).clip(1, 512).astype(int))
     data: Any = [torch.ones(length, dtype=torch.long) for length in lengths]
@@ -48,22 +48,23 @@ def _measure(rows: int) -> dict[str, tuple[float, float]]:
     model = nn.Sequential(nn.Embedding(2, 64), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
 
     @torch.no_grad()
-    def shard(sampler: Iterable[int]) -> _Work:
-        work = _Work()
+    def shard(sampler: Iterable[int], work: _Work) -> None:
         for batch in DataLoader(data, _BATCH, sampler=sampler, collate_fn=_pad):
             work(model, batch)
-        return work
 
-    shard([rows - 1] * _BATCH)  # Warms the model up.
-    ours, metrics = _Work(), {"tokens": Sum(lambda output, tokens: tokens)}
-    scores = validate(model, DataLoader(data, _BATCH, collate_fn=_pad), metrics, step=ours)
-    check(OURS, scores, {"tokens": int(lengths.sum())}, 0)
-    block = np.array_split(range(rows), dist.get_world_size())[dist.get_rank()]
-    works = {
-        OURS: ours,
-        "DistributedSampler": shard(DistributedSampler(data, shuffle=False)),
-        "Contiguous blocks": shard(block.tolist()),
+    shard([rows - 1] * _BATCH, _Work())  # Warms the model up.
+    loader = DataLoader(data, _BATCH, collate_fn=_pad)
+    metrics = {"tokens": Sum(lambda output, tokens: tokens)}
+    samplers = {
+        "DistributedSampler": DistributedSampler(data, shuffle=False),
+        "Contiguous blocks": np.array_split(range(rows), dist.get_world_size())[dist.get_rank()],
     }
+    works = {name: _Work() for name in (OURS, *samplers)}
+    for _ in range(rounds):  # One pass is too short to time.
+        scores = validate(model, loader, metrics, step=works[OURS])
+        check(OURS, scores, {"tokens": int(lengths.sum())}, 0)
+        for name, sampler in samplers.items():
+            shard(sampler, works[name])
     return {name: (_excess(work.tokens), _excess(work.seconds)) for name, work in works.items()}
 
 
@@ -73,12 +74,15 @@ def _excess(amount: float) -> float:
 
 
 def run(quick: bool) -> Findings:
-    sizes, rows = ((2,), 500) if quick else ((2, 4, 8), 10_000)
-    found = [on_ranks(size, _measure, rows) for size in sizes]
-    worst = max(max(each[OURS]) for each in found)
+    sizes, rows, rounds = ((2,), 500, 1) if quick else ((2, 4, 8), 10_000, 10)
+    found = [on_ranks(size, _measure, rows, rounds) for size in sizes]
+    tokens, seconds = (max(column) for column in zip(*(each[OURS] for each in found), strict=True))
     return Findings(
         "Skew: the busiest rank over the mean, in padded tokens / in CPU time",
         ["", *(f"{size} ranks" for size in sizes)],
         [[name, *("{:.1f}% / {:.1f}%".format(*each[name]) for each in found)] for name in found[0]],
-        [Target("Skew, slowest rank over the mean", worst, 15, "%")],
+        [
+            Target("Skew, busiest rank over the mean, in tokens", tokens, 15, "%"),
+            Target("The same in CPU time", seconds, 15, "%"),
+        ],
     )

@@ -8,9 +8,10 @@ from benchmarks.trials.experiment import FLOOR, RECIPE, V1, Experiment, conduct
 
 def run(quick: bool) -> Findings:
     rows, seconds, percent = [], {}, {}
+    idle_s = 1 if quick else 20  # CPU time is counted in ticks of 10 ms.
     for name in (OURS, RECIPE, V1, FLOOR):
         reports = 3 if quick else 6 if name == RECIPE else 50
-        outcome = conduct(Experiment(name, 1, reports, checkpoints=False, idle_s=1 if quick else 5))
+        outcome = conduct(Experiment(name, 1, reports, checkpoints=False, idle_s=idle_s))
         seconds[name] = statistics.median(each["seconds"] for each in outcome.noted("reported"))
         (idle,) = outcome.noted("idled")
         percent[name] = 100 * idle["cores"]
