@@ -11,7 +11,7 @@ from ray_syncval._errors import SyncValError, describe
 from ray_syncval._metrics.base import Accumulator, Place
 from ray_syncval._metrics.collect import Collect, CollectAccumulator
 from ray_syncval._metrics.losses import is_torch_loss, loss_accumulator
-from ray_syncval._metrics.sums import Mean, Sum, SumAccumulator, mean_accumulator
+from ray_syncval._metrics.sums import Mean, MeanAccumulator, Sum, SumAccumulator
 from ray_syncval._values import widened
 
 
@@ -48,7 +48,7 @@ def named_metrics(metrics: Any) -> dict[str, tuple[Any, Callable[..., Any] | Non
 
 def _accumulator(metric: Any, device: torch.device | None) -> Accumulator:
     if isinstance(metric, Mean):
-        return mean_accumulator(metric)
+        return MeanAccumulator(metric)
     if isinstance(metric, Sum):
         return SumAccumulator(metric.fn)
     if isinstance(metric, Collect):
@@ -59,7 +59,7 @@ def _accumulator(metric: Any, device: torch.device | None) -> Accumulator:
         from ray_syncval._metrics.torchmetric import TorchMetricAccumulator
 
         return TorchMetricAccumulator(metric, device)
-    return mean_accumulator(Mean(metric))
+    return MeanAccumulator(Mean(metric))
 
 
 def _blame(name: str, error: Exception, hint: str = "") -> SyncValError:

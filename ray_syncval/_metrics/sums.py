@@ -167,8 +167,16 @@ class RatioAccumulator(Accumulator):
         return exact_sum(terms[::2]) / count
 
 
-def mean_accumulator(mean: Mean) -> RatioAccumulator:
-    def parts(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+class MeanAccumulator(RatioAccumulator):
+    def __init__(self, mean: Mean) -> None:
+        super().__init__(self._parts_of_mean)
+        self._mean = mean
+        # Whether every batch's values had the shape of one row, as from `.mean(0)`. A mask can
+        # give that shape by chance, so one batch says little.
+        self._rowless: bool | None = None
+
+    def _parts_of_mean(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        mean = self._mean
         values = as_numbers(mean.fn(*args, **kwargs))
         if mean.weight is not None:
             return _weighted(values, as_numbers(mean.weight(*args, **kwargs)))
@@ -180,14 +188,22 @@ def mean_accumulator(mean: Mean) -> RatioAccumulator:
                 "Mean(fn, weight=lambda output, target: len(target))."
             )
         count = values.numel()
-        if count == 1 and args and isinstance(args[0], Tensor) and args[0].shape[:1] > (1,):
-            warn_once(
-                "A Mean's function returned one value for a batch of several rows, and it counts "
-                "once. If it is the batch's mean, you get a mean of batch means: pass `weight`."
-            )
+        if self._rowless is not False and args and isinstance(args[0], Tensor):
+            shape = args[0].shape
+            if shape[:1] > (1,) and shape[:1] != shape[1:2]:  # Otherwise there is no telling.
+                self._rowless = count == 1 or values.shape in (shape[1:], (1, *shape[1:]))
+            elif shape[:1] > (1,) and count == 1:
+                self._rowless = True
         return values, count
 
-    return RatioAccumulator(parts)
+    def state(self) -> tuple[float, ...]:
+        if self._rowless:
+            warn_once(
+                "A Mean's function did not return values for each row, so each batch counts "
+                "equally. If they are the batch's means, you get a mean of batch means: keep the "
+                "rows, or pass `weight`."
+            )
+        return super().state()
 
 
 def _weighted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | float]:

@@ -20,6 +20,7 @@ from torchmetrics.utilities.data import (
 from ray_syncval._errors import SyncValError
 from ray_syncval._metrics.base import Accumulator, Place
 from ray_syncval._metrics.metric_copy import MetricCopy
+from ray_syncval._metrics.misuse import Misuse
 from ray_syncval._values import leaves, map_tensors, rough_bytes, to_host
 
 _UNMERGEABLE = {
@@ -45,6 +46,7 @@ class _State:
     changes: dict[tuple[int, str], Any]
     # The first batch's arguments, where the merge has to be put to the test.
     sample: _Call | None
+    guesses: tuple[int, int]
 
 
 def _refuse_unmergeable(template: nn.Module) -> None:
@@ -71,6 +73,7 @@ class TorchMetricAccumulator(Accumulator):
         _refuse_unmergeable(template)
         self._template = template
         self._device = device
+        self._misuse = Misuse(template)
         self._copy = own = MetricCopy(template, device)
         # For each state that grows: each batch's order, and the state's length after that batch.
         self._ends: list[list[tuple[tuple[int, int], int]]] = [[] for _ in own.slots]
@@ -102,6 +105,7 @@ class TorchMetricAccumulator(Accumulator):
         own = self._copy
         if self._float64_inputs:
             args, kwargs = map_tensors((args, kwargs), self._widen)
+        self._misuse.see(place, args, kwargs)
         own.update(*args, **kwargs)
         if not self._updated:
             self._updated = True
@@ -124,10 +128,11 @@ class TorchMetricAccumulator(Accumulator):
             _by_batch(value, ends) if ends else value
             for value, ends in zip(to_host(self._copy.values()), self._ends, strict=True)
         ]
-        return _State(values, self._copy.changes(), to_host(self._sample))
+        return _State(values, self._copy.changes(), to_host(self._sample), self._misuse.counts())
 
     def compute(self, states: Sequence[_State | None]) -> Any:
         present = [state for state in states if state is not None]
+        self._misuse.warn([state.guesses for state in present])
         if len(states) == 1:
             # Nothing to merge, so attributes outside the states are right as they are.
             if not self._has_network:

@@ -6,7 +6,11 @@ Detection mAP runs with a stand-in for one torchvision function: see tests/torch
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from sklearn.metrics import roc_auc_score
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import BinaryAUROC
 
 from ray_syncval import SyncValError, validate
 from tests.helpers import assert_close
@@ -89,3 +93,15 @@ def test_map_on_3_and_1_images_with_different_box_counts(ranks):
     expected = in_one_process(CASES["detection mAP"]._replace(columns=columns))
     assert 0 < expected["map"] < 1
     assert_close(ranks.agreed(2, job), expected, 1e-12)
+
+
+def test_auroc_on_the_cpu_beside_a_default_group_that_takes_only_gpu_tensors(ranks):
+    scores, flags = torch.rand(41, generator=torch.Generator().manual_seed(0)), torch.arange(41) % 2
+
+    def job(rank):
+        with pytest.raises(RuntimeError, match="cpu"):
+            dist.all_reduce(torch.ones(1))
+        loader = DataLoader(TensorDataset(scores, flags), 4)
+        return validate(nn.Identity(), loader, {"auroc": BinaryAUROC()})["auroc"]
+
+    assert ranks.agreed(2, job, backend="cuda:gloo") == pytest.approx(roc_auc_score(flags, scores))

@@ -1,0 +1,66 @@
+"""Ways to feed a torchmetrics metric that make its result depend on the batch size."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torchmetrics import MeanMetric
+
+from ray_syncval._log import warn_once
+from ray_syncval._metrics.base import Place
+
+# The other multiclass metrics take an argmax, which is the same for logits and probabilities.
+_NORMALIZING = (
+    "Binary",
+    "Multilabel",
+    "MulticlassPrecisionRecallCurve",
+    "MulticlassCalibrationError",
+    "MulticlassHingeLoss",
+)
+
+
+def _guesses_logits(metric: nn.Module) -> bool:
+    return any(
+        kind.__module__.startswith("torchmetrics.classification")
+        and kind.__name__.startswith(_NORMALIZING)
+        for kind in type(metric).__mro__
+    )
+
+
+class Misuse:
+    """Watches one metric's inputs on one rank, without waiting for their device."""
+
+    def __init__(self, template: nn.Module) -> None:
+        self._guesser = next(filter(_guesses_logits, template.modules()), None)
+        self._averages = isinstance(template, MeanMetric)
+        self._batches = 0
+        self._logit_batches: Tensor | int = 0
+
+    def see(self, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        first = args[0] if args else kwargs.get("preds", kwargs.get("value"))
+        if self._guesser is not None:
+            if isinstance(first, Tensor) and first.is_floating_point() and first.numel():
+                low, high = first.aminmax()
+                self._logit_batches = self._logit_batches + ((low < 0) | (high > 1)).long()
+                self._batches += 1
+        elif self._averages and len(args) + len(kwargs) == 1:
+            one_row = place.rows is not None and len(place.rows) == 1
+            if not one_row and not getattr(first, "ndim", 0):
+                warn_once(
+                    "A MeanMetric got one number for a batch, without a weight. If it is the "
+                    "batch's mean, you get a mean of batch means: pass (value, len(target))."
+                )
+
+    def counts(self) -> tuple[int, int]:
+        """How many batches the metric took for logits, and how many it had to guess at."""
+        return int(self._logit_batches), self._batches
+
+    def warn(self, counts: Sequence[tuple[int, int]]) -> None:
+        logits, batches = map(sum, zip(*counts, strict=True))
+        if 0 < logits < batches:
+            warn_once(
+                f"The score from {type(self._guesser).__name__} is off. It guesses for each batch "
+                "whether it has logits, and took a batch that lay within [0, 1] for probabilities. "
+                "Give it probabilities: (metric, lambda output, target: (output.sigmoid(), target))"
+                ", or softmax for a multiclass metric."
+            )
