@@ -9,6 +9,7 @@ from pyarrow.fs import FileSelector, FileSystem, FileType
 
 from ray_syncval._errors import SyncValError
 
+MARKER_PREFIX = ".syncval_storage_check_"
 _MARKER_VERSION = b"1\n"
 # Network filesystems may take a moment to show a new file.
 _MARKER_PATIENCE_S = 5.0
@@ -48,7 +49,7 @@ def delete(fs: FileSystem, path: str) -> None:
 
 
 def new_marker_name() -> str:
-    return f".syncval_storage_check_{uuid.uuid4().hex}"
+    return MARKER_PREFIX + uuid.uuid4().hex
 
 
 def write_marker(fs: FileSystem, path: str) -> None:

@@ -48,6 +48,9 @@ ATTRIBUTES = {
     "ray.train._internal.session:": ("_session",),
     "ray.train._internal.storage:_FilesystemSyncer": ("_sync_up_command",),
     "ray.train._internal.syncer:_BackgroundSyncer": ("_should_continue_existing_sync",),
+    "ray.tune.execution.experiment_state:_ExperimentCheckpointManager": (
+        "sync_up_experiment_state",
+    ),
     "ray.tune.execution.tune_controller:TuneController": (
         "_mark_trial_to_checkpoint",
         "experiment_state_file_name",

@@ -101,7 +101,7 @@ class Keeper:
         taken = controller._checkpoint_manager._last_sync_time
         if not self._evicted or taken == self._checked_snapshot:
             return
-        if is_uploading(controller):
+        if is_uploading(controller._checkpoint_manager):
             return
         self._checked_snapshot = taken
         due = [path for path, (_, when) in self._evicted.items() if when < taken]

@@ -1,12 +1,15 @@
 """Stores Tune's snapshot and logs so that a kill or a full disk cannot leave half a file.
 
-Tune copies them over the old ones, and a restore that finds half a snapshot starts the sweep anew.
-An object store shows only whole objects, so this is for disks and network mounts.
+A restore that finds half a snapshot starts the sweep anew. Tune can store one in two ways: it
+rewrites its local copy while that is being uploaded, and it copies over the stored one. An object
+store shows only whole objects, so the second matters for disks and network mounts.
 """
 
 import copy
+import errno
 import os
 import posixpath
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +19,8 @@ from pyarrow.fs import FileSystem
 from ray.train._internal.storage import _FilesystemSyncer
 
 from ray_syncval import _storage
+
+PARTIAL_PREFIX = ".syncval_upload_"
 
 
 class _WholeFileSyncer(_FilesystemSyncer):
@@ -27,14 +32,17 @@ class _WholeFileSyncer(_FilesystemSyncer):
 
 def upload_whole_files(source: str, fs: FileSystem, to: str) -> None:
     # In the experiment's own directory, where none of Tune's patterns match it.
-    partial = posixpath.join(to, f".syncval_upload_{uuid.uuid4().hex}")
+    partial = posixpath.join(to, PARTIAL_PREFIX + uuid.uuid4().hex)
     try:
         for directory, _, names in os.walk(source, followlinks=True):
             target = posixpath.normpath(posixpath.join(to, os.path.relpath(directory, source)))
             fs.create_dir(target)
             for name in names:
-                if _copy(Path(directory, name), fs, partial):
-                    _replace(fs, partial, posixpath.join(target, name))
+                file, path = Path(directory, name), posixpath.join(target, name)
+                if "tfevents" in name:  # A running TensorBoard would go on reading the old file.
+                    _copy(file, fs, path)
+                elif _copy(file, fs, partial):
+                    _replace(fs, partial, path)
     finally:
         _storage.delete(fs, partial)
 
@@ -44,7 +52,7 @@ def _copy(file: Path, fs: FileSystem, path: str) -> bool:
     try:
         if not file.is_file():
             return False
-        with file.open("rb") as data, fs.open_output_stream(path) as stream:
+        with file.open("rb") as data, fs.open_output_stream(path, compression=None) as stream:
             stream.upload(data)
     except FileNotFoundError:
         if file.exists():
@@ -56,16 +64,18 @@ def _copy(file: Path, fs: FileSystem, path: str) -> bool:
 def _replace(fs: FileSystem, partial: str, path: str) -> None:
     try:
         fs.move(partial, path)
-    except OSError:  # A mounted bucket may have no rename, and shows only whole objects anyway.
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
+        # A mounted bucket may have no rename, and shows only whole objects anyway.
         fs.copy_file(partial, path)
         fs.delete_file(partial)
 
 
-def store_whole_snapshots(controller: Any) -> None:
-    """Safe to repeat, as it must be: a restore gives the controller a new manager."""
-    manager = controller._checkpoint_manager
+def store_whole_snapshots(manager: Any) -> None:
+    """Change the experiment checkpoint manager of one sweep's controller."""
     storage = manager._storage
-    if storage is controller._storage and storage.storage_filesystem.type_name == "local":
+    if storage.storage_filesystem.type_name == "local":
         # A copy, since the controller's own is pickled, and no snapshot should name our class.
         manager._storage = copy.copy(storage)
         manager._storage.syncer = _WholeFileSyncer(
@@ -73,7 +83,17 @@ def store_whole_snapshots(controller: Any) -> None:
             sync_period=storage.syncer.sync_period,
             sync_timeout=storage.syncer.sync_timeout,
         )
+    save = manager.sync_up_experiment_state
+
+    def save_between_uploads(save_fn: Any, force: bool = False, wait: bool = False) -> None:
+        while is_uploading(manager):  # Ray gives up on an upload after `sync_timeout`.
+            if not force:
+                return
+            time.sleep(0.002)
+        save(save_fn, force=force, wait=wait)
+
+    manager.sync_up_experiment_state = save_between_uploads
 
 
-def is_uploading(controller: Any) -> bool:
-    return bool(controller._checkpoint_manager._storage.syncer._should_continue_existing_sync())
+def is_uploading(manager: Any) -> bool:
+    return bool(manager._storage.syncer._should_continue_existing_sync())

@@ -19,7 +19,7 @@ from ray_syncval._log import logger
 from ray_syncval._ray.job import Handover
 from ray_syncval._ray.retention import Keeper, books, put_nans_last
 from ray_syncval._ray.scaling import placement_of, resource_warnings
-from ray_syncval._ray.snapshots import store_whole_snapshots
+from ray_syncval._ray.snapshots import PARTIAL_PREFIX, store_whole_snapshots
 from ray_syncval._selection import flatten
 
 _FUTILE_RESUMES = 5
@@ -57,7 +57,7 @@ class Watch(Callback):
         self._running: set[Trial] = set()
         self._resumes: Counter[tuple[Trial, str]] = Counter()
         self._saved = False
-        store_whole_snapshots(controller)
+        store_whole_snapshots(controller._checkpoint_manager)
         # Uses up PBT's warning about deletions that cannot happen here.
         log_once("pbt_num_to_keep")
 
@@ -119,9 +119,6 @@ class Watch(Callback):
                     "Pass time_attr='training_iteration'."
                 )
 
-    def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        store_whole_snapshots(self._controller)
-
     def on_trial_start(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
@@ -161,8 +158,8 @@ class Watch(Callback):
         # No snapshot here: after Ctrl-C it would store the interrupted trials as finished.
         self.keeper.delete_evicted()
         self.keeper.sweep(self._started)
-        for marker in self._markers:
-            _storage.delete(self.fs, posixpath.join(self.experiment, marker))
+        for name in self._scratch_files():
+            _storage.delete(self.fs, posixpath.join(self.experiment, name))
         for trial in trials:
             put_nans_last(trial)
         if mispaired := [str(trial) for trial in trials if self._is_mispaired(trial)]:
@@ -173,6 +170,13 @@ class Watch(Callback):
                 len(mispaired),
                 mispaired[0],
             )
+
+    def _scratch_files(self) -> set[str]:
+        """This run's markers, and after a restore also what a killed driver left behind."""
+        if not self._controller._resumed:
+            return self._markers
+        names = _storage.names_in(self.fs, self.experiment)
+        return {name for name in names if name.startswith((_storage.MARKER_PREFIX, PARTIAL_PREFIX))}
 
     def _is_mispaired(self, trial: Trial) -> bool:
         last = trial.run_metadata.last_result

@@ -59,5 +59,6 @@ def test_results_from_before_the_blow_can_still_win(tmp_path, pids, monkeypatch,
     owner = next(result for result in results if result.path == best.path)
     assert owner.get_best_checkpoint("score", "max").path == best.checkpoint.path
     assert [metrics["score"] for _, metrics in owner.best_checkpoints] == [4, 9]
+    assert not list((tmp_path / "sweep").glob(".syncval*"))
     scripted.assert_tune_knows_every_checkpoint(results)
     assert_nothing_left(pids)

@@ -6,8 +6,8 @@ import pytest
 from moto.server import ThreadedMotoServer
 from ray import tune
 
-from ray_syncval import SyncValCallback, best_result
-from tests.cluster.scripted import load, scripted_loop, sweep
+from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from tests.cluster.scripted import ONE_AT_A_TIME, load, scripted_loop, sweep
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -24,7 +24,11 @@ def check_round_trip(storage, filesystem, experiment):
         },
     ).fit()
     assert not results.errors
-    for best in (best_result(results), best_result(experiment, storage_filesystem=filesystem)):
+    trainer = SyncValTrainer(scripted_loop, scaling_config=ONE_AT_A_TIME)
+    restored = tune.Tuner.restore(experiment, trainer, storage_filesystem=filesystem).fit()
+    assert {each.path for each in restored} == {each.path for each in results}
+    for source in (results, restored, experiment):
+        best = best_result(source, storage_filesystem=filesystem)
         assert load(best.checkpoint) == {"score": 9, "step": 1}
     stored = results.filesystem.get_file_info(pyarrow.fs.FileSelector(results[0].path))
     assert sum(entry.base_name.startswith("checkpoint_") for entry in stored) == 2

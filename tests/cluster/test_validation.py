@@ -94,6 +94,25 @@ def test_errors_say_what_to_do(result):
     assert "call ray_syncval.validate" in str(result.error)
 
 
+def test_the_trainer_scores_a_stream_of_each_ranks_own_share(tmp_path):
+    def own_share(config):
+        return iter([(torch.tensor([[1.0, 1.0, 1.0], [5.0]][rank()]), None)])
+
+    def loop():
+        prepare_model(nn.Linear(1, 1))
+        for _ in range(2):
+            ray.train.report({})
+
+    trainer = {
+        "val_data": own_share,
+        "val_presharded": True,
+        "val_step": lambda model, batch: batch,
+        "val_metrics": {"score": Mean(lambda output, _: output)},
+    }
+    (result,) = sweep(tmp_path, loop, {}, trainer=trainer).fit()
+    assert result.metrics_dataframe["score"].tolist() == [2, 2]
+
+
 def read_id(model, batch):
     return batch["id"], batch["id"]
 
