@@ -10,13 +10,17 @@ WITH ?= python3.10,torch==2.6.0
 # For `bench` and `soak`.
 ARGS ?=
 
-.PHONY: demo test test-fast test-examples test-installs test-ray test-python check bench soak install
+.PHONY: demo check bench soak install
+.PHONY: test test-fast test-slow test-examples test-installs test-ray test-python
 
 demo: $(VENV)/.demo
 	$(RUN) $(BIN)/python examples/tune_digits.py
 
 test: $(VENV)/.model
-	$(RUN) $(BIN)/pytest
+	$(RUN) $(BIN)/pytest -m "not slow"
+
+test-slow: install
+	$(RUN) $(BIN)/pytest -m slow
 
 test-fast: install
 	$(RUN) $(BIN)/pytest tests/pure tests/ranks

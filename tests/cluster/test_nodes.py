@@ -60,6 +60,7 @@ class ReplaceNode(tune.Callback):
             self.cluster.add_node(**SMALL)
 
 
+@pytest.mark.slow
 def test_a_trial_on_two_nodes_survives_the_loss_of_one(nodes, tmp_path):
     ReplaceNode.cluster, ReplaceNode.node = nodes, nodes.add_node(**SMALL)
     results = sweep(
@@ -102,6 +103,7 @@ def must_not_start():
     raise AssertionError("training began")
 
 
+@pytest.mark.slow
 def test_storage_that_a_node_does_not_share_is_refused_before_training(unshared):
     results = sweep(unshared, must_not_start, {}, trainer={"scaling_config": SPREAD}).fit()
     run_config = ray.train.RunConfig(storage_path=str(unshared))

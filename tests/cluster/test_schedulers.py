@@ -23,7 +23,9 @@ from tests.cluster.scripted import (
 )
 
 pytestmark = pytest.mark.usefixtures("cluster")
-both_ways = pytest.mark.parametrize("reuse", [False, True], ids=["fresh", "warm"])
+both_ways = pytest.mark.parametrize(
+    "reuse", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fresh", "warm"]
+)
 
 
 def endless_loop(config):

@@ -78,6 +78,7 @@ def test_every_way_stores_whole_checkpoints(tmp_path):
         assert load(best_result(result, "score", "max").checkpoint) == {"score": 3}
 
 
+@pytest.mark.slow
 def test_a_second_fit_does_not_lend_its_config_to_the_firsts_checkpoint(tmp_path):
     for score in (9, 1):
         result = SyncValTrainer(
