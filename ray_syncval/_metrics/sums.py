@@ -190,10 +190,9 @@ class MeanAccumulator(RatioAccumulator):
         count = values.numel()
         if self._rowless is not False and args and isinstance(args[0], Tensor):
             shape = args[0].shape
-            if shape[:1] > (1,) and shape[:1] != shape[1:2]:  # Otherwise there is no telling.
+            # One row tells nothing. With as many rows as columns, only a lone value does.
+            if shape[:1] > (1,) and (count == 1 or shape[:1] != shape[1:2]):
                 self._rowless = count == 1 or values.shape in (shape[1:], (1, *shape[1:]))
-            elif shape[:1] > (1,) and count == 1:
-                self._rowless = True
         return values, count
 
     def state(self) -> tuple[float, ...]:
