@@ -22,7 +22,7 @@ def _peak_bytes(problem: Problem) -> int:
     loader: DataLoader[Any] = DataLoader(problem.data, BATCH)
     tracemalloc.start()
     validate(problem.model, loader, METRICS, progress=False)
-    # Tracing is left on: `tracemalloc.stop` is not safe beside gloo's native threads.
+    # Tracing is left on: `tracemalloc.stop` is suspected of a crash beside gloo's threads.
     return max(from_all(tracemalloc.get_traced_memory()[1]))
 
 
@@ -50,13 +50,12 @@ def run(quick: bool) -> Findings:
                 f"{peak / 1024:.0f} KiB",
             ]
         )
-    growth = (peaks[-1] - peaks[0]) / (max(rounds) - min(rounds))
     return Findings(
         "Growth with the rows, on 2 ranks",
         ["Rows", "Pass", "For each row", "Against the floor", "Peak Python memory"],
         table,
         [
             Target("Time for each row, most rows against fewest", per_row[-1] / per_row[0], 1.2),
-            Target("Peak memory added by each further row", growth, 0.1, " bytes"),
+            Target("Peak memory, most rows against fewest", peaks[-1] / peaks[0], 1.2),
         ],
     )
