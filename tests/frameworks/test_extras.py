@@ -1,6 +1,7 @@
 import importlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +23,13 @@ def test_a_missing_library_names_the_extra(monkeypatch, extra, absent):
     with pytest.raises(ImportError, match=rf"needs {absent}\..*'ray-syncval\[{extra}\]'") as caught:
         importlib.import_module(f"ray_syncval.{extra}")
     assert isinstance(caught.value, SyncValError)
+
+
+def test_the_lightning_example_names_the_extra():
+    example = str(Path(__file__).parents[2] / "examples" / "tune_lightning.py")
+    code = f"import runpy, sys; sys.modules['lightning'] = None; runpy.run_path({example!r})"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "'ray-syncval[lightning]'" in done.stderr
 
 
 def test_the_core_imports_no_framework():
