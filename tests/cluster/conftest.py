@@ -1,11 +1,15 @@
 """A real local Ray cluster. It is shared, and started again only after a test needed its own."""
 
+import contextlib
+import functools
 import logging
 import os
 from pathlib import Path
 
 import pytest
 import ray
+
+from tests.support.fork_server import forked_workers
 
 ROOT = Path(__file__).parents[2]
 # Workers import the test modules.
@@ -14,8 +18,16 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
+@functools.cache  # Once, however many conftests import the fixtures.
+def _fork_workers(config):
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(forked_workers())
+
+
 @pytest.fixture(scope="session")
-def _last_shutdown():
+def _last_shutdown(pytestconfig):
+    _fork_workers(pytestconfig)
     yield
     ray.shutdown()
 
@@ -35,8 +47,9 @@ def cluster(_last_shutdown):
 
 
 @pytest.fixture(scope="module")
-def no_cluster():
+def no_cluster(pytestconfig):
     """For modules that start their own."""
+    _fork_workers(pytestconfig)
     ray.shutdown()
 
 
