@@ -23,7 +23,7 @@ test-slow: install
 	$(RUN) $(BIN)/pytest -m slow
 
 test-fast: install
-	$(RUN) $(BIN)/pytest tests/pure tests/ranks
+	$(RUN) $(BIN)/pytest -m "not cluster and not slow"
 
 test-examples: $(VENV)/.model
 	$(BIN)/python tests/environments.py examples $(RUN)

@@ -4,19 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray_syncval._best import best_result
-    from ray_syncval._callback import SyncValCallback
-    from ray_syncval._errors import SyncValError
+    from ray_syncval._api.best import best_result
+    from ray_syncval._api.callback import SyncValCallback
+    from ray_syncval._api.reduce import reduce_metrics
+    from ray_syncval._api.trainer import SyncValTrainer
+    from ray_syncval._api.validate import validate
+    from ray_syncval._base.errors import (
+        LimitError,
+        RankError,
+        RankTimeoutError,
+        SetupError,
+        SyncValError,
+    )
     from ray_syncval._metrics.collect import Collect
     from ray_syncval._metrics.sums import Mean, Sum
-    from ray_syncval._reduction import reduce_metrics
-    from ray_syncval._rules import WeightedBy
-    from ray_syncval._trainer import SyncValTrainer
-    from ray_syncval._validation.run import validate
+    from ray_syncval._reduction.rules import WeightedBy
 
 __all__ = [
     "Collect",
+    "LimitError",
     "Mean",
+    "RankError",
+    "RankTimeoutError",
+    "SetupError",
     "Sum",
     "SyncValCallback",
     "SyncValError",
@@ -30,15 +40,19 @@ __all__ = [
 # Names load on first use, so that `validate` never imports Ray.
 _HOMES = {
     "Collect": "_metrics.collect",
+    "LimitError": "_base.errors",
     "Mean": "_metrics.sums",
+    "RankError": "_base.errors",
+    "RankTimeoutError": "_base.errors",
+    "SetupError": "_base.errors",
     "Sum": "_metrics.sums",
-    "SyncValCallback": "_callback",
-    "SyncValError": "_errors",
-    "SyncValTrainer": "_trainer",
-    "WeightedBy": "_rules",
-    "best_result": "_best",
-    "reduce_metrics": "_reduction",
-    "validate": "_validation.run",
+    "SyncValCallback": "_api.callback",
+    "SyncValError": "_base.errors",
+    "SyncValTrainer": "_api.trainer",
+    "WeightedBy": "_reduction.rules",
+    "best_result": "_api.best",
+    "reduce_metrics": "_api.reduce",
+    "validate": "_api.validate",
 }
 
 if not TYPE_CHECKING:  # A visible module __getattr__ would hide users' typos from type checkers.

@@ -3,9 +3,16 @@
 import pytest
 import torch
 
-from ray_syncval import _log
+from ray_syncval._base.log import process_warnings
+from tests.pool import Pool, warm_up
 
-pytest.register_assert_rewrite("tests.helpers")
+pytest_plugins = ["tests.support.cluster"]
+pytest.register_assert_rewrite("tests.helpers", "tests.support.scripted")
+
+
+def pytest_itemcollected(item):
+    if "_workers" in getattr(item, "fixturenames", ()):
+        item.add_marker("cluster")
 
 
 def pytest_runtest_setup(item):
@@ -15,4 +22,30 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _warn_afresh():
-    _log._given.clear()
+    process_warnings.reset()
+
+
+def pytest_collection_finish(session):
+    if any("ranks" in getattr(item, "fixturenames", ()) for item in session.items):
+        # The ranks inherit the fork server's stderr, which should be the one that pytest captures.
+        capture = session.config.pluginmanager.getplugin("capturemanager")
+        capture.resume_global_capture()
+        warm_up()
+        capture.suspend_global_capture()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    warm_up()
+    pool = Pool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def doomed():
+    """Ranks for one test, which may kill them or leave their group broken."""
+    warm_up()
+    pool = Pool()
+    yield pool
+    pool.close()

@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PINS = ["--constraint", ROOT / "constraints.txt"]
 MAIN_JOB = "tune_digits.py"
+CORE = ["exchange", "metrics", "reduction", "results", "sharding", "validation"]
 
 
 class Environment:
@@ -80,12 +81,12 @@ def check(what, directory, prefix):
         env.borrow_dependencies()
         env.install("--no-deps", "--ignore-installed", env.wheel())
         env.install(what.replace("ray", "ray[train,tune,air]", 1))
-        env.pytest("tests/cluster/test_contract.py")
+        env.pytest("tests/ray/test_contract.py")
         env.example(MAIN_JOB)
     elif "python" in what:
         tools = ["hypothesis", "psutil", "pycocotools", "pytest", "pytest-timeout"]
         env.install(f"{env.wheel()}[examples]", *tools, *torch)
-        env.pytest("tests/pure", "tests/ranks")
+        env.pytest(*(f"tests/{part}" for part in CORE))
     else:
         sys.exit(__doc__)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from ray_syncval import Collect, Mean, Sum
-from ray_syncval._metrics.base import Place
+from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
 
 LOSS = {"loss": nn.CrossEntropyLoss()}
@@ -92,7 +92,7 @@ def on_simulated_ranks(metrics, batches, owners, size):
     """The result of `size` ranks in this process, where `owners[i]` scores batch i."""
     scorers = [Scorer(metrics, None) for _ in range(size)]
     for number, (owner, batch) in enumerate(zip(owners, batches, strict=True)):
-        scorers[owner].update(Place((0, number)), *batch)
+        scorers[owner].update(BatchPosition((0, number)), *batch)
     states = [each.states(at_root=False) | each.states(at_root=True) for each in scorers]
     return scorers[0].compute(states)
 

@@ -14,7 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ray_syncval import SyncValError, _log
+from ray_syncval import SyncValError
+from ray_syncval._base.log import process_warnings
 
 # Imported once, by the server from which ranks are forked, so that a new rank takes milliseconds.
 _PRELOAD = [
@@ -22,8 +23,8 @@ _PRELOAD = [
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torchmetrics",
-    "ray_syncval._reduction",
-    "ray_syncval._validation.run",
+    "ray_syncval._api.reduce",
+    "ray_syncval._api.validate",
 ]
 
 
@@ -38,6 +39,8 @@ class Raised:
     ours: bool
     message: str
     trace: str
+    kind: type
+    ranks: tuple
 
 
 @dataclass
@@ -142,10 +145,12 @@ def _serve(pipe):
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, timeout=patience
             )
-            _log._given.clear()
+            process_warnings.reset()
             torch.manual_seed(rank)
             outcome = cloudpickle.dumps(cloudpickle.loads(job)(rank))
         except Exception as error:
             ours = isinstance(error, SyncValError)
-            outcome = cloudpickle.dumps(Raised(ours, str(error), traceback.format_exc()))
+            ranks = getattr(error, "ranks", ())
+            raised = Raised(ours, str(error), traceback.format_exc(), type(error), ranks)
+            outcome = cloudpickle.dumps(raised)
         pipe.send_bytes(outcome)

@@ -8,7 +8,6 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,8 +19,9 @@ from benchmarks.harness.answers import Answer, check, require
 from benchmarks.harness.findings import Findings, Target, duration
 from benchmarks.harness.ranks import on_ranks
 from ray_syncval import Mean, reduce_metrics, validate
-from ray_syncval._exchange import exchange
 from ray_syncval._exchange.channel import Channel
+from ray_syncval._exchange.connection import FixedConnection
+from ray_syncval._ray.context import RankContext, set_context
 
 Call = Callable[[int], Answer]
 _ROWS_EACH = 8
@@ -70,8 +70,11 @@ def _validate(size: int) -> tuple[Call, Answer]:
 
 
 def _on(channel: Channel, call: Call) -> Answer:
-    with mock.patch.object(exchange, "current_channel", lambda: channel):
+    set_context(RankContext(FixedConnection(channel)))
+    try:
         return call(channel.rank)
+    finally:
+        set_context(RankContext())
 
 
 def simulate(name: str, size: int, rounds: int) -> tuple[int, int, float]:

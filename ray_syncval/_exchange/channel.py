@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ray_syncval._errors import SyncValError
-from ray_syncval._exchange.roster import POLL_S, Roster, Wait
+from ray_syncval._base.errors import LimitError, RankError, SyncValError
+from ray_syncval._exchange.roster import POLL_S, Roster, Verdict, Wait
 
 # A message that fits its slot takes one collective. A longer one takes a second.
 SLOT_BYTES = 8192
@@ -26,15 +27,8 @@ _ROOM = SLOT_BYTES - _HEAD.size
 _POLL = timedelta(seconds=POLL_S)
 _CONNECT_S = 300.0
 
-# An old channel may be garbage that nothing has collected yet. If a forked loader worker collected
-# it, the group's destructor would wait for ever for threads that the worker does not have.
-_channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
-_inherited: list["Channel"] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.extend(_channels))
 
-
-class TooLarge(SyncValError):
+class TooLarge(LimitError):
     """Raised on every rank, before the messages are sent. Its argument is the limit."""
 
 
@@ -48,14 +42,17 @@ class Channel:
         self._roster = Roster(store, rank, size)
         self._group: Any = None
         self._turn = 0
-        self._failure: str | None = None
+        self._failure: Verdict | None = None
         self._lock = threading.Lock()
         self._out = np.zeros((size, SLOT_BYTES), np.uint8)
         self._in = np.zeros((size, SLOT_BYTES), np.uint8)
         self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
-        _channels.add(self)
+        # An old channel may be garbage that nothing has collected yet. If a forked loader worker
+        # collected it, the group's destructor would wait for threads that the worker does not have.
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=partial(_keep_if_alive, weakref.ref(self)))
 
-    def share(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
+    def all_gather(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
         """Every rank's bytes, in rank order."""
         with self._lock:
             head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
@@ -97,16 +94,16 @@ class Channel:
     def leave(self, reason: str) -> None:
         """Take part in nothing more, so that the others raise instead of waiting."""
         if self._failure is None:
-            self._failure = f"Rank {self.rank} {reason}"
+            self._failure = Verdict.of(RankError(f"Rank {self.rank} {reason}", ranks=[self.rank]))
             with suppress(RuntimeError):
                 self._roster.leave(self._turn, reason)
 
-    def departures(self) -> list[str]:
+    def departures(self) -> dict[int, str]:
         """Why ranks have left, the earliest first."""
         try:
-            return [f"Rank {rank} {reason}" for rank, _, reason in self._roster.departures()]
+            return {rank: reason for rank, _, reason in self._roster.departures()}
         except RuntimeError:
-            return []
+            return {}
 
     def connect(self, call: str, timeout: float) -> None:
         """Create the group. The first collective does so if nothing did before."""
@@ -122,8 +119,11 @@ class Channel:
             self._group = dist.ProcessGroupGloo(store, self.rank, self.size, patience)
         except RuntimeError as error:
             raise self._roster.publish(
-                f"Rank {self.rank} could not connect to the other ranks over gloo: {error}. "
-                "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes."
+                RankError(
+                    f"Rank {self.rank} could not connect to the other ranks over gloo: {error}. "
+                    "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes.",
+                    ranks=[self.rank],
+                )
             ) from error
         self._turn += 1
 
@@ -183,23 +183,32 @@ class Channel:
     def _guarded(self, call: str, action: Callable[[], None]) -> None:
         """Run a step after whose failure the ranks are out of step for good."""
         if self._failure is not None:
-            raise SyncValError(f"`{call}` cannot run after an earlier failure. {self._failure}")
+            raise self._failure.error(f"`{call}` cannot run after an earlier failure. ")
         try:
             action()
         except BaseException as error:
             # A group's destructor waits for its pending collective, which would hang the exit.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+            _never_destroy(self._group)
             if isinstance(error, SyncValError):
-                self._failure = str(error)
+                self._failure = Verdict.of(error)
                 raise
             if not isinstance(error, RuntimeError):
                 self.leave(f"was interrupted by {type(error).__name__}.")
                 raise
-            self._failure = (
+            lost = RankError(
                 f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
                 f"the store has exited or was killed ({str(error).splitlines()[0]})"
             )
-            raise SyncValError(self._failure) from error
+            self._failure = Verdict.of(lost)
+            raise lost from error
+
+
+def _never_destroy(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _keep_if_alive(channel: "weakref.ref[Channel]") -> None:
+    _never_destroy(channel())
 
 
 def _read_slots(slots: memoryview) -> tuple[list[Any], list[int], float]:
@@ -219,38 +228,3 @@ def _empty(length: int) -> torch.Tensor:
 
 def _buffer(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else _empty(0)
-
-
-_current: tuple[object, Channel] | None = None
-_pinned = False
-
-
-def current_channel() -> Channel | None:
-    """The channel beside the default process group, or None for a process that is alone."""
-    global _current
-    if _pinned:
-        return _current[1] if _current else None
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        _current = None
-        return None
-    if _current is None or _current[0] is not dist.group.WORLD:
-        rank = dist.get_rank()
-        # torchrun's store outlives both a restart and a process group, so each gets its own keys.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"ray_syncval/{restart}", c10d._get_default_store())
-        store = dist.PrefixStore(str(store.add(f"channels/{rank}", 1)), store)
-        _current = dist.group.WORLD, Channel(store, rank, dist.get_world_size())
-    return _current[1]
-
-
-def pin_channel() -> Channel | None:
-    """Keep the current channel in use even if the default process group is destroyed."""
-    global _pinned
-    channel = current_channel()
-    _pinned = True
-    return channel
-
-
-def drop_channel() -> None:
-    global _current, _pinned
-    _current, _pinned = None, False

@@ -2,13 +2,23 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from ray_syncval._errors import SyncValError, by_rank, describe
+from ray_syncval._base.errors import (
+    KINDS,
+    LimitError,
+    RankError,
+    SetupError,
+    SyncValError,
+    by_rank,
+    describe,
+    kind_of,
+    odd_ranks,
+)
+from ray_syncval._base.limits import Limits
 from ray_syncval._exchange import wire
-from ray_syncval._exchange.channel import TooLarge, current_channel
-from ray_syncval._limits import Limits
+from ray_syncval._exchange.channel import Channel, TooLarge
 
 T = TypeVar("T")
 # Splits a message into its metrics, to say which of them made it too large.
@@ -18,15 +28,15 @@ Parts = Callable[[Any], Mapping[Any, Any]]
 class Exchange:
     """The exchanges of one public call. Every rank must use it in the same way."""
 
-    def __init__(self, call: str, limits: Limits) -> None:
+    def __init__(self, call: str, channel: Channel | None, limits: Limits) -> None:
         self._call = call
-        self._channel = current_channel()
+        self._channel = channel
         self._bad_limit: SyncValError | None = None
         self.limits = limits
         self.rank = self._channel.rank if self._channel else 0
         self.size = self._channel.size if self._channel else 1
 
-    def share(
+    def all_gather(
         self, make: Callable[[], T], parts: Parts | None = None, *, read_only: bool = False
     ) -> list[T]:
         """Every rank's `make()`, in rank order. If it raises on any rank, all ranks raise.
@@ -46,31 +56,32 @@ class Exchange:
         except Exception as error:
             cause = error
             if channel is None:
-                self._fail([describe(error)], cause)
+                self._fail([_failure(error)], cause)
             channel.raise_alarm()
-            data = wire.dumps((self._call, describe(error), None))
+            data = wire.dumps((self._call, _failure(error), None))
         except BaseException as error:
             self.leave(f"was interrupted by {type(error).__name__}.")
             raise
         limit = self.limits.max_exchange_bytes if parts else math.inf
         try:
-            received = channel.share(data, self._call, self.limits.timeout, limit)
+            received = channel.all_gather(data, self._call, self.limits.timeout, limit)
         except TooLarge as refusal:
             self._refuse_size(parts(message) if parts and cause is None else {}, refusal.args[0])
         decoded = wire.loads_alike(received) if read_only else map(wire.loads, received)
         calls, errors, messages = zip(*decoded, strict=True)
         if len(set(calls)) > 1:
-            raise SyncValError(
+            raise SetupError(
                 f"The ranks made different calls at the same point ({by_rank(calls)}). "
-                "Every rank must make the same calls in the same order."
+                "Every rank must make the same calls in the same order.",
+                ranks=odd_ranks(calls),
             ) from cause
         if errors.count(None) != len(errors):
-            self._fail(list(errors), cause)
+            self._fail(errors, cause)
         return list(messages)
 
     def from_root(self, make: Callable[[], T], parts: Parts | None = None) -> T:
         """Rank 0's `make()`, on every rank."""
-        shared: list[Any] = self.share(lambda: make() if self.rank == 0 else {}, parts)
+        shared: list[Any] = self.all_gather(lambda: make() if self.rank == 0 else {}, parts)
         return shared[0]  # type: ignore[no-any-return]
 
     def at_root(self, values: dict[str, Any], finish: Callable[[list[Any]], T]) -> T:
@@ -84,7 +95,7 @@ class Exchange:
             data = wire.dumps(values)
             return len(data), self.limits.max_exchange_bytes
 
-        lengths, limits = zip(*self.share(measure), strict=True)
+        lengths, limits = zip(*self.all_gather(measure), strict=True)
         if sum(lengths) > min(limits):
             self._refuse_size(values, min(limits))
         received = self._channel.gather(data, list(lengths), self._call, self.limits.timeout)
@@ -99,9 +110,9 @@ class Exchange:
         if self._channel is not None:
             self._channel.leave(reason)
 
-    def departures(self) -> list[str]:
+    def departures(self) -> dict[int, str]:
         """Why ranks have left, the earliest first."""
-        return self._channel.departures() if self._channel else []
+        return self._channel.departures() if self._channel else {}
 
     def override_limits(self, **given: float | None) -> None:
         """Take a call's own limits. A bad one fails the first exchange, so no rank waits for it."""
@@ -114,25 +125,37 @@ class Exchange:
         """Refuse to take one launched process for the whole job."""
         launched = os.environ.get("WORLD_SIZE", "1")
         if self.size == 1 and launched.isdigit() and int(launched) > 1:
-            raise SyncValError(
+            raise SetupError(
                 f"WORLD_SIZE is {launched}, but there is no process group, so `{self._call}` would "
                 "see this rank alone. Call torch.distributed.init_process_group first."
             )
 
-    def _fail(self, errors: list[str | None], cause: Exception | None) -> NoReturn:
-        raise SyncValError(f"`{self._call}` failed on {by_rank(errors)}") from cause
+    def _fail(
+        self, failures: Sequence[tuple[str, str] | None], cause: Exception | None
+    ) -> NoReturn:
+        kinds = {KINDS[failure[0]] for failure in failures if failure}
+        kind = kinds.pop() if kinds in ({SetupError}, {LimitError}) else RankError
+        texts = [failure[1] if failure else None for failure in failures]
+        ranks = [rank for rank, failure in enumerate(failures) if failure]
+        raise kind(f"`{self._call}` failed on {by_rank(texts)}", ranks=ranks) from cause
 
     def _refuse_size(self, parts: Mapping[Any, Any], limit: int) -> NoReturn:
         totals: dict[Any, int] = {}
-        for sizes in self.share(lambda: {name: len(wire.dumps(v)) for name, v in parts.items()}):
+        for sizes in self.all_gather(
+            lambda: {name: len(wire.dumps(v)) for name, v in parts.items()}
+        ):
             for name, size in sizes.items():
                 totals[name] = totals.get(name, 0) + size
         raise too_large(totals, "max_exchange_bytes", limit)
 
 
-def too_large(sizes: Mapping[Any, int], option: str, limit: int) -> SyncValError:
+def _failure(error: Exception) -> tuple[str, str]:
+    return kind_of(error).__name__, describe(error)
+
+
+def too_large(sizes: Mapping[Any, int], option: str, limit: int) -> LimitError:
     largest = max(sizes, key=sizes.__getitem__, default=None)
-    return SyncValError(
+    return LimitError(
         f"The metrics are over the limit of {limit:,} bytes, and {largest!r} is the largest, with "
         f"{sizes.get(largest, 0):,}. Make it smaller, or raise `{option}`."
     )

@@ -5,17 +5,40 @@ Nothing here runs while the ranks keep step: a rank writes only once it has had 
 
 import json
 import time
+from typing import NamedTuple
 
 from torch.distributed import Store
 
-from ray_syncval._errors import SyncValError, name_ranks
-from ray_syncval._log import logger
+from ray_syncval._base.errors import (
+    KINDS,
+    RankError,
+    RankTimeoutError,
+    SyncValError,
+    kind_of,
+    name_ranks,
+)
+from ray_syncval._base.log import logger
 
 POLL_S = 0.1
 WARN_EVERY_S = 60.0
 _ROLL_CALL_S = 3.0
 # Rank 0 usually hosts the store, so it stays until the others have read the verdict.
 _LINGER_S = 5 * POLL_S
+
+
+class Verdict(NamedTuple):
+    """An error as plain data, which holds no traceback and which any rank can raise."""
+
+    kind: str
+    message: str
+    ranks: tuple[int, ...]
+
+    @classmethod
+    def of(cls, error: SyncValError) -> "Verdict":
+        return cls(kind_of(error).__name__, str(error), error.ranks)
+
+    def error(self, preface: str = "") -> SyncValError:
+        return KINDS[self.kind](preface + self.message, ranks=self.ranks)
 
 
 class Roster:
@@ -75,24 +98,30 @@ class Roster:
                 break
             time.sleep(POLL_S)
         if not silent:
-            return self.publish(f"`{call}` lost a connection between ranks that are all running.")
+            return self.publish(
+                RankError(f"`{call}` lost a connection between ranks that are all running.")
+            )
         return self.publish(
-            f"`{call}` lost a connection, and {name_ranks(silent)} no longer answered. "
-            "A process has exited or was killed: see its log."
+            RankError(
+                f"`{call}` lost a connection, and {name_ranks(silent)} no longer answered. "
+                "A process has exited or was killed: see its log.",
+                ranks=silent,
+            )
         )
 
-    def publish(self, verdict: str) -> SyncValError:
+    def publish(self, error: SyncValError) -> SyncValError:
         """Give every rank the same explanation: the first one that any rank reached."""
-        verdict = self._store.compare_set("verdict", "", verdict).decode()
+        verdict = self._store.compare_set("verdict", "", json.dumps(Verdict.of(error)))
         time.sleep(_LINGER_S)
-        return SyncValError(verdict)
+        return Verdict(*json.loads(verdict)).error()
 
     def _check_news(self, call: str, turn: int) -> None:
         if verdict := self._read("verdict"):
-            raise self.publish(verdict)
+            raise self.publish(Verdict(*json.loads(verdict)).error())
         for rank, left_before, reason in self.departures():
             if left_before <= turn:
-                raise self.publish(f"`{call}` needs every rank, but rank {rank} {reason}")
+                message = f"`{call}` needs every rank, but rank {rank} {reason}"
+                raise self.publish(RankError(message, ranks=[rank]))
 
     def _read(self, key: str) -> str:
         return self._store.get(key).decode() if self._store.check([key]) else ""
@@ -115,15 +144,18 @@ class Wait:
         self._roster.check(self._call, self._turn)
         waited = time.monotonic() - self._start
         if waited > self._timeout:
-            raise self._roster.publish(
-                f"`{self._call}` timed out after {self._timeout:g} s waiting for {self._absent()}. "
+            absent = self._roster.absent(self._turn)
+            message = (
+                f"`{self._call}` timed out after {self._timeout:g} s waiting for {_named(absent)}. "
                 "Every rank must make the same calls in the same order. "
                 "If that rank is only slow, raise `timeout`."
             )
+            raise self._roster.publish(RankTimeoutError(message, ranks=absent))
         if waited > self._next_warning:
             self._next_warning += WARN_EVERY_S
-            logger.warning("`%s` has waited %.0f s for %s.", self._call, waited, self._absent())
+            absent = self._roster.absent(self._turn)
+            logger.warning("`%s` has waited %.0f s for %s.", self._call, waited, _named(absent))
 
-    def _absent(self) -> str:
-        absent = self._roster.absent(self._turn)
-        return name_ranks(absent) if absent else "a transfer between ranks that had all arrived"
+
+def _named(absent: list[int]) -> str:
+    return name_ranks(absent) if absent else "a transfer between ranks that had all arrived"

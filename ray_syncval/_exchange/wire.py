@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ray_syncval._tensors.values import raw_bytes
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
@@ -20,14 +22,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return host.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         # torch's own pickling is slow, and sends the whole storage behind a view.
         return _tensor, (raw_bytes(host).numpy(), host.dtype, tuple(host.shape))
-
-
-def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's elements as a flat tensor of bytes, without a copy where possible."""
-    flat = tensor.detach().resolve_conj().reshape(-1)
-    if flat.stride(0) != 1:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8)
 
 
 def _tensor(data: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:

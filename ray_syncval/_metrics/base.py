@@ -1,11 +1,11 @@
 """What a pass needs from any metric."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 
-class Place(NamedTuple):
+class BatchPosition(NamedTuple):
     """Where a batch lies in the whole data."""
 
     order: tuple[int, int]  # Sorts all ranks' batches as one process would meet them.
@@ -15,17 +15,21 @@ class Place(NamedTuple):
 class Accumulator(ABC):
     """One metric's state on one rank, during one pass."""
 
-    # States that grow with the rows go to rank 0 alone, which sends back only the result.
-    at_root = False
-    # A lower bound on the size of such a state, so that a pass over the limit ends early.
-    held_bytes = 0
+    @property
+    def at_root(self) -> bool:
+        """States that grow with the rows go to rank 0 alone, which sends back only the result."""
+        return False
+
+    def held_bytes(self) -> int:
+        """A lower bound on the size of such a state, so that a pass over the limit ends early."""
+        return 0
 
     def settings(self) -> str:
         """What must be the same on every rank for the states to belong together, in words."""
         return ""
 
     @abstractmethod
-    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         """Take in one batch."""
 
     @abstractmethod
@@ -35,3 +39,15 @@ class Accumulator(ABC):
     @abstractmethod
     def compute(self, states: Sequence[Any]) -> Any:
         """The plain result of all ranks' states."""
+
+
+# Makes an empty accumulator for anything that `validate` takes as a metric.
+Build = Callable[[Any], Accumulator]
+
+
+class Metric(ABC):
+    """One of our own descriptions of what to score. It holds no state."""
+
+    @abstractmethod
+    def _accumulator(self, build: Build) -> Accumulator:
+        """An empty state. A metric that is made of others gets theirs from `build`."""

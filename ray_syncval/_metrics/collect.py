@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ray_syncval._errors import SyncValError
-from ray_syncval._metrics.base import Accumulator, Place
+from ray_syncval._base.errors import SetupError
+from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric
 from ray_syncval._metrics.sums import require_callable
-from ray_syncval._values import map_tensors, plain, rough_bytes, to_host
+from ray_syncval._tensors.values import map_tensors, plain, rough_bytes, to_host
 
 # Values wait on their device until there are this many bytes, so that few batches wait for a copy.
 _DEVICE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Collect:
+class Collect(Metric):
     """A list of everything that `fn(output, target)` returns, in dataset order.
 
     `fn` returns a list, tensor or array with one item for each row. Items may be strings, ragged
@@ -27,6 +27,12 @@ class Collect:
 
     With `compute`, rank 0 alone gets the list, with its tensors on the CPU, and every rank gets
     only `compute(items)`. Without it, every rank gets the list, as plain Python values.
+
+    Example:
+        >>> validate(model, loader, {"targets": Collect(lambda output, target: target)})
+        {'targets': [0.0, 0.0, 0.0]}
+        >>> validate(model, loader, {"top": Collect(lambda output, target: output, compute=max)})
+        {'top': 3.0}
     """
 
     fn: Callable[..., Any]
@@ -35,6 +41,9 @@ class Collect:
 
     def __post_init__(self) -> None:
         require_callable("Collect", fn=self.fn, compute=self.compute)
+
+    def _accumulator(self, build: Build) -> Accumulator:
+        return CollectAccumulator(self)
 
 
 def _is_columns(items: Any, args: tuple[Any, ...]) -> bool:
@@ -46,52 +55,57 @@ def _is_columns(items: Any, args: tuple[Any, ...]) -> bool:
 
 
 class CollectAccumulator(Accumulator):
-    at_root = True
-
     def __init__(self, collect: Collect) -> None:
         self._collect = collect
-        self._on_host: list[tuple[Place, Any]] = []
-        self._recent: list[tuple[Place, Any]] = []
-        self._host_bytes = 0
+        self._on_host: list[tuple[BatchPosition, Any]] = []
+        self._recent: list[tuple[BatchPosition, Any]] = []
+        self._bytes = self._host_bytes = 0
 
-    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+    @property
+    def at_root(self) -> bool:
+        return True
+
+    def held_bytes(self) -> int:
+        return self._bytes
+
+    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         items = self._collect.fn(*args, **kwargs)
         if not isinstance(items, list | tuple | Tensor | np.ndarray) or not getattr(
             items, "ndim", 1
         ):
-            raise SyncValError(
+            raise SetupError(
                 f"Its function returned {str(items)[:80]}. "
                 "Collect needs a list, tensor or array with one item for each row."
             )
         if _is_columns(items, args):
-            raise SyncValError(
+            raise SetupError(
                 "Its function returned a tuple of whole batches. Collect needs one item for each "
                 "row, as from list(zip(output, target))."
             )
         # Copies, since a view keeps a whole output alive and a model may reuse its buffers.
         items = items.copy() if isinstance(items, list | np.ndarray) else items
         items = map_tensors(items, lambda tensor: tensor.detach().clone())
-        self._recent.append((place, items))
-        self.held_bytes += rough_bytes(items)
-        if self.held_bytes - self._host_bytes > _DEVICE_BYTES:
+        self._recent.append((position, items))
+        self._bytes += rough_bytes(items)
+        if self._bytes - self._host_bytes > _DEVICE_BYTES:
             self.state()
 
-    def state(self) -> list[tuple[Place, Any]]:
-        self._on_host += [(place, to_host(items)) for place, items in self._recent]
+    def state(self) -> list[tuple[BatchPosition, Any]]:
+        self._on_host += [(position, to_host(items)) for position, items in self._recent]
         self._recent.clear()
-        self._host_bytes = self.held_bytes
+        self._host_bytes = self._bytes
         return self._on_host
 
-    def compute(self, states: Sequence[list[tuple[Place, Any]]]) -> Any:
+    def compute(self, states: Sequence[list[tuple[BatchPosition, Any]]]) -> Any:
         batches = sorted((batch for state in states for batch in state), key=lambda b: b[0].order)
         compute = self._collect.compute
         items: list[Any] = []
         rows: list[Any] | None = []
-        for place, batch in batches:
+        for position, batch in batches:
             keep_tensors = compute is not None and getattr(batch, "ndim", None) != 1
             items += list(batch) if keep_tensors else plain(batch)
-            if rows is not None and place.rows is not None and len(place.rows) == len(batch):
-                rows += place.rows
+            if rows is not None and position.rows is not None and len(position.rows) == len(batch):
+                rows += position.rows
             else:
                 rows = None
         if rows is not None and all(isinstance(row, Integral) for row in rows):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ray_syncval._errors import SyncValError
+from ray_syncval._base.errors import SetupError
 from ray_syncval._metrics.base import Accumulator
 from ray_syncval._metrics.sums import RatioAccumulator, SumAccumulator, few_values
 
@@ -58,7 +58,7 @@ class _Loss:
     def values(self, *args: Any, **kwargs: Any) -> Tensor:
         values: Tensor = self._call(*args, **kwargs)
         if values.ndim > 1 and len(args) == 2 and values.numel() > max(map(torch.numel, args)):
-            raise SyncValError(
+            raise SetupError(
                 f"Shapes {tuple(args[0].shape)} and {tuple(args[1].shape)} broadcast to "
                 f"{tuple(values.shape)}, which scores each output against other rows' "
                 "targets. Give the output and the target the same shape."
@@ -96,5 +96,5 @@ def loss_accumulator(given: nn.Module, device: torch.device | None) -> Accumulat
     if loss.reduction not in ("mean", "none") and not (
         loss.reduction == "batchmean" and isinstance(given, nn.KLDivLoss)
     ):
-        raise SyncValError(f"{loss.reduction!r} is not a reduction of {type(given).__name__}.")
+        raise SetupError(f"{loss.reduction!r} is not a reduction of {type(given).__name__}.")
     return RatioAccumulator(loss.parts, loss.settings)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import ClasswiseWrapper
 
-from ray_syncval._values import map_tensors, plain
+from ray_syncval._tensors.values import map_tensors, plain
 
 # What torch and torchmetrics keep for themselves. Buffers may be the metric's own data.
 _CACHES = ("_computed", "_forward_cache", "_cache")

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from ray_syncval._log import warn_once
-from ray_syncval._metrics.base import Place
+from ray_syncval._base.log import warn_once
+from ray_syncval._metrics.base import BatchPosition
 
 # The other multiclass metrics take an argmax, which is the same for logits and probabilities.
 _NORMALIZING = (
@@ -36,7 +36,7 @@ class Misuse:
         self._batches = 0
         self._logit_batches: Tensor | int = 0
 
-    def see(self, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def see(self, position: BatchPosition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         first = args[0] if args else kwargs.get("preds", kwargs.get("value"))
         if self._guesser is not None:
             if isinstance(first, Tensor) and first.is_floating_point() and first.numel():
@@ -44,7 +44,7 @@ class Misuse:
                 self._logit_batches = self._logit_batches + ((low < 0) | (high > 1)).long()
                 self._batches += 1
         elif self._averages and len(args) + len(kwargs) == 1:
-            one_row = place.rows is not None and len(place.rows) == 1
+            one_row = position.rows is not None and len(position.rows) == 1
             if not one_row and not getattr(first, "ndim", 0):
                 warn_once(
                     "A MeanMetric got one number for a batch, without a weight. If it is the "

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_syncval._errors import SyncValError
-from ray_syncval._exact import compress, exact_sum
-from ray_syncval._log import warn_once
-from ray_syncval._metrics.base import Accumulator, Place
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.exact import compress, exact_sum
+from ray_syncval._base.log import warn_once
+from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric
 
 # Batch totals wait on their device, so that the host waits for it once in this many batches.
 _FOLD_EVERY = 4096
@@ -32,16 +32,20 @@ def few_values(values: Tensor) -> list[Any] | None:
 def require_callable(owner: str, **functions: Any) -> None:
     for name, function in functions.items():
         if not callable(function) and (name == "fn" or function is not None):
-            raise SyncValError(f"{owner}'s `{name}` must be a function, not {function!r}.")
+            raise SetupError(f"{owner}'s `{name}` must be a function, not {function!r}.")
 
 
 @dataclass(frozen=True)
-class Mean:
+class Mean(Metric):
     """The mean of all the values that `fn(output, target)` returns over the whole data.
 
     Without `weight`, `fn` returns a tensor, array or list, and each element counts once.
     `weight(output, target)` returns either how many rows or tokens a scalar from `fn` is the mean
     of, or one weight for each value, such as a mask. A value of weight 0 is left out, even NaN.
+
+    Example:
+        >>> validate(model, loader, {"error": Mean(lambda output, target: (output - target).abs())})
+        {'error': 2.0}
     """
 
     fn: Callable[..., Any]
@@ -51,15 +55,26 @@ class Mean:
     def __post_init__(self) -> None:
         require_callable("Mean", fn=self.fn, weight=self.weight)
 
+    def _accumulator(self, build: Build) -> Accumulator:
+        return MeanAccumulator(self)
+
 
 @dataclass(frozen=True)
-class Sum:
-    """The sum of all the values that `fn(output, target)` returns. Integers give an int."""
+class Sum(Metric):
+    """The sum of all the values that `fn(output, target)` returns. Integers give an int.
+
+    Example:
+        >>> validate(model, loader, {"rows": Sum(lambda output, target: len(target))})
+        {'rows': 3}
+    """
 
     fn: Callable[..., Any]
 
     def __post_init__(self) -> None:
         require_callable("Sum", fn=self.fn)
+
+    def _accumulator(self, build: Build) -> Accumulator:
+        return SumAccumulator(self.fn)
 
 
 class Total:
@@ -104,13 +119,13 @@ def as_numbers(values: Any) -> Tensor:
             return as_numbers(torch.cat([item.reshape(-1) for item in values]))
         array = np.array(values)
         if array.dtype.kind not in "biuf":
-            raise SyncValError(
+            raise SetupError(
                 f"Its function returned {str(values)[:80]}, which is not numbers. "
                 "Collect takes other values."
             )
         return torch.from_numpy(array)
     if values.is_complex():
-        raise SyncValError("Its function returned complex numbers, which cannot be ranked.")
+        raise SetupError("Its function returned complex numbers, which cannot be ranked.")
     return values
 
 
@@ -123,7 +138,7 @@ class SumAccumulator(Accumulator):
     def settings(self) -> str:
         return self._settings()
 
-    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         self._total.add(as_numbers(self._fn(*args, **kwargs)))
 
     def state(self) -> tuple[float, ...]:
@@ -147,7 +162,7 @@ class RatioAccumulator(Accumulator):
     def settings(self) -> str:
         return self._settings()
 
-    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         total, weight = self._parts(*args, **kwargs)
         self._total.add(total)
         self._weight.add(weight)
@@ -161,7 +176,7 @@ class RatioAccumulator(Accumulator):
         terms = list(chain.from_iterable(states))
         count = exact_sum(terms[1::2])
         if count == 0:
-            raise SyncValError(
+            raise SetupError(
                 "It has no data: there was no value, or every value was ignored or had weight 0."
             )
         return exact_sum(terms[::2]) / count
@@ -181,7 +196,7 @@ class MeanAccumulator(RatioAccumulator):
         if mean.weight is not None:
             return _weighted(values, as_numbers(mean.weight(*args, **kwargs)))
         if values.ndim == 0:
-            raise SyncValError(
+            raise SetupError(
                 "Its function returned one number for the whole batch, and a mean of batch means "
                 "is not the mean of the data. Return a value for each row (reduction='none'), or "
                 "say what the number is the mean of: "
@@ -207,7 +222,7 @@ class MeanAccumulator(RatioAccumulator):
 
 def _weighted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | float]:
     if values.shape != weights.shape and not values.numel() == weights.numel() == 1:
-        raise SyncValError(
+        raise SetupError(
             f"Its function returned shape {tuple(values.shape)} and its weight shape "
             f"{tuple(weights.shape)}. Give one weight for each value, or a scalar for a scalar."
         )

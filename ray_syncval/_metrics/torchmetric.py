@@ -17,11 +17,11 @@ from torchmetrics.utilities.data import (
     dim_zero_sum,
 )
 
-from ray_syncval._errors import SyncValError
-from ray_syncval._metrics.base import Accumulator, Place
+from ray_syncval._base.errors import SetupError
+from ray_syncval._metrics.base import Accumulator, BatchPosition
 from ray_syncval._metrics.metric_copy import MetricCopy
 from ray_syncval._metrics.misuse import Misuse
-from ray_syncval._values import leaves, map_tensors, rough_bytes, to_host
+from ray_syncval._tensors.values import leaves, map_tensors, rough_bytes, to_host
 
 _UNMERGEABLE = {
     wrappers.BootStrapper: "it resamples each batch at random",
@@ -61,8 +61,8 @@ def _refuse_unmergeable(template: nn.Module) -> None:
             raise _refusal(module, reason)
 
 
-def _refusal(metric: nn.Module, reason: str) -> SyncValError:
-    return SyncValError(
+def _refusal(metric: nn.Module, reason: str) -> SetupError:
+    return SetupError(
         f"{type(metric).__name__} cannot be merged exactly across ranks: {reason}. "
         "Collect(fn, compute=...) can score any metric from the rows."
     )
@@ -90,22 +90,30 @@ class TorchMetricAccumulator(Accumulator):
         self._float64_inputs = not self._has_network and any(
             value.is_floating_point() for value, _ in tensors
         )
-        self.at_root = (
+        self._bytes = 0
+        self._at_root = (
             self._custom
             or self._has_network
             or len(tensors) < len(own.slots)
             or rough_bytes(own.values()) > _SHARED_BYTES
         )
 
+    @property
+    def at_root(self) -> bool:
+        return self._at_root
+
+    def held_bytes(self) -> int:
+        return self._bytes
+
     def settings(self) -> str:
         lists = len(self._copy.slots) - len(self._shapes)
         return f"with state shapes {self._shapes} and {lists} lists"
 
-    def update(self, place: Place, /, *args: Any, **kwargs: Any) -> None:
+    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         own = self._copy
         if self._float64_inputs:
             args, kwargs = map_tensors((args, kwargs), self._widen)
-        self._misuse.see(place, args, kwargs)
+        self._misuse.see(position, args, kwargs)
         own.update(*args, **kwargs)
         if not self._updated:
             self._updated = True
@@ -114,8 +122,8 @@ class TorchMetricAccumulator(Accumulator):
         for (metric, name), ends in zip(own.slots, self._ends, strict=True):
             value = getattr(metric, name)
             if isinstance(value, list) or (metric._reductions[name] is dim_zero_cat and value.ndim):
-                self.held_bytes += rough_bytes(value[ends[-1][1] if ends else 0 :])
-                ends.append((place.order, len(value)))
+                self._bytes += rough_bytes(value[ends[-1][1] if ends else 0 :])
+                ends.append((position.order, len(value)))
 
     def _widen(self, tensor: Tensor) -> Tensor:
         fits = self._custom or tensor.numel() <= _WIDENED_ELEMENTS

@@ -1,4 +1,5 @@
-"""Every private Ray name that the package uses. `contract` checks for them.
+"""Every private Ray name that the package uses. `contract` lists and checks them.
 
-Importing this package, or `inputs`, does not import Ray.
+Each folder is one process. The modules beside them serve several. Importing this package, or
+`context`, `inputs` or `contract`, does not import Ray.
 """

@@ -1,96 +1,258 @@
-"""What we need from Ray beyond its public API, and one clear error if a Ray lacks any of it.
+"""All that we need from Ray beyond its public API, and one clear error if a Ray lacks any of it.
 
-An import that fails names the missing piece by itself. The attributes below are those that we
-override or that Ray looks up, where a missing one would not fail but go unnoticed.
+Most of these would not fail by themselves: an override that Ray no longer calls, or an attribute
+that it no longer reads, loses checkpoints or rows in silence. A test finds any use in `_ray/` that
+is not listed here, and any entry that is not used.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 
-import ray
-
-from ray_syncval._errors import SyncValError
+from ray_syncval._base.errors import SetupError
+from ray_syncval._ray.names import Frame, find, has, module_of
 
 SUPPORTED = ">=2.55,<2.62"
-_V2 = "ray.train.v2._internal.execution"
-ATTRIBUTES = {
-    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer": (
+# Each table maps a module, a class or a function to names in it.
+Table = Mapping[str, tuple[str, ...]]
+
+_V1 = "ray.train._internal"
+_V2 = "ray.train.v2._internal"
+_RUN = f"{_V2}.execution"
+_TRAINER = "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer"
+_CONTROLLER = f"{_RUN}.controller:TrainController"
+_GROUP = f"{_RUN}.worker_group.worker_group:WorkerGroup"
+_TRAIN_CHECKPOINTS = f"{_RUN}.checkpoint.checkpoint_manager:CheckpointManager"
+_TUNE = "ray.tune.execution.tune_controller:TuneController"
+_TUNE_CHECKPOINTS = f"{_V1}.checkpoint_manager:_CheckpointManager"
+_SNAPSHOTS = "ray.tune.execution.experiment_state:_ExperimentCheckpointManager"
+_TRAINABLE = "ray.tune.trainable:FunctionTrainable"
+
+# What we import, or recognise by its name.
+IMPORTED: Table = {
+    "ray._private.state": ("state",),
+    "ray.data.iterator": ("_IterableFromIterator",),
+    f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult", "shutdown_session"),
+    f"{_V1}.storage": ("_FilesystemSyncer",),
+    "ray.train.huggingface.transformers._transformers_utils": ("RayTorchIterableDataset",),
+    "ray.train.torch.train_loop_utils": ("_WrappedDataLoader",),
+    f"{_V2}.callbacks": ("DatasetsCallback", "WorkingDirectorySetupCallback"),
+    f"{_V2}.callbacks.placement_group_callback": ("PlacementGroupCleanerCallback",),
+    f"{_V2}.callbacks.preemption_callback": ("PreemptionCallback",),
+    f"{_V2}.constants": ("CHECKPOINT_MANAGER_SNAPSHOT_FILENAME", "get_env_vars_to_propagate"),
+    f"{_V2}.util": ("ObjectRefWrapper", "construct_user_exception_with_traceback"),
+    f"{_RUN}.callback": ("ReportCallback", "WorkerGroupCallback"),
+    f"{_RUN}.context": ("get_train_context", "set_train_context"),
+    f"{_RUN}.controller": ("TrainController",),
+    f"{_RUN}.controller.state": ("FinishedState", "ShuttingDownState"),
+    f"{_RUN}.failure_handling": ("create_failure_policy",),
+    f"{_RUN}.preemption": ("PreemptionWatcher",),
+    f"{_RUN}.scaling_policy": ("FixedScalingPolicy",),
+    f"{_RUN}.train_fn_utils": ("DistributedTrainFnUtils", "set_train_fn_utils"),
+    f"{_RUN}.worker_group.placement_group_handle": ("DefaultPlacementGroupHandle",),
+    f"{_RUN}.worker_group.state": ("WorkerGroupState", "_shutdown_workers"),
+    f"{_RUN}.worker_group.worker": ("RayTrainWorker",),
+    f"{_RUN}.worker_group.worker_group": ("WorkerGroup",),
+    "ray.train.v2.api.data_parallel_trainer": ("DataParallelTrainer",),
+    "ray.tune.execution.tune_controller": ("TuneController",),
+    "ray.tune.result": (
+        "AUTO_RESULT_KEYS",
+        "DEFAULT_METRIC",
+        "RESULT_DUPLICATE",
+        "SHOULD_CHECKPOINT",
+    ),
+    "ray.tune.trainable": ("FunctionTrainable",),
+}
+
+# What our subclasses define in the place of Ray's, and count on Ray to call.
+OVERRIDDEN: Table = {
+    _TRAINER: (
         "_create_default_callbacks",
         "_get_train_func",
         "_initialize_and_run_controller",
-        "_register_sigint_handler",
+        "fit",
     ),
-    f"{_V2}.controller:TrainController": (
-        "_build_result",
-        "_poll_workers",
-        "_run_control_loop_iteration",
-        "_set_state",
-        "_start_worker_group",
-        "worker_group_cls",
-    ),
-    f"{_V2}.worker_group.worker_group:": ("SynchronizationActor",),
-    f"{_V2}.worker_group.worker_group:WorkerGroup": (
+    _CONTROLLER: ("_build_result", "_poll_workers", "_start_worker_group", "worker_group_cls"),
+    _GROUP: (
         "_create_placement_group",
         "_create_workers",
         "_start_impl",
         "_worker_cls",
+        "shutdown",
     ),
-    f"{_V2}.worker_group.worker:RayTrainWorker": ("init_train_context", "shutdown"),
-    f"{_V2}.checkpoint.checkpoint_manager:CheckpointManager": ("_write_state_to_storage",),
-    f"{_V2}.scaling_policy:FixedScalingPolicy": (
+    _TRAINABLE: (
+        "cleanup",
+        "default_resource_request",
+        "load_checkpoint",
+        "reset_config",
+        "setup",
+        "step",
+    ),
+    f"{_V1}.storage:_FilesystemSyncer": ("_sync_up_command",),
+    f"{_V2}.callbacks:DatasetsCallback": ("before_init_train_context",),
+    f"{_RUN}.callback:ReportCallback": ("after_report",),
+    f"{_RUN}.callback:WorkerGroupCallback": (
+        "after_worker_group_start",
+        "before_worker_group_shutdown",
+    ),
+    f"{_RUN}.scaling_policy:FixedScalingPolicy": (
         "_cancel_resource_request",
         "_maybe_send_resource_request",
+        "after_controller_start",
     ),
-    "ray.train.v2.api.config:ScalingConfig": ("_resources_per_worker_not_none",),
-    "ray.train._internal.checkpoint_manager:_CheckpointManager": ("_get_checkpoint_score",),
-    "ray.train._internal.session:": ("_session",),
-    "ray.train._internal.storage:_FilesystemSyncer": ("_sync_up_command",),
-    "ray.train._internal.syncer:_BackgroundSyncer": ("_should_continue_existing_sync",),
-    "ray.tune.execution.experiment_state:_ExperimentCheckpointManager": (
-        "sync_up_experiment_state",
+    f"{_RUN}.train_fn_utils:DistributedTrainFnUtils": (
+        "get_all_reported_checkpoints",
+        "get_context",
+        "get_dataset_shard",
+        "report",
     ),
-    "ray.tune.execution.tune_controller:TuneController": (
-        "_mark_trial_to_checkpoint",
-        "experiment_state_file_name",
-        "experiment_state_path",
-    ),
-    "ray.data.iterator:": ("_IterableFromIterator",),
-    "ray.data:DataIterator": ("_iter_batches",),
-    "ray.data:DataContext": ("_set_current",),
+    f"{_RUN}.worker_group.placement_group_handle:DefaultPlacementGroupHandle": ("shutdown",),
+    f"{_RUN}.worker_group.state:WorkerGroupState": ("shutdown",),
+    f"{_RUN}.worker_group.worker:RayTrainWorker": ("run_train_fn",),
 }
 
+# What we set on Ray's objects, and count on Ray to read.
+PATCHED: Table = {
+    _CONTROLLER: ("_latest_poll_time",),
+    _GROUP: ("_worker_group_state",),
+    _SNAPSHOTS: ("_storage", "_sync_every_n_trial_checkpoints", "sync_up_experiment_state"),
+    _TRAINABLE: ("_last_result", "_last_training_result"),
+    _TRAINER: (
+        "data_config",
+        "run_config",
+        "scaling_config",
+        "train_loop_config",
+        "train_run_context",
+    ),
+    _TRAIN_CHECKPOINTS: ("_latest_checkpoint_result", "_write_state_to_storage"),
+    _TUNE_CHECKPOINTS: ("_checkpoint_config", "_checkpoint_results"),
+    "ray.data:DataIterator": ("_iter_batches",),
+    "ray.data.iterator:_IterableFromIterator": ("iterator_gen",),
+    "ray.train:DataConfig": ("_datasets_to_split",),
+    f"{_V1}.session": ("_session",),
+    f"{_V1}.storage:StorageContext": ("current_checkpoint_index", "syncer"),
+    f"{_RUN}.context:TrainContext": ("checkpoint",),
+    f"{_RUN}.worker_group.worker_group": ("SynchronizationActor",),
+    "ray.tune.callback:CallbackList": ("_callbacks",),
+}
 
-def missing_names() -> list[str]:
+# What we read or call on them.
+READ: Table = {
+    _CONTROLLER: (
+        "_checkpoint_manager",
+        "_health_check_interval_s",
+        "_run_control_loop_iteration",
+        "_set_state",
+        "_storage_context",
+        "_worker_group",
+        "_worker_group_callbacks_to_propagate",
+    ),
+    _SNAPSHOTS: ("_last_sync_time",),
+    _TRAINABLE: ("_storage",),
+    _TRAINER: ("_register_sigint_handler",),
+    _TRAIN_CHECKPOINTS: ("_current_report_index",),
+    _TUNE: (
+        "_callbacks",
+        "_checkpoint_manager",
+        "_mark_trial_to_checkpoint",
+        "_metric",
+        "_storage",
+        "_trial_checkpoint_config",
+    ),
+    _TUNE_CHECKPOINTS: ("_get_checkpoint_score",),
+    "ray.data:DataContext": ("_set_current",),
+    "ray.data:DataIterator._iter_batches": ("drop_last",),
+    "ray.data._internal.iterator.iterator_impl:DataIteratorImpl": ("_base_dataset",),
+    "ray.train:DataConfig": ("_enable_shard_locality",),
+    "ray.train.torch.train_loop_utils:_WrappedDataLoader": ("_dataloader",),
+    f"{_V1}.storage:StorageContext": ("_timestamp",),
+    f"{_V1}.syncer:_BackgroundSyncer": ("_should_continue_existing_sync",),
+    f"{_V2}.callbacks.preemption_callback:PreemptionCallback": ("_poll_interval_s",),
+    f"{_RUN}.preemption:PreemptionWatcher": ("_stop_event",),
+    f"{_RUN}.worker_group.thread_runner:ThreadRunner": ("_thread",),
+    "ray.tune:ResultGrid": ("_experiment_analysis",),
+    "ray.tune:Result": ("_storage_filesystem",),
+    "ray.tune.trainable.function_trainable:wrap_function": ("__mixins__", "_resources"),
+    "ray.tune.schedulers:PopulationBasedTraining": (
+        "_hyperparam_mutations",
+        "_synch",
+        "_time_attr",
+        "_trial_state",
+    ),
+    "ray.tune.schedulers.pb2:PB2": ("_hyperparam_bounds",),
+    "ray.tune.schedulers.pbt:_PBTTrialState": ("last_checkpoint",),
+}
+
+AIR_KERAS_REPORT = Frame(
+    "ray.air.integrations.keras:ReportCheckpointCallback._handle", ("self", "when")
+)
+KERAS_REPORT = Frame(
+    "ray.train.tensorflow.keras:ReportCheckpointCallback._handle", ("self", "when")
+)
+LIGHTNING_REPORT = Frame(
+    "ray.train.lightning:RayTrainReportCallback.on_train_epoch_end", ("trainer",)
+)
+PREPARE_MODEL = Frame("ray.train.torch:prepare_model", ("model",))
+TRANSFORMERS_REPORT = Frame(
+    "ray.train.huggingface.transformers:RayTrainReportCallback.on_save",
+    ("args", "checkpoint", "source_ckpt_path", "state", "target_ckpt_path"),
+)
+TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self",))
+TUNE_SETS_UP = Frame(f"{_TUNE}.setup_experiments", ("self",))
+FRAMES = [value for value in globals().values() if isinstance(value, Frame)]
+
+# These import a framework, so each is checked once somebody else has imported it.
+_WHEN_IMPORTED = (
+    "ray.air.integrations.keras",
+    "ray.train.huggingface.transformers",
+    "ray.train.lightning",
+    "ray.train.tensorflow.keras",
+    "ray.tune.schedulers.pb2",
+)
+# The oldest Ray that we support lacks these, and then we have no use for them.
+_NEWER = (f"{_V2}.callbacks.preemption_callback", f"{_RUN}.preemption")
+
+
+def missing_names(part: str | None = None) -> list[str]:
+    """What Ray lacks in one of the `_WHEN_IMPORTED`, or by default in all its other modules."""
+    tables = (IMPORTED, OVERRIDDEN, PATCHED, READ)
     missing = []
-    for home, names in ATTRIBUTES.items():
-        module, _, owner = home.partition(":")
-        holder: object = import_module(module)
-        holder = getattr(holder, owner, None) if owner else holder
-        missing += [f"{home.rstrip(':')}.{name}" for name in names if not hasattr(holder, name)]
+    for home, names in [*(entry for table in tables for entry in table.items()), *FRAMES]:
+        if next(filter(home.startswith, _WHEN_IMPORTED), None) != part:
+            continue
+        if (owner := find(home)) is not None:
+            missing += [f"{home}.{name}" for name in names if not has(owner, name)]
+        elif module_of(home) not in _NEWER:
+            missing.append(home)
     return missing
 
 
-def require_train_v2() -> None:
-    from ray.train.v2._internal.constants import is_v2_enabled
+def require() -> None:
+    """Refuse a Ray that lacks anything that the modules imported so far could need."""
+    for part in (None, *filter(sys.modules.__contains__, _WHEN_IMPORTED)):
+        _require(part)
 
-    if not is_v2_enabled():
-        raise SyncValError(
+
+@cache
+def _require(part: str | None) -> None:
+    if missing := missing_names(part):
+        raise _unsupported(", ".join(missing))
+
+
+def require_train_v2() -> None:
+    # Ray makes its choice at import, and exports this class only for V2.
+    if not hasattr(import_module("ray.train"), "UserCallback"):
+        raise SetupError(
             "Ray Train V1 is switched on, and ray_syncval builds on V2. Before Ray is imported, "
             "unset RAY_TRAIN_V2_ENABLED or set it to 1. ray.air.session keeps working."
         )
 
 
-@cache
-def _require_names() -> None:
-    if missing := missing_names():
-        raise _unsupported(", ".join(missing))
-
-
-def _unsupported(what: str) -> SyncValError:
-    return SyncValError(
-        f"Ray {ray.__version__} lacks something that ray_syncval needs ({what}). "
+def _unsupported(what: str) -> SetupError:
+    return SetupError(
+        f"Ray {import_module('ray').__version__} lacks something that ray_syncval needs ({what}). "
         f"Install a Ray that it supports: pip install 'ray[train,tune,air]{SUPPORTED}'."
     )
 
@@ -100,7 +262,7 @@ def checked_imports() -> Iterator[None]:
     """Wraps the imports of `_ray`'s modules."""
     try:
         require_train_v2()
-        _require_names()
+        require()
         yield
     except ImportError as error:
         if (error.name or "").partition(".")[0] != "ray":

@@ -1,42 +1,65 @@
-"""Recognises Ray's loaders and dataset shards for `validate`, without importing Ray."""
+"""Tells a pass of Ray's loaders and dataset shards, without importing Ray."""
 
-import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ray_syncval._base.optional import is_instance
+from ray_syncval._sharding.sources import Origin
 
 _MARK = "_syncval_origin"
+_BATCH_SIZE = 256
 
 
-@dataclass(frozen=True)
-class Origin:
-    """How the rows of a Ray Dataset came to this rank."""
+class RaySources:
+    def __init__(self) -> None:
+        self._reads: list[Origin] | None = None
 
-    name: str
-    # "equal" is Ray's default split, which drops rows. "whole" is not split at all.
-    split: Literal["exact", "equal", "whole", "unknown"]
-    drop_last: bool = False
+    def unwrapped(self, data: Any) -> Any:
+        while is_instance(data, "ray.train.torch.train_loop_utils", "_WrappedDataLoader"):
+            data = data._dataloader
+        return data
 
+    def origin_of(self, data: Any) -> Origin | None:
+        return origin_of(data)
 
-# The shards on which iteration has begun. A shard hidden in a generator still shows up here.
-_reads: list[Origin] | None = None
+    def batches_of(self, data: Any) -> Iterable[Any]:
+        return _batches(data) if _has_rows(data) else data
 
+    @contextmanager
+    def recording_reads(self) -> Iterator[list[Origin]]:
+        self._reads = []
+        try:
+            yield self._reads
+        finally:
+            self._reads = None
 
-def _is(value: Any, module: str, name: str) -> bool:
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)
+    def mark(self, shard: Any, origin: Origin) -> None:
+        """Make a shard, and the batch iterables that it returns, tell their origin."""
+        if _MARK in vars(shard):
+            return
+        setattr(shard, _MARK, origin)
+        make_batches = shard._iter_batches
 
+        def marked_batches(**options: Any) -> Any:
+            batches = make_batches(**options)
+            own = replace(origin, drop_last=bool(options.get("drop_last")))
+            start = batches.iterator_gen
 
-def unprepared(data: Any) -> Any:
-    """The loader inside the wrapper with which `prepare_data_loader` moves batches."""
-    while _is(data, "ray.train.torch.train_loop_utils", "_WrappedDataLoader"):
-        data = data._dataloader
-    return data
+            def read() -> Iterator[Any]:
+                if self._reads is not None:
+                    self._reads.append(own)
+                yield from start()
 
+            batches.iterator_gen = read
+            setattr(batches, _MARK, own)
+            return batches
 
-def is_ray_dataset(data: Any) -> bool:
-    """Whether `data` has rows, and has yet to be asked for batches."""
-    return _is(data, "ray.data", "DataIterator") or _is(data, "ray.data", "Dataset")
+        shard._iter_batches = marked_batches
 
 
 def origin_of(data: Any) -> Origin | None:
@@ -44,43 +67,24 @@ def origin_of(data: Any) -> Origin | None:
     marked: Origin | None = getattr(data, "__dict__", {}).get(_MARK)
     if marked is not None:
         return marked
-    if _is(data, "ray.data", "Dataset"):
+    if is_instance(data, "ray.data", "Dataset"):
         return Origin("given", "whole")
-    if is_ray_dataset(data) or _is(data, "ray.data.iterator", "_IterableFromIterator"):
+    if is_instance(data, "ray.data.iterator", "DataIterator", "_IterableFromIterator"):
         return Origin("given", "unknown")
     return None
 
 
-def mark_shard(shard: Any, origin: Origin) -> None:
-    """Make a shard, and the batch iterables that it returns, tell their origin."""
-    if _MARK in vars(shard):
-        return
-    setattr(shard, _MARK, origin)
-    make_batches = shard._iter_batches
-
-    def marked_batches(**options: Any) -> Any:
-        batches = make_batches(**options)
-        own = replace(origin, drop_last=bool(options.get("drop_last")))
-        start = batches.iterator_gen
-
-        def read() -> Iterator[Any]:
-            _note_read(own)
-            yield from start()
-
-        batches.iterator_gen = read
-        setattr(batches, _MARK, own)
-        return batches
-
-    shard._iter_batches = marked_batches
+def _has_rows(data: Any) -> bool:
+    """Whether `data` has yet to be asked for batches."""
+    return is_instance(data, "ray.data", "DataIterator", "Dataset")
 
 
-def _note_read(origin: Origin) -> None:
-    if _reads is not None:
-        _reads.append(origin)
-
-
-def watch_reads() -> list[Origin]:
-    """A list that receives each marked shard whose iteration begins from now on."""
-    global _reads
-    _reads = []
-    return _reads
+def _batches(shard: Any) -> Iterator[dict[str, Any]]:
+    """Dict batches with tensors for numbers. `iter_torch_batches` would fail on text columns."""
+    for batch in shard.iter_batches(batch_size=_BATCH_SIZE, batch_format="numpy"):
+        yield {
+            name: torch.from_numpy(np.array(column))
+            if column.dtype.kind in "biuf"
+            else list(column)
+            for name, column in batch.items()
+        }

@@ -1,5 +1,6 @@
 """From a `ScalingConfig`, in any spelling, to the resources that Tune reserves."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import ray
 import ray.air
 from ray._private.state import state
-from ray.train.v2.api.config import ScalingConfig
 from ray.tune import PlacementGroupFactory
 from ray.tune.search.sample import Domain
 
-from ray_syncval._errors import SyncValError
-from ray_syncval._log import warn_once
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import warn_once
+from ray_syncval._ray.v2_types import ScalingConfig
 
 _HEAD = "node:__internal_head__"
 
@@ -24,7 +25,7 @@ def as_scaling(given: Any) -> ScalingConfig:
     if isinstance(given, ScalingConfig):
         return given
     if not isinstance(given, ray.air.ScalingConfig):
-        raise SyncValError(f"`scaling_config` must be a ray.train.ScalingConfig, not {given!r}.")
+        raise SetupError(f"`scaling_config` must be a ray.train.ScalingConfig, not {given!r}.")
     return _updated(ScalingConfig(), vars(given))
 
 
@@ -33,12 +34,12 @@ def trial_scaling(base: ScalingConfig, config: Mapping[str, Any]) -> ScalingConf
     given = config.get("scaling_config", {})
     scaling = _updated(base, given) if isinstance(given, Mapping) else as_scaling(given)
     if not isinstance(scaling.num_workers, int):
-        raise SyncValError(
+        raise SetupError(
             f"num_workers={scaling.num_workers} is elastic, but Tune reserves a trial's workers "
             "before it starts. Give one number, or call `trainer.fit()` without a Tuner."
         )
     if getattr(scaling, "topology", None):
-        raise SyncValError("Tune cannot reserve a TPU slice. Call `trainer.fit()` without a Tuner.")
+        raise SetupError("Tune cannot reserve a TPU slice. Call `trainer.fit()` without a Tuner.")
     return scaling
 
 
@@ -46,12 +47,12 @@ def _updated(base: ScalingConfig, changes: Mapping[str, Any]) -> ScalingConfig:
     changes = dict(changes)
     known = [field.name for field in dataclasses.fields(base)]
     if unknown := sorted(set(changes) - set(known)):
-        raise SyncValError(f"`scaling_config` has no setting {unknown[0]!r}. It has {known}.")
+        raise SetupError(f"`scaling_config` has no setting {unknown[0]!r}. It has {known}.")
     if any(
         isinstance(v, Domain) or (isinstance(v, dict) and "grid_search" in v)
         for v in changes.values()
     ):
-        raise SyncValError(
+        raise SetupError(
             "Tune does not look for a search space inside this ScalingConfig. Put a dict in "
             "`param_space`, as in {'scaling_config': {'num_workers': tune.grid_search([1, 2])}}."
         )
@@ -62,17 +63,23 @@ def _updated(base: ScalingConfig, changes: Mapping[str, Any]) -> ScalingConfig:
     return dataclasses.replace(base, **changes)
 
 
+def _worker_resources(scaling: ScalingConfig) -> dict[str, float]:
+    one = copy.copy(scaling)
+    one.num_workers = 1
+    return {name: int(n) if n == int(n) else n for name, n in one.total_resources.items()}
+
+
 def placement_of(scaling: ScalingConfig, has_datasets: bool = False) -> PlacementGroupFactory:
     """An empty bundle for the trial's own actor, and one for each worker."""
-    bundles = [dict(scaling._resources_per_worker_not_none)] * scaling.max_workers
+    bundles = [_worker_resources(scaling)] * scaling.max_workers
     labels = scaling.label_selector
     selectors = [labels] * len(bundles) if isinstance(labels, dict) else [*(labels or ())]
     strategy = str(scaling.placement_strategy)
-    share = _cpu_share(scaling) if has_datasets else None
-    if share is not None and share <= 1 and not strategy.startswith("STRICT"):
+    fraction = _cpu_fraction(scaling) if has_datasets else None
+    if fraction is not None and fraction <= 1 and not strategy.startswith("STRICT"):
         # Ray Data's tasks run outside the trials, and would wait for ever if those held every CPU.
-        # The head node has one unit of this resource, so shares of it cap the trials that run.
-        bundles.append({_HEAD: share})
+        # The head node has one unit of this resource, so parts of it cap the trials that run.
+        bundles.append({_HEAD: fraction})
         selectors += [{}] if selectors else []
     options = {"bundle_label_selector": selectors} if selectors else {}
     return PlacementGroupFactory([{}, *bundles], strategy, **options)
@@ -84,8 +91,8 @@ def holds(placement: PlacementGroupFactory, scaling: ScalingConfig) -> bool:
     return workers == placement_of(scaling).bundles
 
 
-def _cpu_share(scaling: ScalingConfig) -> float | None:
-    """A run's share of all the CPUs but one, if runs like it could take every CPU."""
+def _cpu_fraction(scaling: ScalingConfig) -> float | None:
+    """A run's fraction of all the CPUs but one, if runs like it could take every CPU."""
     need, cluster = scaling.total_resources, ray.cluster_resources()
     cpus, total = need.get("CPU", 0), cluster.get("CPU", 0)
     can_grow = bool(state.get_max_resources_from_cluster_config())
@@ -96,7 +103,7 @@ def _cpu_share(scaling: ScalingConfig) -> float | None:
 
 def resource_warnings(scaling: ScalingConfig, has_datasets: bool) -> Iterator[str]:
     """What the user should know about these workers on the present cluster."""
-    each = scaling._resources_per_worker_not_none
+    each = _worker_resources(scaling)
     if (gpus := each.get("GPU", 0)) > 1:
         yield (
             f"Each worker holds {gpus:g} GPUs, and uses one of them unless the loop places the "
@@ -105,7 +112,7 @@ def resource_warnings(scaling: ScalingConfig, has_datasets: bool) -> Iterator[st
         )
     if (
         has_datasets
-        and _cpu_share(scaling)
+        and _cpu_fraction(scaling)
         and placement_of(scaling, True) == placement_of(scaling)
     ):
         yield (

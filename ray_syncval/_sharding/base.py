@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from ray_syncval._errors import SyncValError, by_rank
-from ray_syncval._metrics.base import Place
+from ray_syncval._base.errors import SetupError, by_rank, odd_ranks
+from ray_syncval._metrics.base import BatchPosition
 
-# Runs a function on every rank, and returns all the results in rank order.
-Ask = Callable[[Callable[[], Any]], list[Any]]
+# Runs a function on every rank, and returns one result for each seat, in order.
+Gather = Callable[[Callable[[], Any]], list[Any]]
 # The fact that every kind of share gives first.
 SPLIT = "how the data is split"
 
@@ -24,19 +24,19 @@ class Share(ABC):
     def facts(self) -> dict[str, str]:
         """What must be the same on every rank before the pass, in words."""
 
-    def settle(self, facts: Sequence[dict[str, str]], ask: Ask) -> None:
+    def settle(self, facts: Sequence[dict[str, str]], gather: Gather) -> None:
         """Refuse, on every rank, unless the ranks' facts agree."""
         require_same(facts)
 
     @abstractmethod
-    def __iter__(self) -> Iterator[tuple[Place, Any]]: ...
+    def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]: ...
 
     @abstractmethod
     def evidence(self) -> Any:
         """What this rank saw during the pass."""
 
     @abstractmethod
-    def verify(self, evidence: Sequence[Any], ask: Ask) -> None:
+    def verify(self, evidence: Sequence[Any], gather: Gather) -> None:
         """Refuse, on every rank, if the evidence shows that rows were lost or counted twice."""
 
 
@@ -67,13 +67,14 @@ def require_same(facts: Sequence[dict[str, str]]) -> None:
     for topic in facts[0]:
         found = [each.get(topic, "none") for each in facts]
         if found.count(found[0]) != len(found):
-            raise disagreement(topic, by_rank(found))
+            raise disagreement(topic, by_rank(found), odd_ranks(found))
 
 
-def disagreement(topic: str, detail: str) -> SyncValError:
-    return SyncValError(
+def disagreement(topic: str, detail: str, ranks: Sequence[int]) -> SetupError:
+    return SetupError(
         f"The ranks hold different validation data. They differ in {topic} ({detail}). "
         "Give every rank the same data: an unseeded `random_split`, or any other unseeded split or "
         "shuffle, gives each rank other rows, so seed it. If each rank holds its own share on "
-        "purpose, pass presharded=True."
+        "purpose, pass presharded=True.",
+        ranks=ranks,
     )

@@ -1,49 +1,49 @@
 """Picks the way to share out whatever the user passed as data."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ray_syncval._errors import SyncValError
-from ray_syncval._log import warn_once
-from ray_syncval._ray.inputs import Origin, is_ray_dataset, origin_of, unprepared
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import warn_once
+from ray_syncval._exchange.layout import Layout
 from ray_syncval._sharding.base import Share
 from ray_syncval._sharding.loaders import LoaderShare
 from ray_syncval._sharding.plan import splits_itself
+from ray_syncval._sharding.sources import Origin, Sources
 from ray_syncval._sharding.streams import Mode, StreamShare, refuse_loss
 
-_RAY_BATCH_SIZE = 256
 
-
-def share_of(data: Any, rank: int, size: int, presharded: bool | None) -> Share:
+def share_of(data: Any, layout: Layout, sources: Sources, presharded: bool | None) -> Share:
+    rank, size = layout.seat, layout.seats
     if presharded not in (None, True, False):
-        raise SyncValError(f"`presharded` must be True, False or None, not {presharded!r}.")
-    data = unprepared(data)
+        raise SetupError(f"`presharded` must be True, False or None, not {presharded!r}.")
+    data = sources.unwrapped(data)
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         return LoaderShare(data, rank, size, bool(presharded) and not splits_itself(data))
-    if (origin := origin_of(data)) is not None:
+    if (origin := sources.origin_of(data)) is not None:
         mode = _ray_mode(origin, rank, size, presharded)
-        return StreamShare(_ray_batches(data) if is_ray_dataset(data) else data, rank, size, mode)
+        return StreamShare(sources.batches_of(data), rank, size, mode, sources)
     is_rows = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
     if (
         is_rows
         or isinstance(data, str | bytes | Mapping | torch.Tensor | np.ndarray)
         or not isinstance(data, Iterable)
     ):
-        raise SyncValError(
+        raise SetupError(
             f"The data is a {type(data).__name__}. Pass a DataLoader, an iterable of batches or a "
             "Ray Data shard" + (", as in DataLoader(dataset, batch_size=64)." if is_rows else ".")
         )
     if presharded is None and size > 1 and not isinstance(data, Sequence):
         raise _which_error()
-    return StreamShare(data, rank, size, "own" if presharded else "dealt")
+    return StreamShare(data, rank, size, "own" if presharded else "dealt", sources)
 
 
-def _which_error() -> SyncValError:
-    return SyncValError(
+def _which_error() -> SetupError:
+    return SetupError(
         "The data is a stream, and nothing shows whether it is already split between the ranks. "
         "Pass presharded=True if each rank reads its own share, or presharded=False if every "
         "rank reads all of it. To SyncValTrainer, that is val_presharded."
@@ -63,14 +63,3 @@ def _ray_mode(origin: Origin, rank: int, size: int, presharded: bool | None) -> 
             "`exact_datasets`, or streaming_split(n, equal=False)."
         )
     return "own" if presharded else "root"
-
-
-def _ray_batches(shard: Any) -> Iterator[dict[str, Any]]:
-    """Dict batches with tensors for numbers. `iter_torch_batches` would fail on text columns."""
-    for batch in shard.iter_batches(batch_size=_RAY_BATCH_SIZE, batch_format="numpy"):
-        yield {
-            name: torch.from_numpy(np.array(column))
-            if column.dtype.kind in "biuf"
-            else list(column)
-            for name, column in batch.items()
-        }

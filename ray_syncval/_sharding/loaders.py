@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ray_syncval._errors import SyncValError, name_ranks
-from ray_syncval._log import warn_once
-from ray_syncval._metrics.base import Place
-from ray_syncval._sharding.base import SPLIT, Ask, Share, disagreement, owned, require_same
+from ray_syncval._base.errors import SetupError, name_ranks
+from ray_syncval._base.log import warn_once
+from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._sharding.base import SPLIT, Gather, Share, disagreement, owned, require_same
 from ray_syncval._sharding.plan import Plan, behind_subsets, digest, in_order, plan_of, subsets
 from ray_syncval._sharding.sketch import Sketch, alike, sketch, unlike_first, warn_if_blind
 
@@ -64,7 +64,7 @@ class LoaderShare(Share):
         self._first: Sketch = []
         self._last: Sketch = []
         if self._presharded and self._plan.dropped:
-            raise SyncValError(
+            raise SetupError(
                 "With presharded=True, drop_last=True would drop other rows at each world size. "
                 "Set drop_last=False on the validation loader."
             )
@@ -86,14 +86,14 @@ class LoaderShare(Share):
             _ORDER: digest(plan.units),
         }
 
-    def settle(self, facts: Sequence[dict[str, str]], ask: Ask) -> None:
+    def settle(self, facts: Sequence[dict[str, str]], gather: Gather) -> None:
         free = (_LENGTH, _TAKEN) if self._presharded else (_ORDER,)
         require_same([{k: v for k, v in each.items() if k not in free} for each in facts])
         if self._presharded:
-            self._refuse_padding(facts, ask)
+            self._refuse_padding(facts, gather)
         if len({each.get(_ORDER) for each in facts}) > 1:
             # The same rows, shuffled differently: take the batches that one process would.
-            self._plan = ask(lambda: self._plan if self._rank == 0 else None)[0]
+            self._plan = gather(lambda: self._plan if self._rank == 0 else None)[0]
         self.length = sum(1 for _ in self._mine())
         if self._plan.dropped and self._rank == 0:
             warn_once(
@@ -101,7 +101,7 @@ class LoaderShare(Share):
                 f"its {len(self._plan.units)} rows are not scored. Set drop_last=False."
             )
 
-    def _refuse_padding(self, facts: Sequence[dict[str, str]], ask: Ask) -> None:
+    def _refuse_padding(self, facts: Sequence[dict[str, str]], gather: Gather) -> None:
         """Catch shares of one dataset that were made equal by repeating or dropping rows."""
         length, taken = facts[0].get(_LENGTH, ""), facts[0].get(_TAKEN, "")
         if facts.count(facts[0]) != len(facts) or not length.isdigit():
@@ -109,19 +109,19 @@ class LoaderShare(Share):
         whole, total = int(length), int(taken) * len(facts)
         if int(taken) >= whole or total == whole or total <= whole - len(facts):
             return
-        shares = ask(lambda: behind_subsets(self._loader.dataset, self._plan.rows())[1])
+        shares = gather(lambda: behind_subsets(self._loader.dataset, self._plan.rows())[1])
         distinct = len({repr(row) for share in shares for row in share})
         found = f"The ranks' samplers take {total} rows from a dataset of {whole}, so some"
         fix = "Pass a loader over the whole dataset, without presharded."
         if distinct == whole:
-            raise SyncValError(f"{found} would count twice. {fix}")
+            raise SetupError(f"{found} would count twice. {fix}")
         if distinct == total and self._rank == 0:
             warn_once(f"{found} are not scored. {fix}")
 
     def _mine(self) -> Iterator[int]:
         return owned(len(self._plan), self._seat, self._seats)
 
-    def __iter__(self) -> Iterator[tuple[Place, Any]]:
+    def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
         plan = self._plan
         # Every rank loads batch 0, to show that the same indices hold the same rows everywhere.
         probe = [0] if self._seat and len(plan) else []
@@ -148,22 +148,22 @@ class LoaderShare(Share):
                 if self._presharded and loaded == count:
                     self._last = sketch(batch)
                 if loaded > len(probe):
-                    yield self._place(plan, number), batch
+                    yield self._position(plan, number), batch
         finally:
             feed.source = list  # Or a kept copy would keep the user's loader alive.
         if loaded != count:
             raise self._strange_loader()
 
-    def _place(self, plan: Plan, number: int) -> Place:
+    def _position(self, plan: Plan, number: int) -> BatchPosition:
         if self._presharded:
-            return Place((self._rank, number))
+            return BatchPosition((self._rank, number))
         if plan.batch_size is None:
-            return Place((0, number), plan[number] if plan.batched else None)
+            return BatchPosition((0, number), plan[number] if plan.batched else None)
         start = number * plan.batch_size
-        return Place((0, number), plan.units[start : start + plan.batch_size])
+        return BatchPosition((0, number), plan.units[start : start + plan.batch_size])
 
-    def _strange_loader(self) -> SyncValError:
-        return SyncValError(
+    def _strange_loader(self) -> SetupError:
+        return SetupError(
             f"{type(self._loader).__name__} does not yield one batch for each that its sampler "
             "names, so its batches cannot be dealt. Pass the plain DataLoader behind it."
         )
@@ -171,19 +171,19 @@ class LoaderShare(Share):
     def evidence(self) -> Any:
         return self._first, self._last, self.length
 
-    def verify(self, evidence: Sequence[Any], ask: Ask) -> None:
+    def verify(self, evidence: Sequence[Any], gather: Gather) -> None:
         if self._rank == 0 and len(evidence) > 1:
             warn_if_blind(self._first, self.length or 0)
         if self._presharded:
             refuse_copies(evidence)
         elif unlike_first([first for first, _, _ in evidence]):
             # Random transforms would explain that, so look again with the same seed on all ranks.
-            looks = ask(self._seeded_looks)
+            looks = gather(self._seeded_looks)
             if not (others := unlike_first([each[0] for each in looks])):
                 return
             detail = f"on {name_ranks(others)} it holds other values than on rank 0"
             if all(alike(look, each[0]) for each in looks for look in each):
-                raise disagreement("the rows of the first batch", detail)
+                raise disagreement("the rows of the first batch", detail, others)
             if self._rank == 0:
                 warn_once(
                     f"The first validation batch changes each time it is loaded, and {detail} even "
@@ -209,7 +209,7 @@ def refuse_copies(evidence: Sequence[Any]) -> None:
     """Refuse shares that begin alike, end alike and are as long: they are copies of the whole."""
     firsts, lasts, counts = map(list, zip(*evidence, strict=True))
     if firsts[0] and len(set(counts)) == 1 and not unlike_first(firsts) and not unlike_first(lasts):
-        raise SyncValError(
+        raise SetupError(
             "presharded=True says that each rank holds its own share, but all ranks read the same "
             f"batches, so each row would count {len(counts)} times. Pass presharded=False."
         )

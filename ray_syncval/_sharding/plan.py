@@ -18,7 +18,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from ray_syncval._values import plain
+from ray_syncval._tensors.values import plain
 
 
 @dataclass(frozen=True)

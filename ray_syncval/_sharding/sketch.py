@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_syncval._log import warn_once
-from ray_syncval._values import leaves
+from ray_syncval._base.log import warn_once
+from ray_syncval._tensors.values import leaves
 
 _SAMPLES = 31
 _ARRAYS = 8

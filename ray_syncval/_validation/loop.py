@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from ray_syncval._errors import SyncValError, describe
+from ray_syncval._base.errors import RankError, SetupError, describe
 from ray_syncval._exchange.exchange import Exchange, too_large
-from ray_syncval._metrics.base import Place
+from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
+from ray_syncval._tensors.values import to_device
 from ray_syncval._validation.model import Model
 from ray_syncval._validation.progress import Progress
-from ray_syncval._values import to_device
 
 Step = Callable[[Any, Any], Any]
 # How often a working rank looks for another rank's failure.
@@ -24,7 +24,7 @@ _PAIR = (list, tuple)
 def default_step(model: Any, batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, _PAIR) or len(batch) != 2:
         size = f" of {len(batch)}" if isinstance(batch, _PAIR) else ""
-        raise SyncValError(
+        raise SetupError(
             f"A batch is a {type(batch).__name__}{size}, not (inputs, target). Pass "
             "step=lambda model, batch: (output, target). To SyncValTrainer, that is val_step."
         )
@@ -46,37 +46,37 @@ class Loop:
         self._autocast = torch.is_autocast_enabled(self._device_type)
         self.scored = 0
 
-    def run(self, batches: Iterator[tuple[Place, Any]]) -> bool:
+    def run(self, batches: Iterator[tuple[BatchPosition, Any]]) -> bool:
         """Score the batches. Returns False if it stopped early, as another rank has failed."""
-        for place, batch in batches:
-            self._score(place, self._step(self._model.inner, self._placed(batch)))
+        for position, batch in batches:
+            self._score(position, self._step(self._model.inner, self._placed(batch)))
             if self._due() and self._exchange.alarmed():
                 return False
         return True
 
-    def run_in_lockstep(self, batches: Iterator[tuple[Place, Any]]) -> None:
+    def run_in_lockstep(self, batches: Iterator[tuple[BatchPosition, Any]]) -> None:
         """Call a sharded model equally often on every rank: idle ranks replay a batch."""
-        place = batch = result = None
+        position = batch = result = None
         has_batch = False
 
         def advance() -> tuple[bool, bool]:
-            nonlocal place, batch, result, has_batch
-            if place is not None:
-                self._score(place, result)
+            nonlocal position, batch, result, has_batch
+            if position is not None:
+                self._score(position, result)
                 self._due()
-            place, result = None, None
+            position, result = None, None
             if (item := next(batches, None)) is not None:
-                place, batch, has_batch = item[0], self._placed(item[1]), True
-            return place is not None, has_batch
+                position, batch, has_batch = item[0], self._placed(item[1]), True
+            return position is not None, has_batch
 
         while True:
-            busy, supplied = zip(*self._exchange.share(advance), strict=True)
+            busy, supplied = zip(*self._exchange.all_gather(advance), strict=True)
             if not any(busy):
                 return
             if not all(supplied):
                 lender = busy.index(True)
                 mine = batch if self._exchange.rank == lender else None
-                lent = self._exchange.share(lambda: mine)[lender]  # noqa: B023
+                lent = self._exchange.all_gather(lambda: mine)[lender]  # noqa: B023
                 if not has_batch:
                     batch, has_batch = self._placed(lent), True
             result = self._sharded_step(batch)
@@ -90,8 +90,9 @@ class Loop:
             reason = f"failed inside a sharded model, which is fatal: {describe(error)}"
             self._exchange.leave(reason)
             # This error may only be the echo of another rank's, which then comes first.
-            story = self._exchange.departures() or [f"Rank {self._exchange.rank} {reason}"]
-            raise SyncValError("\n".join(story[:4])) from error
+            left = self._exchange.departures() or {self._exchange.rank: reason}
+            story = [f"Rank {rank} {why}" for rank, why in left.items()]
+            raise RankError("\n".join(story[:4]), ranks=left) from error
 
     def close(self) -> None:
         self._progress.close(self.scored, time.monotonic() - self._start)
@@ -99,14 +100,14 @@ class Loop:
     def _placed(self, batch: Any) -> Any:
         return batch if self._model.device is None else to_device(batch, self._model.device)
 
-    def _score(self, place: Place, result: Any) -> None:
+    def _score(self, position: BatchPosition, result: Any) -> None:
         if not isinstance(result, _PAIR) or len(result) != 2:
-            raise SyncValError(f"`step` must return (output, target), not {str(result)[:80]}.")
+            raise SetupError(f"`step` must return (output, target), not {str(result)[:80]}.")
         if self._autocast:
             with torch.autocast(self._device_type, enabled=False):
-                self._scorer.update(place, *result)
+                self._scorer.update(position, *result)
         else:
-            self._scorer.update(place, *result)
+            self._scorer.update(position, *result)
         self.scored += 1
 
     def _due(self) -> bool:

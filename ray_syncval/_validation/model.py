@@ -1,6 +1,5 @@
 """The model under its wrappers, and the state that a pass must leave as it found it."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -10,37 +9,31 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ray_syncval._errors import SyncValError
-
-
-def _class(module: str, name: str) -> Any:
-    """A class to test against. If its module, slow to import, is not loaded, nothing is one."""
-    return getattr(sys.modules.get(module), name, ())
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.optional import is_instance
 
 
 def is_spread(tensor: torch.Tensor) -> bool:
     """Whether each rank holds only a part of the tensor."""
-    return isinstance(tensor, _class("torch.distributed.tensor", "DTensor"))
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 class Model:
     def __init__(self, given: Any) -> None:
         if not isinstance(given, nn.Module):
-            raise SyncValError(f"The model must be a torch.nn.Module, not {type(given).__name__}.")
+            raise SetupError(f"The model must be a torch.nn.Module, not {type(given).__name__}.")
         self.modules = list(given.modules())
         self.replicas = [m for m in self.modules if isinstance(m, DistributedDataParallel)]
-        self._fsdp2: list[Any] = self._of(_class("torch.distributed.fsdp", "FSDPModule"))
-        self._fsdp1: list[Any] = self._of(
-            _class("torch.distributed.fsdp", "FullyShardedDataParallel")
-        )
+        self._fsdp2 = self._of_fsdp("FSDPModule")
+        self._fsdp1 = self._of_fsdp("FullyShardedDataParallel")
         # A sharded model communicates inside `forward`, so all ranks must call it equally often.
         self.sharded = bool(self._fsdp1 or self._fsdp2)
         self.inner = _inside_ddp(given)
         self._reshard()
         self.device = self._find_device()
 
-    def _of(self, kind: Any) -> list[nn.Module]:
-        return [module for module in self.modules if isinstance(module, kind)]
+    def _of_fsdp(self, kind: str) -> list[Any]:
+        return [m for m in self.modules if is_instance(m, "torch.distributed.fsdp", kind)]
 
     def _find_device(self) -> torch.device | None:
         """Where inputs go. Refuses a model that is split in a way that needs the same batch."""
@@ -50,7 +43,7 @@ class Model:
             if is_spread(parameter):
                 *outer, last = parameter.placements
                 if not (self._fsdp2 and last.is_shard() and all(p.is_replicate() for p in outer)):
-                    raise SyncValError(
+                    raise SetupError(
                         f"The parameter {name!r} is split by something other than FSDP, such as "
                         "tensor parallelism, where ranks must see the same batch. `validate` gives "
                         "each rank its own, so it takes plain, DDP and FSDP models only."

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ray_syncval._errors import SyncValError, name_ranks
+from ray_syncval._base.errors import SetupError, name_ranks
+from ray_syncval._base.log import warn_once
 from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._exchange.wire import raw_bytes
-from ray_syncval._log import warn_once
+from ray_syncval._tensors.values import raw_bytes
 from ray_syncval._validation.model import Model, is_spread, overwrite
 
 _STRIPE = 1024
@@ -29,7 +29,7 @@ class Weights:
                 if saved and buffer is not None and not is_spread(buffer):
                     self._tensors[f"{path}.{name}".lstrip(".")] = buffer
         if lazy := [name for name, t in self._tensors.items() if nn.parameter.is_lazy(t)]:
-            raise SyncValError(f"{lazy[0]!r} has no values yet. Run the lazy model once first.")
+            raise SetupError(f"{lazy[0]!r} has no values yet. Run the lazy model once first.")
 
     def checksums(self) -> list[int]:
         """One number a tensor. A device is waited for once, not for each."""
@@ -53,13 +53,13 @@ class Weights:
             for name, values in zip(names, lent if exchange.rank else (), strict=False):
                 tensor = self._tensors[name]
                 if tensor.shape != values.shape:
-                    raise SyncValError(f"The model's {name!r} has another shape than on rank 0.")
+                    raise SetupError(f"The model's {name!r} has another shape than on rank 0.")
                 saved.append((tensor, tensor.detach().to("cpu", copy=True)))
                 overwrite(tensor, values)
             torch.clear_autocast_cache()
 
         try:
-            exchange.share(borrow)
+            exchange.all_gather(borrow)
             yield
         finally:
             for tensor, values in saved:
@@ -67,7 +67,9 @@ class Weights:
 
     def _differing(self, checksums: Sequence[list[int]], others: list[int], rank: int) -> list[str]:
         if len(set(map(len, checksums))) > 1:
-            raise SyncValError(f"The model on {name_ranks(others)} has other layers than rank 0's.")
+            raise SetupError(
+                f"The model on {name_ranks(others)} has other layers than rank 0's.", ranks=others
+            )
         names = [
             name
             for name, sums in zip(self._tensors, zip(*checksums, strict=True), strict=True)
@@ -78,10 +80,11 @@ class Weights:
                 f"The weights on {name_ranks(others)} differ from rank 0's, as in {drifted[0]!r}"
             )
             if not self._wrapped:
-                raise SyncValError(
+                raise SetupError(
                     f"{found}, so the ranks are not training one model. Wrap it with "
                     "ray.train.torch.prepare_model or DistributedDataParallel, and pass the "
-                    "wrapped model."
+                    "wrapped model.",
+                    ranks=others,
                 )
             if rank == 0:
                 warn_once(

@@ -9,21 +9,21 @@ import tf_keras
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ray_syncval._errors import SyncValError
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import warn_once
 from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._log import warn_once
 from ray_syncval._ray.inputs import origin_of
 
 
 def batches_of(data: Any, presharded: bool | None, exchange: Exchange) -> tuple[Any, bool | None]:
     """The `data` and `presharded` for the torch pass."""
     if isinstance(data, tf.distribute.DistributedDataset | tf.distribute.DistributedIterator):
-        raise SyncValError(
+        raise SetupError(
             "The data is already distributed, so the strategy decides which rows each rank sees, "
             "and may repeat them. Pass the tf.data.Dataset that it was made from."
         )
     if tf.is_tensor(data):
-        raise SyncValError("The data is a tensor. Pass a batched tf.data.Dataset.")
+        raise SetupError("The data is a tensor. Pass a batched tf.data.Dataset.")
     if isinstance(data, tf.data.Dataset):
         _check_dataset(data, bool(presharded), exchange)
     if isinstance(data, tf.data.Dataset | tf_keras.utils.Sequence):
@@ -36,11 +36,11 @@ def batches_of(data: Any, presharded: bool | None, exchange: Exchange) -> tuple[
 
 def _check_dataset(dataset: Any, presharded: bool, exchange: Exchange) -> None:
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise SyncValError("The validation dataset never ends. Remove its `repeat()`.")
+        raise SetupError("The validation dataset never ends. Remove its `repeat()`.")
     if not _drops_remainder(dataset):
         return
     if presharded and exchange.size > 1:
-        raise SyncValError(
+        raise SetupError(
             "drop_remainder=True on each rank's own share would drop other rows at each world "
             "size. Set drop_remainder=False for the validation data."
         )

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from ray_syncval._errors import SyncValError
+from ray_syncval._base.errors import SetupError
 from ray_syncval._metrics.collect import Collect
 from ray_syncval.tensorflow._data import as_arrays, as_tensors
 from ray_syncval.tensorflow._keras_values import batch_mean_error, mask_of, spread
@@ -17,7 +17,7 @@ def as_collect(metric: Any, unscoped: Executor) -> Collect:
     """Works on a copy, made and used outside any strategy so that its variables are plain."""
     kind = type(metric)
     if not kind.__module__.startswith("tf_keras.") or kind is tf_keras.metrics.MeanTensor:
-        raise SyncValError(
+        raise SetupError(
             f"Nothing shows that the state of {kind.__name__} can be added up over ranks. "
             "Write it as Mean, Sum or Collect(fn, compute=...)."
         )
@@ -73,7 +73,7 @@ class _Copy:
             variable.assign(tf.cast(np.sum(sums, axis=0), variable.dtype))
         is_sum = isinstance(metric, tf_keras.metrics.Sum)
         if not is_sum and hasattr(metric, "count") and not np.any(metric.count.numpy()):
-            raise SyncValError("It has no data: every value was masked or had weight 0.")
+            raise SetupError("It has no data: every value was masked or had weight 0.")
         return as_arrays(metric.result())
 
 

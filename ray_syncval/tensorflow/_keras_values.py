@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ray_syncval._errors import SyncValError
+from ray_syncval._base.errors import SetupError
 
 
 def mask_of(tensor: Any) -> Any:
@@ -33,8 +33,8 @@ def aligned(y_true: Any, y_pred: Any) -> Any:
     return tf.cast(y_true, y_pred.dtype) if y_true.dtype.is_floating else y_true
 
 
-def batch_mean_error() -> SyncValError:
-    return SyncValError(
+def batch_mean_error() -> SetupError:
+    return SetupError(
         "It returned one number for the whole batch, and a mean of batch means is not the mean of "
         "the data. Return a value for each row, or say what the number is the mean of: "
         "Mean(lambda output, target: ..., weight=lambda output, target: len(target))."

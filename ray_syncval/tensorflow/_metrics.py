@@ -9,9 +9,9 @@ import tensorflow as tf
 import tf_keras
 import torch
 
-from ray_syncval._errors import SyncValError, describe
+from ray_syncval._base.errors import SetupError, describe
+from ray_syncval._metrics.build import named_metrics
 from ray_syncval._metrics.collect import Collect
-from ray_syncval._metrics.scorer import named_metrics
 from ray_syncval._metrics.sums import Mean, Sum
 from ray_syncval.tensorflow._data import as_arrays
 from ray_syncval.tensorflow._keras_state import as_collect
@@ -28,24 +28,24 @@ def translated(metrics: Any, unscoped: Executor) -> dict[str, tuple[Any, Functio
         try:
             result[name] = _translate(metric, pick, unscoped)
         except Exception as error:
-            raise SyncValError(f"Metric {name!r}: {describe(error)}") from error
+            raise SetupError(f"Metric {name!r}: {describe(error)}") from error
     return result
 
 
 def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[Any, Function]:
     require_tf_keras(metric)
     if isinstance(metric, torch.nn.Module):
-        raise SyncValError("It is from torch, and would get TensorFlow tensors. Use Keras's.")
+        raise SetupError("It is from torch, and would get TensorFlow tensors. Use Keras's.")
     if isinstance(metric, tf_keras.metrics.Metric):
         if pick is None and "y_true" not in inspect.signature(type(metric).update_state).parameters:
-            raise SyncValError(
+            raise SetupError(
                 f"{type(metric).__name__} does not take (y_true, y_pred). Give it its arguments "
                 "in a pair (metric, lambda output, target: ...)."
             )
         return as_collect(metric, unscoped), _arguments(pick or _keras_order)
     if isinstance(metric, tf_keras.losses.Loss):
         if type(metric).__call__ is not tf_keras.losses.Loss.__call__:
-            raise SyncValError(
+            raise SetupError(
                 f"{type(metric).__name__} reduces a batch in its own `__call__`. Implement `call` "
                 "instead, or use Mean(fn, weight=...)."
             )
@@ -55,7 +55,7 @@ def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[
     if pick is None and (
         not isinstance(metric, Mean | Sum | Collect) or _takes_truth_first(metric.fn)
     ):
-        raise SyncValError(
+        raise SetupError(
             "It is not clear whether its function takes the output or the target first. Pass a "
             "function of (y_true, y_pred), by those names, as it is. Put a function of "
             "(output, target) in Mean, Sum or Collect."
@@ -80,7 +80,7 @@ def _takes_truth_first(function: Any) -> bool:
 
 def _keras_order(output: Any, target: Any) -> tuple[Any, Any]:
     if not tf.is_tensor(output):
-        raise SyncValError(
+        raise SetupError(
             f"The output is a {type(output).__name__}. To give a Keras loss or metric a part of "
             "it, pass the pair (metric, lambda output, target: (y_true, y_pred))."
         )

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from ray_syncval._errors import SyncValError, name_ranks
+from ray_syncval._base.errors import SetupError, name_ranks
+from ray_syncval._base.log import warn_once
 from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._log import warn_once
 
 # A shape, and a checksum of the values.
 Checksum = tuple[tuple[int, ...], int]
@@ -21,7 +21,7 @@ class _Alone(tf.distribute.ReplicaContext):  # type: ignore[misc]
     """Variables read here give this rank's values. Elsewhere BatchNorm's start an all-reduce."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise SyncValError(
+        raise SetupError(
             "The model or `step` communicates between replicas, or writes to a mirrored variable. "
             "Ranks score unequal numbers of batches, so that would hang. Do it only when "
             "`training` is true."
@@ -41,17 +41,15 @@ class Replica:
         """Look the model over. Returns what the ranks compare, for each variable."""
         require_tf_keras(self._model)
         if not isinstance(self._model, tf_keras.layers.Layer):
-            raise SyncValError(
-                f"The model must be a Keras model, not {type(self._model).__name__}."
-            )
+            raise SetupError(f"The model must be a Keras model, not {type(self._model).__name__}.")
         if not self._model.built:
-            raise SyncValError("The model has no weights yet. Build it, or call it once, first.")
+            raise SetupError("The model has no weights yet. Build it, or call it once, first.")
         self._variables = [v for v in self._model.weights if isinstance(v, tf.Variable)]
         if mirrored := [v for v in self._variables if _is_distributed(v)]:
             self._strategy = mirrored[0].distribute_strategy
             workers = self._strategy.num_replicas_in_sync // len(_copies(mirrored[0]))
             if workers > self._exchange.size:
-                raise SyncValError(
+                raise SetupError(
                     f"The model is mirrored over {workers} workers, but `validate` can reach only "
                     f"{self._exchange.size}. Run the loop in SyncValTensorflowTrainer."
                 )
@@ -81,8 +79,8 @@ class Replica:
                 own.assign(_saved_value(variable, [value for rank in ranks for value in rank]))
 
         try:
-            offers = self._exchange.share(offer)
-            self._exchange.share(borrow)
+            offers = self._exchange.all_gather(offer)
+            self._exchange.all_gather(borrow)
             yield
         finally:
             for own, value in before:
@@ -91,7 +89,7 @@ class Replica:
     def _differing(self, checksums: Sequence[list[Checksum]]) -> set[int]:
         shapes = [[shape for shape, _ in each] for each in checksums]
         if others := [rank for rank, each in enumerate(shapes) if each != shapes[0]]:
-            raise SyncValError(f"The model on {name_ranks(others)} has other layers than rank 0's.")
+            raise SetupError(f"The model on {name_ranks(others)} has other layers than rank 0's.")
         columns = list(zip(*checksums, strict=True))
         differing = [number for number, sums in enumerate(columns) if len(set(sums)) > 1]
         if drifted := [number for number in differing if self._variables[number].trainable]:
@@ -101,7 +99,7 @@ class Replica:
                 f"The weights on {name_ranks(others)} differ from rank 0's, as in {variable.name!r}"
             )
             if not _is_distributed(variable):
-                raise SyncValError(
+                raise SetupError(
                     f"{found}, so the ranks are not training one model. Build it inside the scope "
                     "of a tf.distribute.MultiWorkerMirroredStrategy."
                 )
@@ -115,7 +113,7 @@ class Replica:
 
 def require_tf_keras(value: Any) -> None:
     if any(kind.__module__.startswith("keras.") for kind in type(value).__mro__):
-        raise SyncValError(
+        raise SetupError(
             f"{type(value).__name__} is from Keras 3, but Ray trains with Keras 2. "
             "Write `import tf_keras as keras`."
         )

@@ -4,15 +4,17 @@ import copy
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ray_syncval._limits import Limits
-from ray_syncval._ray.contract import checked_imports
-from ray_syncval._ray.job import Job
-from ray_syncval._rules import Rules, flatten_rules
+from ray.train.tensorflow import TensorflowConfig, TensorflowTrainer
+
+from ray_syncval._base.limits import Limits
+from ray_syncval._ray.contract import checked_imports, require_train_v2
+from ray_syncval._reduction.rules import Rules, flatten_rules
 
 with checked_imports():
+    from ray_syncval._ray.controller.tensorflow import WithGloo
+    from ray_syncval._ray.messages import WorkerSettings
     from ray_syncval._ray.scaling import as_scaling
-    from ray_syncval._ray.tensorflow import TensorflowConfig, TensorflowTrainer, WithGloo
-    from ray_syncval._ray.trainer import SyncValMixin, require_train_v2
+    from ray_syncval._ray.trainer.mixin import SyncValMixin
 
 
 class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
@@ -23,6 +25,10 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
 
     `reduce`, `timeout`, `exact_datasets`, `max_exchange_bytes` and `max_report_bytes` are as for
     `SyncValTrainer`. Every other argument is as for `TensorflowTrainer`.
+
+    Example:
+        >>> scaling = ScalingConfig(num_workers=2)
+        >>> tuner = tune.Tuner(SyncValTensorflowTrainer(train_loop, scaling_config=scaling))
     """
 
     def __init__(
@@ -44,8 +50,8 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
             max_exchange_bytes=max_exchange_bytes,
             max_report_bytes=max_report_bytes,
         )
-        job = Job(flatten_rules(reduce), limits)
-        super().__init__(
+        settings = WorkerSettings(flatten_rules(reduce), limits)
+        super().__init__(  # type: ignore[call-arg]  # Ray annotates the name as V1's class.
             train_loop_per_worker,
             tensorflow_config=WithGloo(tensorflow_config or TensorflowConfig()),
             scaling_config=as_scaling(scaling_config),
@@ -57,7 +63,7 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
         self.run_config = copy.copy(self.run_config)
         self.run_config.worker_runtime_env = runtime_env
         self._refresh_context()
-        self._adopt(job, exact_datasets)
+        self._adopt(settings, exact_datasets)
 
     def _workers_can_stay_warm(self) -> bool:
         return False  # TensorFlow joins one cluster in the life of a process.

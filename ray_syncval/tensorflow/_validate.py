@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from ray_syncval._errors import SyncValError
-from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._limits import default_limits
-from ray_syncval._validation import run
+from ray_syncval._api.validate import validate as validate_torch
+from ray_syncval._base.errors import SetupError
+from ray_syncval._ray.context import current_context
 from ray_syncval.tensorflow._data import as_tensors, batches_of
 from ray_syncval.tensorflow._metrics import translated
 from ray_syncval.tensorflow._replica import Replica
@@ -50,9 +49,16 @@ def validate(
     Raises:
         SyncValError: On every rank, if any rank fails or is absent, or if the set-up would give a
             wrong number.
+
+    Example:
+        >>> model = keras.Sequential([keras.layers.Rescaling(2.0, input_shape=[1])])
+        >>> rows = tf.data.Dataset.from_tensor_slices(([[1.0], [2.0], [3.0]], [0.0, 0.0, 0.0]))
+        >>> validate(model, rows.batch(2), {"val_loss": keras.losses.MeanAbsoluteError()})
+        {'val_loss': 4.0}
     """
-    exchange = Exchange("validate", default_limits())
-    exchange.override_limits(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
+    exchange = current_context().exchange(
+        "validate", timeout=timeout, max_exchange_bytes=max_exchange_bytes
+    )
     replica = Replica(model, exchange)
     prepared: dict[str, Any] = {}
 
@@ -66,13 +72,13 @@ def validate(
 
         def prepare() -> Any:
             if step is not None and not callable(step):
-                raise SyncValError(f"`step` must be a function of (model, batch), not {step!r}.")
+                raise SetupError(f"`step` must be a function of (model, batch), not {step!r}.")
             prepared["data"], prepared["presharded"] = batches_of(data, presharded, exchange)
             prepared["metrics"] = translated(metrics, unscoped)
             return replica.checksums()
 
-        undo.enter_context(replica.as_saved(exchange.share(prepare)))
-        return run.validate(
+        undo.enter_context(replica.as_saved(exchange.all_gather(prepare)))
+        return validate_torch(
             torch.nn.Module(),
             step=run_step,
             progress=progress,
@@ -85,7 +91,7 @@ def validate(
 def _default_step(model: Any, batch: Any) -> tuple[Any, Any]:
     if not isinstance(batch, list | tuple) or len(batch) != 2:
         size = f" of {len(batch)}" if isinstance(batch, list | tuple) else ""
-        raise SyncValError(
+        raise SetupError(
             f"A batch is a {type(batch).__name__}{size}, not (inputs, target). Pass "
             "step=lambda model, batch: (output, target). To batch arrays, use "
             "tf.data.Dataset.from_tensor_slices((x, y)).batch(n)."

@@ -1,6 +1,6 @@
 """Exact evaluation for the `Trainer` of Hugging Face Transformers."""
 
-from ray_syncval._extras import require_extra
+from ray_syncval._base.optional import require_extra
 
 require_extra("transformers", "transformers", "accelerate")
 

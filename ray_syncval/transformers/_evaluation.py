@@ -4,17 +4,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
 
-from ray_syncval._errors import SyncValError
+from ray_syncval._api.validate import validate
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.patching import replaced
 from ray_syncval._metrics.collect import Collect
 from ray_syncval._metrics.sums import Sum
-from ray_syncval._ray.frameworks import ray_batches_in
-from ray_syncval._validation.run import validate
+from ray_syncval._ray.frameworks.transformers import ray_batches_in
 from ray_syncval.transformers._tokens import IGNORED, TokenCounter
 
 
@@ -58,9 +58,7 @@ class Evaluation:
         scores = dict(found.get("computed", {}))
         if found["with_loss"]:
             if not found["weight"]:
-                raise SyncValError(
-                    "The evaluation data has no token to score, so there is no loss."
-                )
+                raise SetupError("The evaluation data has no token to score, so there is no loss.")
             scores["loss"] = found["total"] / found["weight"]
         return scores, found["rows"]
 
@@ -71,9 +69,9 @@ class Evaluation:
         names = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
         collectives: dict[str, Any] = dict.fromkeys(names, _own)
         with (
-            mock.patch.multiple(trainer.accelerator, **collectives),
-            mock.patch.object(trainer.args, "average_tokens_across_devices", False),
-            mock.patch.object(trainer, "_get_num_items_in_batch", self._items, create=True),
+            replaced(trainer.accelerator, **collectives),
+            replaced(trainer.args, average_tokens_across_devices=False),
+            replaced(trainer, _get_num_items_in_batch=self._items),
         ):
             yield
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from typing import Any, TypeVar
-from unittest import mock
 
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from ray_syncval._errors import SyncValError
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.patching import replaced
 from ray_syncval.transformers._evaluation import Evaluation
 
 T = TypeVar("T", bound=Trainer)
@@ -24,21 +24,26 @@ def with_exact_evaluation(trainer: T) -> T:
 
     Raises:
         SyncValError: If the trainer is set up in a way that would give a wrong number or hang.
+
+    Example:
+        >>> trainer = with_exact_evaluation(Trainer(model, arguments, eval_dataset=rows))
+        >>> "eval_loss" in trainer.evaluate()
+        True
     """
     if not isinstance(trainer, Trainer):
-        raise SyncValError(f"Pass a transformers.Trainer, not {type(trainer).__name__}.")
+        raise SetupError(f"Pass a transformers.Trainer, not {type(trainer).__name__}.")
     if isinstance(trainer, _Exact):
         return trainer
     kind = type(trainer)
     if kind.evaluation_loop is not Trainer.evaluation_loop:
-        raise SyncValError(
+        raise SetupError(
             f"{kind.__name__} has its own `evaluation_loop`, which exact evaluation would replace. "
             "Call ray_syncval.validate from it instead."
         )
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     shares_batches = any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp"))
     if trainer.is_deepspeed_enabled or shares_batches:
-        raise SyncValError(
+        raise SetupError(
             "Exact evaluation gives each rank its own batches, so it takes plain, DDP and FSDP "
             "models only, not DeepSpeed or tensor, context or sequence parallelism."
         )
@@ -52,7 +57,7 @@ class _Exact(Trainer):
     _is_evaluating = False
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with mock.patch.object(self, "_is_evaluating", True):
+        with replaced(self, _is_evaluating=True):
             return super().evaluate(*args, **kwargs)
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
@@ -62,11 +67,9 @@ class _Exact(Trainer):
         vars(self).setdefault("_whole_loaders", {})
         unprepared: Callable[..., Any] = lambda loader, *_, **__: loader  # noqa: E731
         with (
-            mock.patch.multiple(
-                self.accelerator, prepare=unprepared, prepare_data_loader=unprepared
-            ),
+            replaced(self.accelerator, prepare=unprepared, prepare_data_loader=unprepared),
             # Loaders with persistent workers are cached, and the two kinds must not mix.
-            mock.patch.object(self, "_eval_dataloaders", vars(self)["_whole_loaders"], create=True),
+            replaced(self, _eval_dataloaders=vars(self)["_whole_loaders"]),
         ):
             return super().get_eval_dataloader(*args, **kwargs)
 

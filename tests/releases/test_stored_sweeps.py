@@ -11,9 +11,9 @@ from ray import tune
 
 import ray_syncval
 from ray_syncval import SyncValError, best_result
-from tests.cluster.conftest import ROOT, _last_shutdown, cluster  # noqa: F401
 from tests.releases import sweep
 from tests.releases.sweep import FAILED, FINISHED, INTERRUPTED, NOT_STARTED
+from tests.support.cluster import ROOT
 
 # The commit of every release. Add each new one.
 RELEASES = ["c3f0ead"]

@@ -10,8 +10,7 @@ import pytest
 import ray
 import torch
 
-from tests.cluster.conftest import _last_shutdown, cluster  # noqa: F401
-from tests.cluster.scripted import eventually, is_running
+from tests.support.scripted import eventually, is_running
 
 pytestmark = [
     pytest.mark.usefixtures("cluster"),

@@ -1,0 +1,1 @@
+"""The public functions and classes. They use only public Ray."""

@@ -1,0 +1,1 @@
+"""What every other part uses: errors, warnings, limits, exact sums and storage."""

@@ -1,0 +1,37 @@
+"""The pair `(metric, fn)`, in which `fn` picks the metric's arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ray_syncval._metrics.base import Accumulator, BatchPosition
+
+
+class PickedAccumulator(Accumulator):
+    def __init__(self, inner: Accumulator, pick: Callable[..., Any]) -> None:
+        self._inner = inner
+        self._pick = pick
+
+    @property
+    def at_root(self) -> bool:
+        return self._inner.at_root
+
+    def held_bytes(self) -> int:
+        return self._inner.held_bytes()
+
+    def settings(self) -> str:
+        return self._inner.settings()
+
+    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
+        picked = self._pick(*args, **kwargs)
+        if isinstance(picked, tuple):
+            self._inner.update(position, *picked)
+        elif isinstance(picked, Mapping):
+            self._inner.update(position, **picked)
+        else:
+            self._inner.update(position, picked)
+
+    def state(self) -> Any:
+        return self._inner.state()
+
+    def compute(self, states: Sequence[Any]) -> Any:
+        return self._inner.compute(states)

@@ -1,0 +1,148 @@
+"""Reads the saved reports out of every form in which Ray returns or stores results."""
+
+import os
+import posixpath
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import ray.air
+import ray.train
+import ray.tune
+from pyarrow.fs import FileSystem
+from ray.train import Checkpoint
+from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
+from ray.tune import ExperimentAnalysis, ResultGrid
+from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, SHOULD_CHECKPOINT
+
+from ray_syncval._base import storage
+from ray_syncval._base.errors import SetupError, SyncValError
+from ray_syncval._ray.driver.checkpoint_index import checkpoints_of
+from ray_syncval._results.ranking import Candidate
+from ray_syncval._results.record import Records, newest_run
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME
+from ray_syncval._results.stored import Results, SavedReport, TrialResults
+
+ADDED_KEYS = {
+    *AUTO_RESULT_KEYS,
+    CHECKPOINT_DIR_NAME,
+    SHOULD_CHECKPOINT,
+    "config",
+    "done",
+    "trial_id",
+}
+
+
+def read_results(source: object, filesystem: FileSystem | None) -> Results:
+    if isinstance(source, str | os.PathLike):
+        return _from_path(os.fspath(source), filesystem)
+    if isinstance(source, ResultGrid):
+        source = source._experiment_analysis
+    if isinstance(source, ExperimentAnalysis):
+        return _from_analysis(source)
+    if isinstance(source, ray.air.Result):
+        return _from_result(source)
+    raise SetupError(
+        "best_result takes what Tuner.fit, tune.run or trainer.fit returns, or the path of an "
+        f"experiment, not a {type(source).__name__}."
+    )
+
+
+def _from_path(uri: str, filesystem: FileSystem | None) -> Results:
+    if filesystem is None and "://" not in uri:
+        uri = os.path.abspath(os.path.expanduser(uri))
+    fs, path = (filesystem, uri) if filesystem else FileSystem.from_uri(uri)
+    path = path.rstrip("/")
+    if CHECKPOINT_MANAGER_SNAPSHOT_FILENAME in storage.names_in(fs, path):
+        return _from_result(ray.train.Result.from_path(path, fs))
+    try:
+        analysis = ExperimentAnalysis(path, storage_filesystem=fs)
+    except Exception as error:
+        # Tune's snapshot may be missing or damaged. The record alone still names the winner.
+        if (run := newest_run(fs, path)) is not None:
+            return _with_records(Results([], ADDED_KEYS), fs, path, run)
+        raise SyncValError(
+            f"No experiment could be read at {uri!r}. Pass the directory <storage_path>/<name>, "
+            f"which is `results.experiment_path`. ({type(error).__name__}: {error})"
+        ) from error
+    return _from_analysis(analysis)
+
+
+def _from_analysis(analysis: ExperimentAnalysis) -> Results:
+    trials = [
+        TrialResults(
+            str(trial.path),
+            trial.storage.storage_filesystem,
+            _saved((each.checkpoint, each.metrics) for each in checkpoints_of(trial)),
+            analysis.trial_dataframes.get(trial.trial_id),
+        )
+        for trial in analysis.trials
+        if trial.storage and trial.storage.trial_dir_name
+    ]
+    metric = None if analysis.default_metric == DEFAULT_METRIC else analysis.default_metric
+    results = Results(trials, ADDED_KEYS, metric, analysis.default_mode)
+    if not analysis.trials or (where := analysis.trials[0].storage) is None:
+        return results
+    fs, run = where.storage_filesystem, where._timestamp
+    return _with_records(results, fs, analysis.experiment_path, run)
+
+
+def _saved(pairs: Iterable[tuple[Checkpoint | None, dict[str, Any]]]) -> list[SavedReport]:
+    return [SavedReport(each.path, each.filesystem, metrics) for each, metrics in pairs if each]
+
+
+def _with_records(results: Results, fs: FileSystem, experiment: str, run: str) -> Results:
+    results.records = Records(fs, experiment, run).read_all()
+    for record in results.records:
+        path = posixpath.join(experiment, record.trial)
+        report = SavedReport(posixpath.join(experiment, record.checkpoint), fs, record.metrics)
+        trial = next((trial for trial in results.trials if trial.path == path), None)
+        if trial is None:
+            results.trials.append(trial := TrialResults(path, fs, []))
+        trial.saved = [report, *(other for other in trial.saved if other.path != report.path)]
+    return results
+
+
+def _from_result(result: ray.air.Result) -> Results:
+    saved = _saved(result.best_checkpoints or [])
+    if isinstance(result, ray.train.Result):
+        saved = _of_lone_run(result, saved)
+    trial = TrialResults(result.path, result.filesystem, saved, result.metrics_dataframe)
+    return Results([trial], ADDED_KEYS)
+
+
+def _of_lone_run(result: ray.air.Result, saved: list[SavedReport]) -> list[SavedReport]:
+    """Add the iteration and the config, which Train does not store, where the history has them.
+
+    It lacks the checkpoints of an earlier `fit()` under the same name, whose config is unknown.
+    """
+    history = result.metrics_dataframe
+    known: dict[str, dict[str, object]] = {}
+    if history is not None and "config" in history.attrs and CHECKPOINT_DIR_NAME in history:
+        config = dict(history.attrs["config"])
+        counts = history["training_iteration"].tolist()
+        for name, count in zip(history[CHECKPOINT_DIR_NAME], counts, strict=True):
+            known[name] = {"training_iteration": count, "config": config}
+    names = [posixpath.relpath(report.path, result.path) for report in saved]
+    if reused := [name for name, count in Counter(names).items() if count > 1]:
+        raise SetupError(
+            f"Several reports were stored in {reused[0]!r}, each over the last, so their scores "
+            "no longer describe it. Give each its own `checkpoint_dir_name`, or none."
+        )
+    return [
+        report._replace(metrics={**known.get(name, {}), **report.metrics})
+        for name, report in zip(names, saved, strict=True)
+    ]
+
+
+def as_result(best: Candidate) -> ray.air.Result:
+    checkpoint = ray.tune.Checkpoint(best.report.path, best.report.fs)
+    return ray.tune.Result(
+        metrics=dict(best.report.metrics),
+        checkpoint=checkpoint,
+        error=None,
+        path=best.trial.path,
+        metrics_dataframe=best.trial.history,
+        best_checkpoints=[(checkpoint, best.report.metrics)],
+        _storage_filesystem=best.trial.fs,
+    )

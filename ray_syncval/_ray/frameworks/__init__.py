@@ -1,0 +1,1 @@
+"""Hooks into Ray's callbacks for Lightning, Keras and Transformers. They run in a worker."""

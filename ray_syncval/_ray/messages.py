@@ -1,0 +1,55 @@
+"""The plain data that crosses between the driver, a trial's actor and the workers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.tune import PlacementGroupFactory
+
+from ray_syncval._base.limits import Limits
+from ray_syncval._ray.v2_types import ScalingConfig
+from ray_syncval._reduction.rules import Rule
+from ray_syncval._sharding.sources import Origin
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The pass that the trainer runs at each report."""
+
+    data: Any
+    metrics: Any
+    step: Callable[[Any, Any], Any] | None
+    presharded: bool | None
+
+
+@dataclass(frozen=True)
+class TrialFacts:
+    name: str
+    id: str
+    experiment: str
+    directory: str
+    resources: PlacementGroupFactory
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    rules: Mapping[str, Rule]
+    limits: Limits
+    validation: Validation | None = None
+    shards: Mapping[str, Origin] = field(default_factory=dict)
+    # The file that the driver wrote to storage, and that every worker must see.
+    storage_marker: str = ""
+    # None for a lone `fit()`.
+    trial: TrialFacts | None = None
+
+
+@dataclass(frozen=True)
+class TrainerSummary:
+    """What Tune copies about. The trainer itself may be large, and is in the object store."""
+
+    trainer: Any  # An ObjectRef to the trainer and the driver's DataContext.
+    scaling: ScalingConfig
+    marker: str
+    misplaced: str | None  # A warning about settings that belong on the Tuner.
+    has_datasets: bool
+    takes_config: bool

@@ -1,0 +1,100 @@
+"""A trainer as a Tune trainable. Each step of the trial is one report of its workers."""
+
+from __future__ import annotations
+
+import posixpath
+from typing import TYPE_CHECKING, Any
+
+import ray
+import ray.train
+import ray.tune
+from ray.data import DataContext
+from ray.train._internal.session import _TrainingResult
+from ray.tune.result import RESULT_DUPLICATE, SHOULD_CHECKPOINT
+from ray.tune.trainable import FunctionTrainable
+
+from ray_syncval._base.errors import SetupError
+from ray_syncval._ray.messages import TrainerSummary, TrialFacts
+from ray_syncval._ray.scaling import holds, placement_of, trial_scaling
+from ray_syncval._ray.trial.controller import TrialController
+from ray_syncval._ray.trial.warm_workers import WarmWorkers
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME
+
+if TYPE_CHECKING:
+    from ray.train._internal.storage import StorageContext
+
+
+class TrialActor(FunctionTrainable):
+    """Here the workers move only during `step`, so they never run ahead of Tune."""
+
+    summary: TrainerSummary
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self._warm = WarmWorkers()
+        self._run: TrialController | None = None
+        self._resume_from: ray.train.Checkpoint | None = None
+
+    def step(self) -> dict[str, Any]:
+        self._run = self._run or self._start_run()
+        report = self._run.next_report()
+        if report is None:
+            return {RESULT_DUPLICATE: True, SHOULD_CHECKPOINT: False}
+        metrics, stored = report
+        metrics = {**metrics, CHECKPOINT_DIR_NAME: None}
+        metrics.pop(SHOULD_CHECKPOINT, None)
+        checkpoint = None
+        if stored is not None:
+            checkpoint = ray.tune.Checkpoint(stored.path, stored.filesystem)
+            metrics[CHECKPOINT_DIR_NAME] = posixpath.relpath(
+                stored.path, self._trial_storage.trial_fs_path
+            )
+            metrics[SHOULD_CHECKPOINT] = True
+        self._last_training_result = _TrainingResult(checkpoint, metrics)
+        return metrics
+
+    def load_checkpoint(self, checkpoint_result: Any) -> None:
+        self._resume_from = checkpoint_result.checkpoint
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self._end_run()
+        self._last_result = self._last_training_result = None
+        return True
+
+    def cleanup(self) -> None:
+        self._end_run()
+        self._warm.clear()
+        self._trial_storage.persist_artifacts(force=True)
+
+    @property
+    def _trial_storage(self) -> StorageContext:
+        assert self._storage is not None
+        return self._storage
+
+    def _end_run(self) -> None:
+        run, self._run, self._resume_from = self._run, None, None
+        if run is not None:
+            run.close()
+
+    def _start_run(self) -> TrialController:
+        scaling = trial_scaling(self.summary.scaling, self.config)
+        placement = self.trial_resources
+        assert placement is not None
+        if not holds(placement, scaling):
+            raise SetupError(
+                f"This trial was given {placement.bundles}, but its config now asks for "
+                f"{placement_of(scaling).bundles}. A scheduler cannot resize a trial: use one "
+                "`scaling_config` for the whole population."
+            )
+        trainer, data_context = ray.get(self.summary.trainer)
+        DataContext._set_current(data_context)
+        storage = self._trial_storage
+        facts = TrialFacts(
+            self.trial_name,
+            self.trial_id,
+            storage.experiment_dir_name,
+            storage.trial_working_directory,
+            placement,
+        )
+        trainer._become_trial(self.config, scaling, facts, storage, self.summary.marker)
+        warm = self._warm if trainer._workers_can_stay_warm() else None
+        return TrialController(trainer, warm, self._resume_from)

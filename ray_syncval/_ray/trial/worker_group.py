@@ -1,0 +1,58 @@
+"""A trial's workers: they run in Tune's placement group, and may stay warm for the next trial."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import RayError
+from ray.train.v2._internal.execution.worker_group.placement_group_handle import (
+    DefaultPlacementGroupHandle,
+)
+
+from ray_syncval._ray.controller.worker_group import Workers
+from ray_syncval._ray.trial.warm_workers import UNWIND_S, WarmWorkers
+
+if TYPE_CHECKING:
+    from ray.train.v2._internal.execution.worker_group.worker import Worker
+
+
+class _Borrowed(DefaultPlacementGroupHandle):
+    def shutdown(self) -> None:
+        """Tune removes the group, when the trial's actor ends."""
+
+
+class TrialWorkers(Workers):
+    warm: WarmWorkers | None  # None if workers may not be used again.
+    _unwound = False
+
+    def _create_placement_group(self, *args: object, **kwargs: object) -> _Borrowed:
+        group = ray.util.get_current_placement_group()
+        assert group is not None
+        return _Borrowed(group)
+
+    def _create_workers(self, *args: Any, **kwargs: Any) -> list[Worker]:
+        # Tune reuses an actor only for a trial of the same shape.
+        return (self.warm and self.warm.take()) or super()._create_workers(*args, **kwargs)
+
+    def resume(self) -> None:
+        for worker in self.get_workers():
+            worker.actor.resume.remote()
+
+    def stop_loops(self) -> None:
+        stops = [worker.actor.stop_loop.remote(UNWIND_S) for worker in self.get_workers()]
+        try:
+            self._unwound = all(ray.get(stops, timeout=2 * UNWIND_S))
+        except RayError:
+            self._unwound = False
+
+    def shutdown(self) -> None:
+        status = self.get_latest_poll_status()
+        self._unwound |= bool(status and status.finished and not status.errors)
+        super().shutdown()
+
+    def _dismiss(self, workers: list[Worker]) -> None:
+        if self._unwound and self.warm:
+            self.warm.keep(workers)
+        else:
+            super()._dismiss(workers)

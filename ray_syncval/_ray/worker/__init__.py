@@ -1,0 +1,1 @@
+"""Runs in each worker: the session behind `report`, and the uploads."""

@@ -1,0 +1,42 @@
+"""The function that a worker runs: the user's loop inside a `Session`."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ray_syncval._base.errors import describe
+from ray_syncval._exchange.connection import Connection, FixedConnection
+from ray_syncval._ray.context import RankContext, set_context
+from ray_syncval._ray.messages import WorkerSettings
+from ray_syncval._ray.worker.gate import ReportGate, TrialStopped
+from ray_syncval._ray.worker.session import Session
+
+
+@dataclass(frozen=True)
+class WrappedLoop:
+    loop: Callable[[], object]
+    settings: WorkerSettings
+    config: dict[str, Any]
+    gate: ReportGate | None = None  # The worker's actor adds its own.
+
+    def __call__(self) -> object:
+        assert self.gate is not None
+        channel = Connection().channel()
+        context = RankContext(FixedConnection(channel), self.settings.limits)
+        set_context(context)
+        farewell = "has returned from the training function."
+        try:
+            session = Session(context, self.settings, self.config, self.gate)
+            result = None
+            with suppress(TrialStopped):
+                result = self.loop()
+            session.finish()
+            return result
+        except BaseException as error:
+            farewell = f"has failed with {describe(error)}"
+            raise
+        finally:
+            if channel is not None:
+                channel.leave(farewell)
+            self.gate.end()

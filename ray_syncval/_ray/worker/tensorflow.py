@@ -1,0 +1,42 @@
+"""A TensorFlow worker's part in starting the gloo group that our exchange needs."""
+
+import json
+import os
+import socket
+import sys
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch.distributed as dist
+
+_CONNECT = timedelta(minutes=5)
+# What a worker keeps open for as long as it lives.
+_held: dict[str, Any] = {}
+
+
+def hold_port() -> None:
+    """Keep other trials off the port that Ray chose, which is free until the strategy is made.
+
+    Linux offers a bound port to nobody else, and still lets TensorFlow's server listen on it.
+    """
+    if sys.platform == "linux":
+        config = json.loads(os.environ["TF_CONFIG"])
+        address = config["cluster"][config["task"]["type"]][config["task"]["index"]]
+        _held["port"] = holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with suppress(OSError):
+            holder.bind(("", int(address.rpartition(":")[2])))
+
+
+def open_store() -> tuple[str, int]:
+    host = ray.util.get_node_ip_address()
+    store = dist.TCPStore(host, 0, is_master=True, timeout=_CONNECT, wait_for_workers=False)
+    _held["store"] = store
+    return host, store.port
+
+
+def join(host: str, port: int, rank: int, size: int) -> None:
+    store = dist.TCPStore(host, port, timeout=_CONNECT) if rank else _held["store"]
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_CONNECT)

@@ -1,0 +1,121 @@
+"""A worker's part in storing the checkpoints that the ranks report."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import socket
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import ray.train
+from ray.train import Checkpoint, ReportedCheckpoint
+
+from ray_syncval._base import storage
+from ray_syncval._base.errors import SyncValError
+from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._ray.messages import WorkerSettings
+from ray_syncval._results import checkpoint_files as files
+
+if TYPE_CHECKING:
+    from ray.train.v2._internal.execution.context import TrainContext
+
+
+class CheckpointNotStored(SyncValError, OSError):
+    """An OSError too, so that Ray retries the upload if the store was only busy."""
+
+
+class RankCheckpoint(NamedTuple):
+    """What a rank brings to a report. Rank 0's `name` is the one used."""
+
+    name: str
+    files: list[str] | None = None  # None if it has no checkpoint, and empty if it uploads itself.
+    stored_at: str | None = None  # The path of a checkpoint that is already in its place.
+    source: tuple[str, str] | None = None  # The host and path of a directory for us to upload.
+
+
+class Uploads:
+    def __init__(self, context: TrainContext, settings: WorkerSettings, exchange: Exchange) -> None:
+        self._context = context
+        self._storage = context.get_storage()
+        self._fs = self._storage.storage_filesystem
+        self._rank = context.get_world_rank()
+        self._in_trial = settings.trial is not None
+        self._reported: list[tuple[Checkpoint, dict[str, Any]]] = []
+        self._next_index = exchange.all_gather(
+            lambda: self._check_storage(settings.storage_marker)
+        )[0]
+
+    def _check_storage(self, marker: str) -> int:
+        """Refuse storage that the driver cannot see, and find the trial's next checkpoint index."""
+        storage.require_marker(self._fs, marker)
+        if self._rank or not self._in_trial:
+            return 0
+        indices = map(files.index_of, storage.names_in(self._fs, self._storage.experiment_fs_path))
+        return max((index + 1 for index in indices if index is not None), default=0)
+
+    def describe(
+        self, checkpoint: Checkpoint | None, name: str | None, *, by_us: bool, in_place: bool
+    ) -> RankCheckpoint:
+        if self._in_trial:
+            name = files.directory_name(self._next_index, os.urandom(4).hex(), name)
+        name = name or self._storage.make_default_checkpoint_dir_name()
+        if checkpoint is None:
+            return RankCheckpoint(name)
+        if not isinstance(checkpoint, Checkpoint):
+            raise SyncValError(
+                f"The checkpoint is a {type(checkpoint).__name__}. Save it in a directory, "
+                "and pass ray.train.Checkpoint.from_directory(directory)."
+            )
+        if not by_us:
+            return RankCheckpoint(name, [], checkpoint.path if in_place else None)
+        there = storage.exists(checkpoint.filesystem, checkpoint.path)  # A peer may yet make it.
+        listing = files.contents(checkpoint.filesystem, checkpoint.path) if there else []
+        return RankCheckpoint(name, listing, source=(socket.gethostname(), checkpoint.path))
+
+    def is_left_to_peer(self, brought: Sequence[RankCheckpoint]) -> bool:
+        """Whether a lower rank reported this very directory, and so uploads and deletes it."""
+        source = brought[self._rank].source
+        return source is not None and any(each.source == source for each in brought[: self._rank])
+
+    def upload(
+        self, brought: Sequence[RankCheckpoint], checkpoint: Checkpoint, name: str
+    ) -> Checkpoint:
+        stored = self._named(name)
+        if self.is_left_to_peer(brought):
+            return stored
+        # A report is a barrier, so only now has every rank written its part of a shared directory.
+        listings = [each.files for each in brought[: self._rank]]
+        listings.append(files.contents(checkpoint.filesystem, checkpoint.path))
+        mine = files.owned_by(self._rank, listings)
+        try:
+            files.upload(checkpoint.filesystem, checkpoint.path, mine, self._fs, stored.path)
+        except OSError as error:
+            raise CheckpointNotStored(
+                f"Rank {self._rank} could not store the checkpoint at {stored.path!r}: {error}. "
+                "Earlier checkpoints are whole. If the storage is full, free some space or lower "
+                "`num_to_keep`, then resume."
+            ) from error
+        return stored
+
+    def note(self, brought: Sequence[RankCheckpoint], metrics: dict[str, Any]) -> None:
+        """After a trial's report, make its checkpoint this rank's latest, whoever brought it."""
+        if all(each.files is None for each in brought):
+            return
+        self._next_index += 1
+        if brought[self._rank].files is None:
+            path = next((each.stored_at for each in brought if each.stored_at), None)
+            named = self._named(brought[0].name)
+            self._context.checkpoint = Checkpoint(path, self._fs) if path else named
+        assert self._context.checkpoint is not None
+        self._reported.append((self._context.checkpoint, metrics))
+
+    def still_stored(self) -> list[ReportedCheckpoint]:
+        """Those of this attempt's checkpoints that Tune has not deleted."""
+        self._reported = [each for each in self._reported if storage.exists(self._fs, each[0].path)]
+        status = getattr(ray.train, "ReportedCheckpointStatus", None)  # Newer than Ray 2.55.
+        extra = [status.COMMITTED] if status else []
+        return [ReportedCheckpoint(*each, *extra) for each in self._reported]
+
+    def _named(self, name: str) -> Checkpoint:
+        return Checkpoint(posixpath.join(self._storage.experiment_fs_path, name), self._fs)

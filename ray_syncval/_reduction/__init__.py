@@ -1,0 +1,1 @@
+"""Reduces what the ranks report: composes the rules and the exchange."""

@@ -1,0 +1,100 @@
+"""Reduces a dict of values over all ranks."""
+
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from ray_syncval._base.errors import SetupError, by_rank, odd_ranks
+from ray_syncval._base.log import logger, process_warnings
+from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._reduction.rules import Merge, Rule, Rules, WeightedBy, flatten_rules
+from ray_syncval._tensors.values import plain
+
+T = TypeVar("T")
+
+
+def reduce_over(
+    exchange: Exchange, values: Mapping[str, Any], rules: Rules | None, extra: Callable[[], T]
+) -> tuple[dict[str, Any], list[T], set[str]]:
+    """The reduced values, every rank's `extra()` from the same exchange, and the rules used."""
+    exchange.require_group()
+    own: dict[str, Rule] = {}
+
+    def message() -> tuple[dict[str, Any], bytes, T]:
+        report = _as_report(values)
+        own.update(flatten_rules(rules))
+        return report, _packed(own), extra()
+
+    reports, packed, extras = zip(*exchange.all_gather(message, lambda sent: sent[0]), strict=True)
+    if packed.count(packed[0]) != len(packed):
+        _require_same_rules(packed)
+    merge = Merge(own)
+    reduced = merge(reports)
+    if exchange.rank == 0:
+        _tell(merge)
+    return reduced, list(extras), merge.used_rules
+
+
+def _packed(rules: dict[str, Rule]) -> bytes:
+    """The rules in a form that other ranks can compare without decoding it."""
+    if not rules:
+        return b""
+    return pickle.dumps(
+        {path: (r.key,) if isinstance(r, WeightedBy) else r for path, r in rules.items()}
+    )
+
+
+def _require_same_rules(packed: Sequence[bytes]) -> None:
+    """Equal rules are packed differently if, for one, they were given in another order."""
+    found = []
+    for data in packed:
+        rules = sorted(pickle.loads(data).items()) if data else []
+        found.append({path: WeightedBy(*r) if isinstance(r, tuple) else r for path, r in rules})
+    if found.count(found[0]) != len(found):
+        different = by_rank([str(rules) for rules in found])
+        raise SetupError(
+            f"The ranks gave different `reduce` rules ({different}).", ranks=odd_ranks(found)
+        )
+
+
+def _as_report(values: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise SetupError(f"Metrics must be a dict, not a {type(values).__name__}.")
+    return {
+        key if type(key) is str else plain(key): value if type(value) is float else _as_value(value)
+        for key, value in values.items()
+    }
+
+
+def _as_value(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return _as_report(value)
+    if isinstance(value, Tensor | np.ndarray) and all(length == 1 for length in value.shape):
+        return value.item()
+    return plain(value)
+
+
+def _tell(merge: Merge) -> None:
+    for keys, message in (
+        (
+            merge.averaged,
+            "%s differed between ranks and had no rule in `reduce`, so the plain mean was taken. "
+            "It is exact only if every rank saw as many rows: see WeightedBy and validate.",
+        ),
+        (
+            merge.picked,
+            "%s differed between ranks and had no rule in `reduce`. Only single numbers are "
+            "averaged, so the lowest rank's value was taken.",
+        ),
+        (
+            merge.filler,
+            "%s had a value on rank 0 and exactly 0 on every other rank, and was averaged. "
+            'If the zeros are filler, give it the rule "rank0" in `reduce`, or report None.',
+        ),
+        (merge.weightless, "%s had weight 0 on every rank, so it is NaN."),
+    ):
+        if new := [key for key in keys if process_warnings.is_first((message, key))]:
+            logger.warning(message, ", ".join(map(repr, new)))

@@ -1,0 +1,1 @@
+"""What a sweep stored, and which report is best. It imports neither Ray nor torch."""

@@ -1,0 +1,67 @@
+"""Stores the files that the ranks report as one checkpoint, each file once."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+from pyarrow.fs import FileSelector, FileSystem, FileType, copy_files
+
+_CHUNK_BYTES = 64 * 2**20
+_NAME = re.compile(r"checkpoint_(\d{6,})_[0-9a-f]{8}(_.*)?")
+
+
+def directory_name(index: int, attempt: str, label: str | None) -> str:
+    """A name that no other report of the trial has had.
+
+    After a crash Tune goes back to an earlier index, so an index alone would overwrite a
+    checkpoint whose score is on record.
+    """
+    name = f"checkpoint_{index:06d}_{attempt[:8]}"
+    return f"{name}_{label.replace('/', '_')}" if label else name
+
+
+def index_of(name: str) -> int | None:
+    """The index in a name from `directory_name`, or None for any other name."""
+    match = _NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def rays_index_of(name: str) -> int | None:
+    """The index in a name that Tune gave to a checkpoint of another trainable, or None."""
+    match = re.fullmatch(r"checkpoint_(\d+)", name)
+    return int(match[1]) if match else None
+
+
+def contents(fs: FileSystem, root: str) -> list[str]:
+    """Everything under `root`, as relative paths. Those of directories end in a slash."""
+    info = fs.get_file_info(root)
+    if info.type != FileType.Directory:
+        raise FileNotFoundError(f"The checkpoint {root!r} is not a directory that exists.")
+    return [
+        posixpath.relpath(entry.path, info.path) + ("/" if entry.type == FileType.Directory else "")
+        for entry in fs.get_file_info(FileSelector(root, recursive=True))
+    ]
+
+
+def owned_by(rank: int, listings: Sequence[Iterable[str] | None]) -> list[str]:
+    """What `rank` uploads: of two files with one name, the lower rank's is kept."""
+    taken = {path for listing in listings[:rank] for path in listing or ()}
+    return sorted(path for path in listings[rank] or () if path not in taken)
+
+
+def upload(
+    source_fs: FileSystem, source: str, paths: Sequence[str], fs: FileSystem, destination: str
+) -> None:
+    if source == destination and source_fs.equals(fs):
+        return  # Written in place. A copy onto itself would empty the file.
+    for directory in sorted({"", *map(posixpath.dirname, paths)}):
+        fs.create_dir(posixpath.join(destination, directory).rstrip("/"))
+    for path in paths:
+        if not path.endswith("/"):
+            copy_files(
+                posixpath.join(source, path),
+                posixpath.join(destination, path),
+                source_filesystem=source_fs,
+                destination_filesystem=fs,
+                chunk_size=_CHUNK_BYTES,
+            )

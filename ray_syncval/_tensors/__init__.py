@@ -1,0 +1,1 @@
+"""Walks over batches, and turns tensors into plain values."""

@@ -1,0 +1,64 @@
+"""The driver is killed or interrupted, and the sweep is restored."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+from ray import tune
+
+from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from tests.support import scripted
+from tests.support.scripted import assert_nothing_left, eventually, load, note_process, report
+
+
+def loop(config):
+    """The first attempt scores 9 at its second report, and stalls after its third."""
+    note_process(config)
+    stalled = Path(config["pids"]).with_name("stalled")
+    repeat = stalled.exists()
+    for step in range(scripted.next_step(), 4):
+        if step == 3 and not repeat:
+            stalled.touch()
+            eventually(lambda: False, 200)
+        report({"score": 9 if step == 1 and not repeat else config["level"] + step, "step": step})
+
+
+def drive(address, storage, pids):
+    ray.init(address=address)
+    space = {"level": tune.grid_search([1, 2]), "pids": pids}
+    keep = tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="score")
+    run = {"checkpoint_config": keep, "callbacks": [SyncValCallback("score", "max")]}
+    scripted.sweep(storage, loop, space, run=run).fit()
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+def test_results_from_before_the_blow_can_still_win(tmp_path, pids, monkeypatch, blow):
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "1000")  # The snapshot lags behind the record.
+    code = f"import sys, {__name__} as test; test.drive(*sys.argv[1:])"
+    address = ray.get_runtime_context().gcs_address
+    driver = subprocess.Popen([sys.executable, "-c", code, address, tmp_path, pids])
+    try:
+        eventually((tmp_path / "stalled").exists, 120)
+        driver.send_signal(blow)
+        driver.wait(90)
+    finally:
+        driver.kill()
+    assert_nothing_left(pids)
+    assert load(best_result(tmp_path / "sweep").checkpoint)["score"] == 9
+
+    trainer = SyncValTrainer(loop, scaling_config=scripted.ONE_AT_A_TIME)
+    results = tune.Tuner.restore(str(tmp_path / "sweep"), trainer).fit()
+    assert not results.errors
+    assert [result.metrics["step"] for result in results] == [3, 3]
+    best = best_result(results)
+    assert (best.metrics["score"], load(best.checkpoint)) == (9, {"score": 9, "step": 1})
+    owner = next(result for result in results if result.path == best.path)
+    assert owner.get_best_checkpoint("score", "max").path == best.checkpoint.path
+    assert [metrics["score"] for _, metrics in owner.best_checkpoints] == [4, 9]
+    assert not list((tmp_path / "sweep").glob(".syncval*"))
+    scripted.assert_tune_knows_every_checkpoint(results)
+    assert_nothing_left(pids)

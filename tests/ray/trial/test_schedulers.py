@@ -1,0 +1,206 @@
+"""Schedulers and searchers, each on fresh and on warm workers."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import ray.train
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule, PopulationBasedTraining
+from ray.tune.search.optuna import OptunaSearch
+
+from ray_syncval import SyncValCallback, best_result
+from tests.support import scripted
+from tests.support.scripted import (
+    assert_nothing_left,
+    assert_tune_knows_every_checkpoint,
+    load,
+    note_process,
+    rank,
+    report,
+    sweep,
+)
+
+pytestmark = pytest.mark.usefixtures("cluster")
+both_ways = pytest.mark.parametrize(
+    "reuse", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fresh", "warm"]
+)
+
+
+def endless_loop(config):
+    note_process(config)
+    try:
+        for step in itertools.count(scripted.next_step()):
+            report({"score": config["level"] + step, "step": step})
+    finally:
+        Path(config["pids"]).with_name(f"unwound-{config['level']}-{rank()}").write_text(str(step))
+
+
+STOPPERS = {
+    "asha": lambda: ({"scheduler": ASHAScheduler(max_t=4, grace_period=2, reduction_factor=2)}, {}),
+    "median": lambda: (
+        {
+            "scheduler": MedianStoppingRule(
+                "training_iteration", grace_period=2, min_samples_required=1
+            )
+        },
+        {"stop": {"training_iteration": 4}},
+    ),
+    "stop with optuna": lambda: (
+        {
+            "search_alg": OptunaSearch(points_to_evaluate=[{"level": 100}, {"level": 10}]),
+            "num_samples": 2,
+        },
+        {"stop": lambda _, result: result["score"] in (11, 103)},
+    ),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("stopper", STOPPERS)
+def test_a_poor_trial_is_stopped_on_reduced_scores(tmp_path, pids, stopper, reuse):
+    tuning, run = STOPPERS[stopper]()
+    search = tuning.get("search_alg")
+    results = sweep(
+        tmp_path,
+        endless_loop,
+        {"level": tune.randint(0, 200) if search else tune.grid_search([100, 10]), "pids": pids},
+        tuning={**tuning, "reuse_actors": reuse},
+        run=run,
+    ).fit()
+    assert not results.errors
+    assert [result.metrics["score"] for result in results] == [103, 11]
+    if search:
+        assert [trial.value for trial in search._ot_study.trials] == [103, 11]
+    assert load(best_result(results).checkpoint)["score"] == 103
+    # No worker ran past the decision, and each loop's `finally` ran.
+    assert [(tmp_path / f"unwound-10-{worker}").read_text() for worker in (0, 1)] == ["1", "1"]
+    starts = 3 if stopper == "median" else 2  # That rule pauses the first trial for the second.
+    assert len(list(Path(pids).iterdir())) == (2 if reuse else 2 * starts)
+    assert_tune_knows_every_checkpoint(results)
+    assert_nothing_left(pids)
+
+
+def pbt_loop(config):
+    """The weights are the list of rates that made them. Scores fall after a peak."""
+    note_process(config)
+    checkpoint = ray.train.get_checkpoint()
+    rates = load(checkpoint)["rates"] if checkpoint else []
+    while True:
+        rates = [*rates, config["lr"]]
+        with open(Path(config["pids"]).with_name(f"rank{rank()}"), "a") as file:
+            print(json.dumps(rates), file=file)
+        report(
+            {"score": sum(rates[: config["peak"]]) - len(rates[config["peak"] :]), "rates": rates}
+        )
+
+
+@both_ways
+@pytest.mark.parametrize("synch", [False, True], ids=["async", "sync"])
+def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
+    # The first exploit comes after step 2, or after step 4 if the leader ran alone at first.
+    peak = 3 if synch else 5
+    steps = peak + (5 if reuse and synch else 1)
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=2,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: {**config, "lr": config["lr"] + 1},
+        synch=synch,
+    )
+    results = sweep(
+        tmp_path,
+        pbt_loop,
+        {"lr": tune.grid_search([64, 1]), "peak": peak, "pids": pids},
+        tuning={"scheduler": scheduler, "reuse_actors": reuse},
+        run={
+            "stop": {"training_iteration": steps},
+            "checkpoint_config": tune.CheckpointConfig(num_to_keep=1),
+            "callbacks": [SyncValCallback("score", "max")],
+        },
+    ).fit()
+    assert not results.errors
+    seen = [(tmp_path / f"rank{worker}").read_text().splitlines() for worker in (0, 1)]
+    assert seen[0] == seen[1]
+    histories = [json.loads(line) for line in seen[0]]
+    assert [64] * (peak - 1) + [65] in histories  # The donor's weights, with the new rate.
+    assert all(len(rates) == 1 or rates[:-1] in histories for rates in histories)
+
+    best = best_result(results)
+    assert best.metrics["score"] == load(best.checkpoint)["score"] == 64 * peak + 1
+    assert (best.config["lr"], best.metrics["training_iteration"]) == (65, peak)
+    assert_tune_knows_every_checkpoint(results)
+    assert all(len(scripted.on_disk(result)) <= 3 for result in results)
+    assert_nothing_left(pids)
+
+
+def test_pbt_that_goes_in_circles_gets_a_warning(tmp_path, pids, warnings_given):
+    scheduler = PopulationBasedTraining(
+        "training_iteration", perturbation_interval=1, quantile_fraction=0.5, custom_explore_fn=dict
+    )
+    results = sweep(
+        tmp_path,
+        pbt_loop,
+        {"lr": tune.grid_search([1, 64]), "peak": 1, "pids": pids},
+        tuning={"scheduler": scheduler},
+        run={"stop": lambda _, result: len((tmp_path / "rank0").read_text().splitlines()) > 12},
+    ).fit()
+    assert len(warnings_given("Pass synch=True")) == 1
+    assert_tune_knows_every_checkpoint(results)
+
+
+def leader_runs_on(config):
+    """The leader offers its 4th checkpoint, and has made 3 worse ones before that is copied."""
+    signals = Path(config["pids"]).parent
+    for step in itertools.count(scripted.next_step()):
+        if config["role"] == "follower" and step == 7:
+            scripted.eventually((signals / "leader-moved-on").exists, 120)
+        if config["role"] == "leader" and step == 3:
+            scripted.eventually((signals / "follower-3").exists, 120)
+        if config["role"] == "leader" and step == 7:
+            (signals / "leader-moved-on").touch()
+            scripted.eventually((signals / "clone-4").exists, 120)
+        report({"score": 0 if config["role"] == "follower" else 100 - step, "step": step})
+        (signals / f"{config['role']}-{step}").touch()
+
+
+def test_an_exploit_finds_a_checkpoint_that_retention_would_have_deleted(tmp_path, pids):
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=4,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: {**config, "role": "clone"},
+    )
+    results = sweep(
+        tmp_path,
+        leader_runs_on,
+        {"role": tune.grid_search(["leader", "follower"]), "pids": pids},
+        trainer={"scaling_config": scripted.TWO_AT_A_TIME},
+        tuning={"scheduler": scheduler},
+        run={
+            "stop": lambda _, result: result["score"] == 93,
+            "checkpoint_config": tune.CheckpointConfig(num_to_keep=1),
+        },
+    ).fit()
+    assert not results.errors
+    assert (tmp_path / "clone-4").exists() and not (tmp_path / "clone-3").exists()
+    assert_tune_knows_every_checkpoint(results)
+
+
+def frequent_reports(config):
+    for epoch in range(1, 5):
+        for batch in range(3):
+            ray.train.report({"train_loss": batch})
+        report({"score": config["level"], "epoch": epoch})
+
+
+def test_training_loss_can_be_reported_between_scores(tmp_path, monkeypatch, warnings_given):
+    monkeypatch.setenv("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")
+    scheduler = ASHAScheduler(time_attr="epoch", max_t=4, grace_period=2, reduction_factor=2)
+    space = {"level": tune.grid_search([9, 1])}
+    results = sweep(tmp_path, frequent_reports, space, tuning={"scheduler": scheduler}).fit()
+    assert [result.metrics["epoch"] for result in results] == [4, 2]
+    assert results[1].metrics_dataframe["score"].isna().tolist() == [True, True, True, False] * 2
+    assert load(best_result(results).checkpoint) == {"score": 9, "epoch": 1}
+    assert warnings_given("") == []
