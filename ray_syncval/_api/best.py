@@ -7,6 +7,7 @@ from pyarrow.fs import FileSystem
 from ray.tune import ExperimentAnalysis, ResultGrid
 
 from ray_syncval._ray.contract import checked_imports
+from ray_syncval._results.caveats import warn_of_caveats
 from ray_syncval._results.ranking import best_report, goal_of
 
 with checked_imports():
@@ -24,6 +25,7 @@ def best_result(
 
     Ray's `get_best_result` gives a trial's last report. This gives the best one whose checkpoint
     is on storage, and warns if a better score has none. A score that is not finite never wins.
+    It repeats any warning that the sweep's scores may not be exact.
 
     Args:
         results: What `Tuner.fit`, `tune.run` or `trainer.fit` returned, or the path or URI of an
@@ -42,4 +44,6 @@ def best_result(
     """
     found = read_results(results, storage_filesystem)
     best = best_report(found, goal_of(found, metric, mode))
+    others = (trial for trial in found.trials if trial is not best.trial)
+    warn_of_caveats((trial.fs, trial.path) for trial in (best.trial, *others))
     return as_result(best)

@@ -1,16 +1,36 @@
 """The package's logger, and warnings that are given once."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from ray_syncval._base.errors import SetupError
 
 logger = logging.getLogger("ray_syncval")
+
+
+class Caveat(NamedTuple):
+    """A warning that a score may be wrong. Our trainers repeat it beside the winner."""
+
+    name: str  # By which users turn it off. It is public, and so never changes.
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.message} (To turn this warning off: ignore_warnings=[{self.name!r}].)"
 
 
 class Warnings:
     """Gives each warning once in a run."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self, ignored: frozenset[str] = frozenset()) -> None:
+        """Warn afresh, since a warm worker's next trial is another run."""
         self._given: set[Hashable] = set()
+        self._caveats: list[Caveat] = []
+        self.ignored = ignored
 
     def is_first(self, key: Hashable) -> bool:
         """Whether `key` comes up for the first time in this run."""
@@ -23,11 +43,37 @@ class Warnings:
         if self.is_first(message):
             logger.warning(message)
 
-    def reset(self) -> None:
-        """Warn afresh, since a warm worker's next trial is another run."""
-        self._given.clear()
+    def caveat(self, name: str, message: str) -> None:
+        if name not in self.ignored and self.is_first(caveat := Caveat(name, message)):
+            self._caveats.append(caveat)
+            logger.warning(str(caveat))
+
+    def take_caveats(self) -> list[Caveat]:
+        """Those given since the last call."""
+        taken, self._caveats = self._caveats, []
+        return taken
+
+    @contextmanager
+    def ignoring(self, names: Collection[str]) -> Iterator[None]:
+        before = self.ignored
+        self.ignored = before | warning_names(names)
+        try:
+            yield
+        finally:
+            self.ignored = before
+
+
+def warning_names(given: Collection[str]) -> frozenset[str]:
+    """The value of an `ignore_warnings` option, checked."""
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise SetupError(
+            f"`ignore_warnings` takes a list of the names that the warnings give, not {given!r}."
+        )
+    return frozenset(names)
 
 
 # Like the logger, these belong to the process. A driver has its own for each sweep.
 process_warnings = Warnings()
 warn_once = process_warnings.once
+caveat = process_warnings.caveat

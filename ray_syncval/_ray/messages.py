@@ -39,6 +39,9 @@ class WorkerSettings:
     shards: Mapping[str, Origin] = field(default_factory=dict)
     # The file that the driver wrote to storage, and that every worker must see.
     storage_marker: str = ""
+    # Tells this `fit()` from others under the same name.
+    run: str = "trial"
+    ignored_warnings: frozenset[str] = frozenset()
     # None for a lone `fit()`.
     trial: TrialFacts | None = None
 

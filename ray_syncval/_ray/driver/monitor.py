@@ -17,6 +17,7 @@ from ray_syncval._ray.driver.pairing import warn_of_trials
 from ray_syncval._ray.driver.snapshots import PARTIAL_PREFIX, store_whole_snapshots
 from ray_syncval._ray.messages import TrainerSummary
 from ray_syncval._ray.v2_types import ScalingConfig
+from ray_syncval._results.caveats import warn_of_caveats
 from ray_syncval._results.retention import CheckpointRetention
 
 
@@ -115,6 +116,8 @@ class SweepMonitor(Callback):
         for trial in trials:
             put_nans_last(trial)
         warn_of_trials(trials, self.tuned_metrics())
+        # This callback is the last, so these stand beside the winner that another has printed.
+        warn_of_caveats((self.fs, str(trial.path)) for trial in trials if trial.relative_logdir)
 
     def _scratch_files(self) -> set[str]:
         """This run's markers, and after a restore also what a killed driver left behind."""

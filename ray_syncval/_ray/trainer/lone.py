@@ -3,6 +3,7 @@
 import dataclasses
 import posixpath
 import threading
+import uuid
 from typing import Any, cast
 
 import ray
@@ -16,6 +17,7 @@ from ray_syncval._ray.driver.pairing import warn_of_lone_run
 from ray_syncval._ray.scaling import resource_warnings
 from ray_syncval._ray.trainer.base import ReducingTrainer
 from ray_syncval._ray.v2_types import Result
+from ray_syncval._results.caveats import warn_of_caveats
 
 
 class LoneTrainer(ReducingTrainer):
@@ -23,7 +25,9 @@ class LoneTrainer(ReducingTrainer):
         """Train without Tune. The result's `metrics` are the last report, reduced."""
         where = self.run_config.storage_context
         marker = posixpath.join(where.experiment_fs_path, storage.new_marker_name())
-        self._settings = dataclasses.replace(self._settings, storage_marker=marker)
+        self._settings = dataclasses.replace(
+            self._settings, storage_marker=marker, run=uuid.uuid4().hex[:8]
+        )
         storage.write_marker(where.storage_filesystem, marker)
         try:
             result = cast(Result, super().fit())
@@ -32,6 +36,7 @@ class LoneTrainer(ReducingTrainer):
         if result.metrics_dataframe is not None:  # Train's Result has no place for a config.
             result.metrics_dataframe.attrs["config"] = _Uncopied(self.train_loop_config or {})
         warn_of_lone_run(result)
+        warn_of_caveats([(where.storage_filesystem, where.experiment_fs_path)], self._settings.run)
         return result
 
     def _initialize_and_run_controller(self, **options: object) -> Result:

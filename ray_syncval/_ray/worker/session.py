@@ -14,7 +14,7 @@ from ray.train.v2._internal.execution.train_fn_utils import (
 )
 from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
-from ray_syncval._base.log import logger, process_warnings
+from ray_syncval._base.log import Caveat, logger, process_warnings
 from ray_syncval._exchange import wire
 from ray_syncval._exchange.exchange import too_large
 from ray_syncval._ray.context import RankContext
@@ -25,6 +25,7 @@ from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
 from ray_syncval._ray.worker.uploads import Uploads
 from ray_syncval._reduction.reduce import reduce_over
+from ray_syncval._results.caveats import CaveatFile
 
 
 class Session(DistributedTrainFnUtils):
@@ -44,7 +45,10 @@ class Session(DistributedTrainFnUtils):
         )
         self._frameworks = FrameworkReports()
         self._unused_rules = set(settings.rules)
-        process_warnings.reset()
+        process_warnings.reset(settings.ignored_warnings)
+        where = self._train.get_storage()
+        self._file = CaveatFile(where.storage_filesystem, where.experiment_fs_path, settings.run)
+        self._caveats: dict[Caveat, None] = {}
         if settings.trial and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1") != "0":
             os.makedirs(settings.trial.directory, exist_ok=True)
             os.chdir(settings.trial.directory)
@@ -83,6 +87,9 @@ class Session(DistributedTrainFnUtils):
         if self._validation:
             reduced.update(self._validation.scores(reduced, exchange))
         self._check_size(reduced)
+        self._caveats.update(dict.fromkeys(process_warnings.take_caveats()))
+        if exchange.rank == 0:
+            self._file.store(list(self._caveats))
         if by_us:
             checkpoint_upload_fn = partial(self._uploads.upload, brought)
         if self._uploads.is_left_to_peer(brought):

@@ -1,0 +1,77 @@
+"""The warnings about a run's scores, stored beside them so that whoever picks a winner hears."""
+
+import json
+import posixpath
+import uuid
+from collections.abc import Iterable, Sequence
+
+from pyarrow.fs import FileSystem
+
+from ray_syncval._base import storage
+from ray_syncval._base.log import Caveat, logger
+
+VERSION = 1
+_DIRECTORY = "syncval"
+_PREFIX = "caveats-"
+
+
+class CaveatFile:
+    """Those of one start of a run's workers. A restart has its own, as older scores can still win."""
+
+    def __init__(self, fs: FileSystem, directory: str, run: str) -> None:
+        name = f"{_PREFIX}{run}-{uuid.uuid4().hex[:8]}.json"
+        self._fs = fs
+        self._path = posixpath.join(directory, _DIRECTORY, name)
+        self._stored: Sequence[Caveat] = []
+
+    def store(self, caveats: Sequence[Caveat]) -> None:
+        """Replace the file's caveats. If that fails they are logged, and the run goes on."""
+        if caveats == self._stored:
+            return
+        self._stored = list(caveats)
+        fields = {"version": VERSION, "caveats": [each._asdict() for each in caveats]}
+        try:
+            storage.write(self._fs, self._path, json.dumps(fields, indent=1).encode())
+        except OSError as error:
+            for each in caveats:
+                logger.warning("%s (This could not be stored for the driver: %s)", each, error)
+
+
+def read_caveats(fs: FileSystem, directory: str, run: str = "") -> list[Caveat]:
+    """Those in a trial's directory, of one run or of all."""
+    root = posixpath.join(directory, _DIRECTORY)
+    found = []
+    for name in storage.names_in(fs, root):
+        if name.startswith(_PREFIX + run):
+            try:
+                fields = json.loads(storage.read(fs, posixpath.join(root, name)))
+            except ValueError:  # Cut short by a kill, or being written.
+                continue
+            found += [Caveat(each["name"], each["message"]) for each in fields["caveats"]]
+    return found
+
+
+def summarize(trials: Iterable[tuple[FileSystem, str]], run: str = "") -> list[str]:
+    """One text for each kind of caveat in these directories. The first trial gives its figures."""
+    messages: dict[str, dict[str, None]] = {}
+    counts: dict[str, int] = {}
+    total = 0
+    for fs, directory in trials:
+        total += 1
+        try:
+            own = read_caveats(fs, directory, run)
+        except OSError as error:
+            own = [Caveat("unread-warnings", f"A trial's warnings could not be read: {error}")]
+        for name in dict.fromkeys(each.name for each in own):
+            counts[name] = counts.get(name, 0) + 1
+            messages.setdefault(name, {each.message: None for each in own if each.name == name})
+    return [
+        (f"In {counts[name]} of {total} trials: " if total > 1 else "")
+        + str(Caveat(name, "\n".join(texts)))
+        for name, texts in messages.items()
+    ]
+
+
+def warn_of_caveats(trials: Iterable[tuple[FileSystem, str]], run: str = "") -> None:
+    for text in summarize(trials, run):
+        logger.warning(text)
