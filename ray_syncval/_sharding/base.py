@@ -31,6 +31,13 @@ class Share(ABC):
     @abstractmethod
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]: ...
 
+    def count(self, target: Any) -> None:  # noqa: B027
+        """Take the target of the batch that was yielded last, or None if `step` skipped it."""
+
+    def identity(self) -> str | None:
+        """A name for the rows scored, whatever the batch and world size. None without indices."""
+        return None
+
     @abstractmethod
     def evidence(self) -> Any:
         """What this rank saw during the pass."""

@@ -12,15 +12,18 @@ from ray_syncval._base.log import warn_once
 from ray_syncval._exchange.layout import Layout
 from ray_syncval._sharding.base import Share
 from ray_syncval._sharding.loaders import LoaderShare
+from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.plan import splits_itself
 from ray_syncval._sharding.sources import Origin, Sources
 from ray_syncval._sharding.streams import Mode, StreamShare, refuse_loss
 
 
-def share_of(data: Any, layout: Layout, sources: Sources, presharded: bool | None) -> Share:
-    rank, size = layout.seat, layout.seats
-    if presharded not in (None, True, False):
-        raise SetupError(f"`presharded` must be True, False or None, not {presharded!r}.")
+def share_of(
+    data: Any, layout: Layout, sources: Sources, options: DataOptions | bool | None
+) -> Share:
+    options = options if isinstance(options, DataOptions) else DataOptions(options)
+    options.check()
+    rank, size, presharded = layout.seat, layout.seats, options.presharded
     data = sources.unwrapped(data)
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         return LoaderShare(data, rank, size, bool(presharded) and not splits_itself(data))
