@@ -7,7 +7,7 @@ environment and output to the server (see `fork_site`), and the two end together
 
 A fork is a real process, and imports ray_syncval itself. Unlike fresh processes, forks share one
 hash seed, and compute on one thread whatever CPUs they hold. Set SYNCVAL_TEST_FORK=0 to run on
-fresh processes, which is also what happens off Linux.
+fresh processes, which is also what happens off Linux and on a Ray before 2.61.
 """
 
 import contextlib
@@ -20,9 +20,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from unittest import mock
+
+from packaging.version import Version
 
 PRELOADED = (
     "ray.data",
@@ -41,10 +43,19 @@ NO_THREADS = {
 }
 
 
+def forks_workers():
+    return (
+        sys.platform == "linux"
+        and os.environ.get("SYNCVAL_TEST_FORK") != "0"
+        # Ray 2.55 reads a worker's job id only on import.
+        and Version(metadata.version("ray")) >= Version("2.61")
+    )
+
+
 @contextlib.contextmanager
 def forked_workers():
     """Every Ray node that this process or its children start in here gets forked workers."""
-    if sys.platform != "linux" or os.environ.get("SYNCVAL_TEST_FORK") == "0":
+    if not forks_workers():
         yield
         return
     here = Path(__file__).parent

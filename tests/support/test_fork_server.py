@@ -10,14 +10,12 @@ import pytest
 import ray
 import torch
 
+from tests.support.fork_server import forks_workers
 from tests.support.scripted import eventually, is_running
 
 pytestmark = [
     pytest.mark.usefixtures("cluster"),
-    pytest.mark.skipif(
-        sys.platform != "linux" or os.environ.get("SYNCVAL_TEST_FORK") == "0",
-        reason="Workers are not forked.",
-    ),
+    pytest.mark.skipif(not forks_workers(), reason="Workers are not forked."),
 ]
 
 
