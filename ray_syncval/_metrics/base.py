@@ -1,8 +1,12 @@
 """What a pass needs from any metric."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ray_syncval._base.log import Caveat
 
 
 class BatchPosition(NamedTuple):
@@ -10,6 +14,11 @@ class BatchPosition(NamedTuple):
 
     order: tuple[int, int]  # Sorts all ranks' batches as one process would meet them.
     rows: Sequence[Any] | None = None  # The dataset indices, where there are any.
+
+
+# Gets a batch's position, and a float64 total and weight for each of its rows, on the device of
+# the values. Both are None if the values cannot be traced to rows. It must not change them.
+RowSink = Callable[[BatchPosition, Tensor | None, Tensor | None], None]
 
 
 class Accumulator(ABC):
@@ -27,6 +36,14 @@ class Accumulator(ABC):
     def settings(self) -> str:
         """What must be the same on every rank for the states to belong together, in words."""
         return ""
+
+    def observe_rows(self, sink: RowSink) -> bool:
+        """Tell `sink` of each later batch, if the score is all rows' totals over their weights."""
+        return False
+
+    def caveats(self, states: Sequence[Any]) -> Iterable[Caveat]:
+        """Why the result of all ranks' states may be wrong."""
+        return ()
 
     @abstractmethod
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:

@@ -82,8 +82,9 @@ class _Loss:
 
     def _class_weights(self, target: Tensor) -> Tensor | int:
         """What the targets add to the divisor of the mean."""
-        if self._weight is None and (classes := few_values(target)):
-            return len(classes) - classes.count(self._ignored)
+        classes = few_values(target) if self._weight is None else None
+        if classes and self._ignored not in classes:
+            return len(classes)
         target = target.long()
         scored: Tensor = target != self._ignored
         return scored if self._weight is None else self._weight[target * scored] * scored

@@ -1,9 +1,10 @@
 """The pair `(metric, fn)`, in which `fn` picks the metric's arguments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ray_syncval._metrics.base import Accumulator, BatchPosition
+from ray_syncval._base.log import Caveat
+from ray_syncval._metrics.base import Accumulator, BatchPosition, RowSink
 
 
 class PickedAccumulator(Accumulator):
@@ -20,6 +21,12 @@ class PickedAccumulator(Accumulator):
 
     def settings(self) -> str:
         return self._inner.settings()
+
+    def observe_rows(self, sink: RowSink) -> bool:
+        return self._inner.observe_rows(sink)
+
+    def caveats(self, states: Sequence[Any]) -> Iterable[Caveat]:
+        return self._inner.caveats(states)
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         picked = self._pick(*args, **kwargs)

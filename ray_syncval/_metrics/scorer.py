@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ray_syncval._base.errors import SyncValError, describe, kind_of
-from ray_syncval._metrics.base import Accumulator, BatchPosition
+from ray_syncval._base.log import caveat
+from ray_syncval._metrics.base import Accumulator, BatchPosition, RowSink
 from ray_syncval._metrics.build import accumulator_for, named_metrics
 from ray_syncval._tensors.values import widened
 
@@ -17,7 +18,10 @@ def _blame(name: str, error: Exception, hint: str = "") -> SyncValError:
 
 
 class Scorer:
-    def __init__(self, metrics: Any, device: torch.device | None) -> None:
+    """All ranks know of the same caveats, so `warns` is true on rank 0 alone."""
+
+    def __init__(self, metrics: Any, device: torch.device | None, *, warns: bool = True) -> None:
+        self._warns = warns
         named = named_metrics(metrics)
         self._types = {name: type(metric).__name__ for name, (metric, _) in named.items()}
         self._picked = {name for name, (_, pick) in named.items() if pick is not None}
@@ -37,6 +41,10 @@ class Scorer:
             name: f"{self._types[name]} {each.settings()}".strip()
             for name, each in self._accumulators.items()
         }
+
+    def observe_rows(self, name: str, sink: RowSink) -> bool:
+        """Tell `sink` of a metric's value for each row. False if it is no mean over rows."""
+        return self._accumulators[name].observe_rows(sink)
 
     def update(self, position: BatchPosition, output: Any, target: Any) -> None:
         output, target = widened(output), widened(target)
@@ -70,7 +78,11 @@ class Scorer:
 
     def result(self, name: str, states: Sequence[Any]) -> Any:
         """One metric's result, from its state on each rank."""
+        accumulator = self._accumulators[name]
         try:
-            return self._accumulators[name].compute(states)
+            result = accumulator.compute(states)
         except Exception as error:
             raise _blame(name, error) from error
+        for each in accumulator.caveats(states) if self._warns else ():
+            caveat(each.name, f"Metric {name!r}: {each.message}")
+        return result

@@ -12,7 +12,7 @@ from torch import Tensor
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.exact import compress, exact_sum
 from ray_syncval._base.log import warn_once
-from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric
+from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric, RowSink
 
 # Batch totals wait on their device, so that the host waits for it once in this many batches.
 _FOLD_EVERY = 4096
@@ -158,6 +158,11 @@ class RatioAccumulator(Accumulator):
         self._settings = settings
         self._total = Total()
         self._weight = Total()
+        self._sinks: list[RowSink] = []
+
+    def observe_rows(self, sink: RowSink) -> bool:
+        self._sinks.append(sink)
+        return True
 
     def settings(self) -> str:
         return self._settings()
@@ -166,6 +171,10 @@ class RatioAccumulator(Accumulator):
         total, weight = self._parts(*args, **kwargs)
         self._total.add(total)
         self._weight.add(weight)
+        if self._sinks:
+            by_row = _by_row(total, weight) if has_rows(total, position, args) else (None, None)
+            for sink in self._sinks:
+                sink(position, *by_row)
 
     def state(self) -> tuple[float, ...]:
         """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
@@ -180,6 +189,29 @@ class RatioAccumulator(Accumulator):
                 "It has no data: there was no value, or every value was ignored or had weight 0."
             )
         return exact_sum(terms[::2]) / count
+
+
+def has_rows(values: Tensor, position: BatchPosition, args: tuple[Any, ...]) -> bool:
+    """Whether the first dimension of `values` is the batch's rows."""
+    shape = values.shape
+    if not shape or not shape[0]:
+        return False
+    if position.rows is not None:
+        return shape[0] == len(position.rows)
+    first = next((each for each in args if isinstance(each, Tensor)), values)
+    return shape[:1] == first.shape[:1]
+
+
+def _by_row(values: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Each row's total and weight. A plain number is the weight of the rows together."""
+    totals = _row_sums(values)
+    if isinstance(weight, Tensor):
+        return totals, _row_sums(weight.reshape(values.shape))
+    return totals, torch.full_like(totals, weight / totals.shape[0])
+
+
+def _row_sums(values: Tensor) -> Tensor:
+    return values.double() if values.ndim == 1 else values.flatten(1).sum(1, dtype=torch.float64)
 
 
 class MeanAccumulator(RatioAccumulator):
