@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from ray_syncval._base.errors import RankError, SetupError, describe
 from ray_syncval._exchange.exchange import Exchange, too_large
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
+from ray_syncval._sharding.base import Share
 from ray_syncval._tensors.values import to_device
 from ray_syncval._validation.model import Model
+from ray_syncval._validation.observers import PassObserver
 from ray_syncval._validation.progress import Progress
 
 Step = Callable[[Any, Any], Any]
@@ -33,11 +35,20 @@ def default_step(model: Any, batch: Any) -> tuple[Any, Any]:
 
 class Loop:
     def __init__(
-        self, model: Model, step: Step, scorer: Scorer, exchange: Exchange, progress: Progress
+        self,
+        model: Model,
+        step: Step,
+        scorer: Scorer,
+        share: Share,
+        observers: Sequence[PassObserver],
+        exchange: Exchange,
+        progress: Progress,
     ) -> None:
         self._model = model
         self._step = step
         self._scorer = scorer
+        self._share = share
+        self._observers = observers
         self._exchange = exchange
         self._progress = progress
         self._start = self._looked = time.monotonic()
@@ -101,6 +112,9 @@ class Loop:
         return batch if self._model.device is None else to_device(batch, self._model.device)
 
     def _score(self, position: BatchPosition, result: Any) -> None:
+        if result is None:
+            self._share.count(None)
+            return
         if not isinstance(result, _PAIR) or len(result) != 2:
             raise SetupError(f"`step` must return (output, target), not {str(result)[:80]}.")
         if self._autocast:
@@ -108,6 +122,9 @@ class Loop:
                 self._scorer.update(position, *result)
         else:
             self._scorer.update(position, *result)
+        self._share.count(result[1])
+        for observer in self._observers:
+            observer.batch(position, *result)
         self.scored += 1
 
     def _due(self) -> bool:

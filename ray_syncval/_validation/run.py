@@ -1,54 +1,86 @@
 """A pass: an opening exchange to agree on the data, the batches, and a closing exchange."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from ray_syncval._base.errors import RankError, SetupError, by_rank, name_ranks, odd_ranks
+from ray_syncval._base.errors import (
+    RankError,
+    SetupError,
+    SyncValError,
+    by_rank,
+    name_ranks,
+    odd_ranks,
+)
+from ray_syncval._base.log import process_warnings
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._exchange.layout import Layout
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._sharding.choose import share_of
+from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.sources import Sources
-from ray_syncval._validation.loop import Loop, Step, default_step
+from ray_syncval._validation.loop import Loop, default_step
 from ray_syncval._validation.model import Model
+from ray_syncval._validation.observers import PassObserver
+from ray_syncval._validation.options import PassOptions
 from ray_syncval._validation.progress import Progress
 from ray_syncval._validation.randomness import preserved_randomness
 from ray_syncval._validation.weights import Weights
 
-
-@dataclass(frozen=True)
-class PassOptions:
-    """The options of `validate` that shape the pass."""
-
-    step: Step | None = None
-    presharded: bool | None = None
-    progress: bool = True
+__all__ = ["PassOptions", "run_pass", "run_validation"]
 
 
-def run_pass(
+def run_validation(
     exchange: Exchange,
-    layout: Layout,
     sources: Sources,
     model: Any,
     data: Any,
     metrics: Any,
     options: PassOptions,
+    observers: Sequence[PassObserver] = (),
 ) -> dict[str, Any]:
-    if options.presharded:
-        exchange.require_group()
-    with ExitStack() as undo:
-        one = _Pass(exchange, layout, options, undo)
-        opening = partial(one.open, model, data, metrics, sources)
-        one.agree(exchange.all_gather(opening, read_only=True))
-        return one.run()
+    """All of `validate`: a pass over each set of `data`. Every rank must make the call."""
+    try:
+        sets = options.by_set(data)
+    except SetupError:
+        # The other ranks are at their opening exchange, and hear of it there.
+        exchange.all_gather(lambda: options.by_set(data))
+        raise
+    scores = {}
+    with process_warnings.ignoring(options.ignore_warnings):
+        for name in sets if None in sets else sorted(sets, key=str):
+            if sets[name].presharded:
+                exchange.require_group()
+            with ExitStack() as undo, _naming(name):
+                one = _Pass(exchange, options, sets[name], observers, undo)
+                own = data if name is None else data[name]
+                opening = partial(one.open, model, own, metrics, sources, sorted(sets, key=str))
+                one.agree(exchange.all_gather(opening, read_only=True))
+                scores[name] = one.run()
+            for observer in observers:
+                observer.finish(exchange, name, scores[name])
+    return scores[None] if None in scores else {str(name): scores[name] for name in sets}
+
+
+def run_pass(exchange: Exchange, layout: Layout, *arguments: Any) -> dict[str, Any]:
+    return run_validation(exchange, *arguments)
+
+
+@contextmanager
+def _naming(name: str | None) -> Iterator[None]:
+    try:
+        yield
+    except SyncValError as error:
+        if name is not None:
+            error.args = (f"In the set {name!r}: {error}",)
+        raise
 
 
 class _Opening(NamedTuple):
+    sets: list[str | None]
     metrics: dict[str, str]
     data: dict[str, str]
     weights: list[int]
@@ -57,31 +89,46 @@ class _Opening(NamedTuple):
 
 class _Pass:
     def __init__(
-        self, exchange: Exchange, layout: Layout, options: PassOptions, undo: ExitStack
+        self,
+        exchange: Exchange,
+        options: PassOptions,
+        data_options: DataOptions,
+        observers: Sequence[PassObserver],
+        undo: ExitStack,
     ) -> None:
-        self._layout = layout
+        self._layout = Layout(exchange.rank, exchange.size)
+        self._data_options = data_options
+        self._observers = observers
         self._options = options
         self._exchange = exchange
         self._undo = undo
 
-    def open(self, model: Any, data: Any, metrics: Any, sources: Sources) -> _Opening:
-        step = self._options.step
-        if step is not None and not callable(step):
-            raise SetupError(f"`step` must be a function of (model, batch), not {step!r}.")
-        self._step = step or default_step
+    def open(
+        self, model: Any, data: Any, metrics: Any, sources: Sources, sets: list[str | None]
+    ) -> _Opening:
+        self._step = self._options.step or default_step
         self._model = Model(model)
         self._undo.enter_context(preserved_randomness(data, self._model.device))
         self._scorer = Scorer(metrics, self._model.device)
-        self._share = share_of(data, self._layout, sources, self._options.presharded)
+        self._share = share_of(data, self._layout, sources, self._data_options)
+        for observer in self._observers:
+            observer.start(self._scorer, self._share)
         self._weights = Weights(self._model)
         self._undo.enter_context(self._model.evaluating())
         if self._exchange.size == 1:
-            return _Opening({}, {}, [], False)
+            return _Opening(sets, {}, {}, [], False)
         checksums = self._weights.checksums()
-        return _Opening(self._scorer.kinds(), self._share.facts(), checksums, self._model.sharded)
+        return _Opening(
+            sets, self._scorer.kinds(), self._share.facts(), checksums, self._model.sharded
+        )
 
     def agree(self, openings: Sequence[_Opening]) -> None:
-        kinds, facts, checksums, sharded = zip(*openings, strict=True)
+        sets, kinds, facts, checksums, sharded = zip(*openings, strict=True)
+        if sets.count(sets[0]) != len(sets):
+            found = ["one set" if names == [None] else str(names) for names in sets]
+            raise SetupError(
+                f"The ranks passed different sets ({by_rank(found)}).", ranks=odd_ranks(sets)
+            )
         if kinds.count(kinds[0]) != len(kinds):
             found = [", ".join(f"{n} ({kind})" for n, kind in sorted(k.items())) for k in kinds]
             raise SetupError(
@@ -99,7 +146,7 @@ class _Pass:
     def run(self) -> dict[str, Any]:
         exchange, scorer, share = self._exchange, self._scorer, self._share
         progress = Progress(share.length, self._options.progress and exchange.rank == 0)
-        loop = Loop(self._model, self._step, scorer, exchange, progress)
+        loop = Loop(self._model, self._step, scorer, share, self._observers, exchange, progress)
         batches: Any = iter(share)
         self._undo.callback(batches.close)
         self._undo.callback(loop.close)
