@@ -1,10 +1,16 @@
 """Packages that a user may not have, or that are slow to import."""
 
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from packaging.version import Version
+
 from ray_syncval._base.errors import SetupError
+
+# Older versions lack something that we build on.
+OLDEST = {"lightning": "2.1", "pytorch_lightning": "2.1", "transformers": "4.46"}
 
 
 class MissingExtra(SetupError, ImportError):
@@ -16,6 +22,15 @@ def require_extra(extra: str, *modules: str) -> None:
         raise MissingExtra(
             f"ray_syncval.{extra} needs {' and '.join(missing)}. "
             f"Install the extra: pip install 'ray-syncval[{extra}]'."
+        )
+
+
+def require_version(package: str) -> None:
+    found, oldest = import_module(package).__version__, OLDEST[package]
+    if Version(found).release < Version(oldest).release:
+        raise MissingExtra(
+            f"ray_syncval needs {package} {oldest} or later, and this is {found}. "
+            f"Upgrade it: pip install '{package}>={oldest}'."
         )
 
 

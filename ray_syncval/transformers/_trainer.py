@@ -54,6 +54,7 @@ def with_exact_evaluation(trainer: T) -> T:
 class _Exact(Trainer):
     """Goes before the user's class among the bases."""
 
+    _syncval_exact = True
     _is_evaluating = False
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,16 +1,34 @@
-"""Keeps Ray's own framework callbacks from reporting scores of earlier steps.
+"""Watches a framework's scores on their way into a report: are they fresh, and are they exact?
 
-A callback is known by its frame, so nothing is patched and no framework is imported.
+Callbacks and trainers are found on the stack, so nothing is patched and no framework is imported.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from types import FrameType
+from typing import Any
 
+import numpy as np
+
+from ray_syncval._base.log import Caveat
 from ray_syncval._ray import contract
-from ray_syncval._ray.frameworks import keras, transformers
-from ray_syncval._ray.frameworks.lightning import LightningReports
+from ray_syncval._ray.frameworks import keras, lightning, transformers
+from ray_syncval._ray.frameworks.inexact import INEXACT, Doubt
 from ray_syncval._ray.frameworks.stale import Metrics
 from ray_syncval._ray.stack import callers
+from ray_syncval._tensors.values import leaves
+
+_Judge = Callable[[Any], Doubt | None]
+# By module and class: the method that is a framework's evaluation loop, and what judges the object.
+_WATCHED: dict[tuple[str, str], tuple[str | None, _Judge]] = {
+    ("lightning.pytorch.loops", "_EvaluationLoop"): ("run", lightning.doubt_of_loop),
+    ("lightning.pytorch.trainer", "Trainer"): ("predict", lightning.doubt_of_trainer),
+    ("pytorch_lightning.loops", "_EvaluationLoop"): ("run", lightning.doubt_of_loop),
+    ("pytorch_lightning.trainer", "Trainer"): ("predict", lightning.doubt_of_trainer),
+    ("tf_keras", "Model"): ("evaluate", keras.doubt_of_model),
+    ("tf_keras.callbacks", "History"): (None, lambda kept: keras.doubt_of_model(kept.model)),
+    ("transformers.trainer", "Trainer"): ("evaluation_loop", transformers.doubt_of_trainer),
+}
 
 
 class FrameworkReports:
@@ -20,9 +38,13 @@ class FrameworkReports:
         self._filters: dict[contract.Frame, Callable[[FrameType, Metrics], Metrics]] = {
             contract.AIR_KERAS_REPORT: keras.fresh_metrics,
             contract.KERAS_REPORT: keras.fresh_metrics,
-            contract.LIGHTNING_REPORT: LightningReports().fresh_metrics,
+            contract.LIGHTNING_REPORT: lightning.LightningReports().fresh_metrics,
             contract.TRANSFORMERS_REPORT: transformers.fresh_metrics,
         }
+        # By the id of what evaluated since the last report. To hold it would hold its model.
+        self._pending: dict[int, Doubt | None] = {}
+        self._exact_scores: set[float] = set()
+        self._caveats: dict[str, Caveat] = {}
 
     def fresh_metrics(self, metrics: Metrics) -> Metrics:
         """`metrics` without what the calling callback carried over from earlier steps."""
@@ -30,5 +52,62 @@ class FrameworkReports:
         filters = {code: fn for known, fn in self._filters.items() if (code := known.code())}
         for frame in callers() if filters else ():
             if frame.f_code in filters:
-                return filters[frame.f_code](frame, metrics)
+                metrics = filters[frame.f_code](frame, metrics)
+                break
+        self._judge(metrics)
         return metrics
+
+    def caveats(self) -> list[Caveat]:
+        """One for each framework whose inexact validation has come before a report."""
+        return list(self._caveats.values())
+
+    def is_evaluating(self) -> bool:
+        """Whether a framework's own evaluation loop, exact or not, is on the stack.
+
+        The loop is remembered, as its trainer may be out of sight by the time of the report.
+        """
+        watched = _imported()
+        for frame in callers() if watched else ():
+            for kind, (method, judge) in watched.items():
+                if frame.f_code.co_name == method:
+                    holder = frame.f_locals.get("self")
+                    if isinstance(holder, kind):
+                        self._pending[id(holder)] = judge(holder)
+                        return True
+        return False
+
+    def note_exact(self, scores: Mapping[str, Any]) -> None:
+        """Take note of the scores of a pass, which a framework may log as its own."""
+        if _imported():
+            self._exact_scores.update(_rounded(scores))
+
+    def _judge(self, metrics: Metrics) -> None:
+        watched = _imported()
+        if not watched or not isinstance(metrics, Mapping):
+            return
+        held = {id(value): value for frame in callers() for value in frame.f_locals.values()}
+        doubts, self._pending = self._pending, {}
+        for key, value in held.items():
+            for kind, (_, judge) in watched.items():
+                if issubclass(type(value), kind):
+                    doubts[key] = judge(value)
+        for doubt in filter(None, reversed(doubts.values())):
+            # With no exact score in the run, a report rests on these under whatever names.
+            reported = _rounded([metrics[key] for key in doubt.keys if key in metrics])
+            if not self._exact_scores or reported - self._exact_scores:
+                self._caveats.setdefault(doubt.framework, Caveat(INEXACT, doubt.message))
+
+
+def _imported() -> dict[type, tuple[str | None, _Judge]]:
+    return {
+        kind: entry
+        for (module, name), entry in _WATCHED.items()
+        if (kind := getattr(sys.modules.get(module), name, None))
+    }
+
+
+def _rounded(values: Any) -> set[float]:
+    """The numbers in `values` in 32 bits, in which a framework may have logged them."""
+    numbers = (leaf for leaf in leaves(values) if getattr(leaf, "ndim", 0) == 0)
+    with np.errstate(over="ignore"):
+        return {float(np.float32(float(n))) for n in numbers if hasattr(n, "__float__")}

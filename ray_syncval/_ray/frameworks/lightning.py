@@ -1,4 +1,4 @@
-"""Which of a Lightning trainer's `callback_metrics` are older than its weights, as an epoch ends.
+"""Which of a Lightning trainer's `callback_metrics` are older than its weights, or not exact.
 
 Lightning keeps each key's last value for ever and notes no step with it, so the age is worked out
 from where the key was logged. In doubt a value counts as old.
@@ -8,7 +8,27 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch.utils.data import DistributedSampler
+
+from ray_syncval._base.optional import require_version
+from ray_syncval._ray.frameworks.inexact import EXACT_MARK, Doubt, has_running_statistics
 from ray_syncval._ray.frameworks.stale import Metrics, without
+from ray_syncval._ray.inputs import origin_of
+
+
+def package_of(trainer: Any) -> str | None:
+    """The name under which a trainer's Lightning is installed. None if it is no such trainer."""
+    for kind in type(trainer).__mro__:
+        package = kind.__module__.partition(".")[0]
+        if kind.__name__ == "Trainer" and package in ("lightning", "pytorch_lightning"):
+            require_version(package)
+            return package
+    return None
+
+
+def evaluation_loops(trainer: Any) -> list[Any]:
+    """Those of `fit`, `validate` and `test`."""
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop]
 
 
 class LightningReports:
@@ -18,6 +38,7 @@ class LightningReports:
 
     def fresh_metrics(self, frame: FrameType, metrics: Metrics) -> Metrics:
         trainer = frame.f_locals["trainer"]
+        package_of(trainer)
         values = dict(trainer.callback_metrics)
         step, earlier = self._reported.get(trainer, (None, {}))
         self._reported[trainer] = trainer.global_step, values
@@ -72,3 +93,54 @@ def _has_just_validated(trainer: Any) -> bool:
         return bool(loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
     finally:
         trainer.should_stop = stopping
+
+
+def doubt_of_trainer(trainer: Any) -> Doubt | None:
+    if not hasattr(trainer, "test_loop"):  # It is of Lightning 1, or not yet set up.
+        return None
+    loops = [loop for loop in evaluation_loops(trainer) if getattr(loop, "_results", None)]
+    doubts = [doubt for loop in loops if (doubt := doubt_of_loop(loop))]
+    keys = frozenset(key for doubt in doubts for key in doubt.keys)
+    return doubts[0]._replace(keys=keys) if doubts else None
+
+
+def doubt_of_loop(loop: Any) -> Doubt | None:
+    trainer, results = loop.trainer, loop._results
+    ranks = trainer.world_size
+    if ranks == 1 or hasattr(loop, EXACT_MARK) or getattr(loop, "_combined_loader", None) is None:
+        return None
+    loaders = zip(loop._combined_loader.flattened, loop._max_batches, strict=False)
+    faults = [fault for loader, most in loaders if (fault := _fault_of(loader, most, ranks))]
+    tensors = [logged.meta for logged in results.values() if logged.is_tensor]
+    if hooked := sorted(meta.name for meta in tensors if meta.fx.endswith("_epoch_end")):
+        faults.append(f"a hook works out {hooked}, perhaps from its own rank's rows")
+    unsynced = {meta.name for meta in tensors if meta.on_epoch and not meta.sync.should}
+    if own := sorted(unsynced - set(hooked)):
+        faults.append(f"each rank logs {own} from its own rows")
+    shares_buffers = getattr(trainer.strategy.model, "broadcast_buffers", False)
+    if not shares_buffers and has_running_statistics(trainer.lightning_module):
+        faults.append("each rank scores with its own BatchNorm statistics")
+    if not faults:
+        return None
+    return Doubt(
+        "Lightning",
+        f"The validation of the Lightning trainer is not exact: {'; '.join(dict.fromkeys(faults))}"
+        ". Add `trainer = ray_syncval.lightning.with_exact_validation(trainer)` before it is used.",
+        frozenset(key for logged in results.values() for key in _keys(results, logged)),
+    )
+
+
+def _fault_of(loader: Any, most: float, ranks: int) -> str | None:
+    """Why the ranks may not read the rows that one device would, each once."""
+    sampler: Any = getattr(loader, "sampler", None)
+    origin = origin_of(loader)
+    if origin and origin.split == "equal":
+        return f"Ray drops up to {ranks - 1} rows of the dataset {origin.name!r} to split it evenly"
+    if not isinstance(sampler, DistributedSampler):
+        return f"nothing shows that {ranks} ranks read equal shares, with every row once"
+    whole: Any = sampler.dataset
+    batch = loader.batch_size or 1
+    read = min(len(sampler), int(min(most, len(loader))) * batch) * ranks
+    return (
+        None if read == len(whole) else f"{ranks} ranks read {read} rows of a set of {len(whole)}"
+    )

@@ -1,13 +1,15 @@
-"""Keeps the scores and the checkpoint that Ray's Transformers callback reports to one step."""
+"""Keeps a Transformers report to one step, and tells whether its evaluation was exact."""
 
 import json
 import shutil
+from collections.abc import Sized
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.optional import is_instance
+from ray_syncval._ray.frameworks.inexact import EXACT_MARK, Doubt, has_running_statistics
 from ray_syncval._ray.frameworks.stale import Metrics, without
 from ray_syncval._ray.inputs import origin_of
 
@@ -18,6 +20,15 @@ _TRANSFORMERS = "ray.train.huggingface.transformers._transformers_utils"
 # Transformers logs these on a schedule of their own, and nobody ranks checkpoints by them.
 _TRAINING_LOGS = {"loss", "grad_norm", "learning_rate", "num_input_tokens_seen"}
 _TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
+# The endings of the names of models that have one loss for each row.
+_BY_ROW = (
+    "ForAudioClassification",
+    "ForImageClassification",
+    "ForMultipleChoice",
+    "ForQuestionAnswering",
+    "ForSequenceClassification",
+    "ForVideoClassification",
+)
 
 
 def ray_batches_in(loader: object) -> Any:
@@ -70,3 +81,44 @@ def _untimed(log: Metrics) -> Metrics:
 def _as_text(history: list[Metrics]) -> str:
     """For comparing, since NaN is not equal to itself."""
     return json.dumps([*map(_untimed, history)], sort_keys=True)
+
+
+def doubt_of_trainer(trainer: Any) -> Doubt | None:
+    """What is wrong with the trainer's last evaluation or prediction, if it has made one."""
+    loader = getattr(getattr(trainer, "callback_handler", None), "eval_dataloader", None)
+    if loader is None or getattr(trainer, EXACT_MARK, False):
+        return None
+    faults = _faults_of_split(trainer, getattr(loader, "dataset", None))
+    if not type(trainer.model).__name__.endswith(_BY_ROW):
+        faults.append(
+            "the loss is a mean of batch means, which is not the loss per token unless all rows "
+            "have equally many"
+        )
+    if trainer.args.world_size > 1 and has_running_statistics(trainer.model):
+        faults.append("each rank scores with its own BatchNorm statistics")
+    if not faults:
+        return None
+    logged = (key for entry in trainer.state.log_history for key in _untimed(entry))
+    return Doubt(
+        "Transformers",
+        f"The evaluation of the Transformers trainer is not exact: {'; '.join(faults)}. Add "
+        "`trainer = ray_syncval.transformers.with_exact_evaluation(trainer)` before it is used.",
+        frozenset({"eval_loss", "test_loss", *(key for key in logged if key.startswith("eval_"))}),
+    )
+
+
+def _faults_of_split(trainer: Any, dataset: object) -> list[str]:
+    ranks, batch = trainer.args.world_size, trainer.args.eval_batch_size
+    if ranks == 1:
+        return []
+    if not isinstance(dataset, Sized) or is_instance(
+        dataset, "torch.utils.data", "IterableDataset"
+    ):
+        return [f"nothing shows that {ranks} ranks score every row of a stream once"]
+    rows, lap = len(dataset), ranks * batch
+    # Whole batches of repeated rows are cut off again, but not by the trainer that generates.
+    cuts = not is_instance(trainer, "transformers.trainer_seq2seq", "Seq2SeqTrainer")
+    if rows % lap == 0 or (cuts and rows % batch == 0 and not trainer.args.dataloader_drop_last):
+        return []
+    read = (rows // lap + (not trainer.args.dataloader_drop_last)) * lap
+    return [f"{ranks} ranks read {read} rows of a set of {rows}"]
