@@ -1,0 +1,1 @@
+"""Saving and loading the state of a loop, and checking what a checkpoint holds."""
