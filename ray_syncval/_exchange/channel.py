@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import socket
 import struct
 import threading
 import weakref
@@ -16,7 +17,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ray_syncval._base.errors import LimitError, RankError, SyncValError
+from ray_syncval._base.errors import LimitError, RankError, RankTimeoutError, SyncValError
+from ray_syncval._exchange import network
+from ray_syncval._exchange.background import Background, StoreSilent
+from ray_syncval._exchange.beacon import Beacon
 from ray_syncval._exchange.roster import POLL_S, Roster, Verdict, Wait
 
 # A message that fits its slot takes one collective. A longer one takes a second.
@@ -25,7 +29,10 @@ SLOT_BYTES = 8192
 _HEAD = struct.Struct("<Qd")
 _ROOM = SLOT_BYTES - _HEAD.size
 _POLL = timedelta(seconds=POLL_S)
-_CONNECT_S = 300.0
+# Before torch 2.9, gloo gives every operation the group's timeout, so that must outlast any of
+# ours. It counts milliseconds in 32 bits.
+_GROUP_TIMEOUT = timedelta(days=24)
+_Bytes = bytes | bytearray
 
 
 class TooLarge(LimitError):
@@ -41,6 +48,7 @@ class Channel:
         self._store = store
         self._roster = Roster(store, rank, size)
         self._group: Any = None
+        self._beacon: Beacon | None = None
         self._turn = 0
         self._failure: Verdict | None = None
         self._lock = threading.Lock()
@@ -67,13 +75,13 @@ class Channel:
             elif long:
                 wanted = [length if length > _ROOM else 0 for length in lengths]
                 sent = [wanted[self.rank]] * self.size
-                mine = data * self.size if wanted[self.rank] else b""
+                mine = bytearray(data) * self.size if wanted[self.rank] else b""
                 received = self._scatter(mine, sent, wanted, call, timeout)
                 for rank in long:
                     parts[rank] = received[rank]
             return parts
 
-    def gather(self, data: bytes, lengths: list[int], call: str, timeout: float) -> Sequence[Any]:
+    def gather(self, data: _Bytes, lengths: list[int], call: str, timeout: float) -> list[Any]:
         """Every rank's bytes on rank 0, and empty ones elsewhere."""
         with self._lock:
             sent = [len(data)] + [0] * (self.size - 1)
@@ -111,21 +119,49 @@ class Channel:
             self._guarded(call, lambda: self._connect(call, timeout))
 
     def _connect(self, call: str, timeout: float) -> None:
-        self._roster.join(call, timeout)
-        store = dist.PrefixStore("gloo", self._store)
-        patience = timedelta(seconds=min(max(timeout, 10.0), _CONNECT_S))
-        try:
-            # Built directly: `new_group` would shift the names of the user's later groups.
-            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, patience)
-        except RuntimeError as error:
-            raise self._roster.publish(
-                RankError(
-                    f"Rank {self.rank} could not connect to the other ranks over gloo: {error}. "
-                    "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes.",
-                    ranks=[self.rank],
-                )
-            ) from error
+        route = network.route_to(network.store_host(self._store))
+        # Before joining: inside gloo, the others would not hear that this rank has no device.
+        devices = self._attempt(lambda: network.devices_on(route))
+        seen_at = route.remote if route and route.leaves_host else None
+        store_address = self._roster.join(call, timeout, seen_at)
+        if store_address and not seen_at:
+            # The store's own host may know it by a loopback address. The other hosts know better.
+            route = network.route_to(store_address) or route
+            devices = self._attempt(lambda: network.devices_on(route))
+        if own := route or network.route_to(socket.gethostname()):
+            with suppress(OSError):  # It only serves to explain a failure.
+                self._beacon = Beacon(own.local)
+                self._roster.announce(self._beacon.place)
+        self._group = self._build_group(devices, call)
         self._turn += 1
+
+    def _build_group(self, devices: list[Any], call: str) -> Any:
+        store = dist.PrefixStore("gloo", self._store)
+        building = Background(
+            lambda: network.gloo_group(store, self.rank, self.size, devices, _GROUP_TIMEOUT)
+        )
+        patience = network.connect_seconds(self.size)
+        while not building.ends_within(building.age() + self._roster.pause(patience)):
+            with suppress(StoreSilent):  # gloo holds the store while it waits for an address.
+                self._roster.check(call, self._turn)
+            if not building.ends_within(0) and building.age() > patience:
+                raise self._cannot_connect(f"no connection after {patience:.0f} s")
+        return self._attempt(building.result)
+
+    def _attempt(self, step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except (RuntimeError, ValueError) as error:
+            raise self._cannot_connect(str(error).splitlines()[0]) from error
+
+    def _cannot_connect(self, cause: str) -> SyncValError:
+        return self._roster.publish(
+            RankError(
+                f"Rank {self.rank}, on {socket.gethostname()}, could not connect to the other "
+                f"ranks over gloo: {cause}. {network.ADVICE}",
+                ranks=[self.rank],
+            )
+        )
 
     def _broadcast(self, data: bytes, root: int, length: int, call: str, timeout: float) -> Any:
         buffer = _buffer(data) if self.rank == root else _empty(length)
@@ -135,7 +171,7 @@ class Channel:
         return buffer.numpy().data
 
     def _scatter(
-        self, data: bytes, sent: list[int], wanted: list[int], call: str, timeout: float
+        self, data: _Bytes, sent: list[int], wanted: list[int], call: str, timeout: float
     ) -> list[Any]:
         received = _empty(sum(wanted))
         self._all_to_all(received, _buffer(data), wanted, sent, call, timeout)
@@ -195,12 +231,21 @@ class Channel:
             if not isinstance(error, RuntimeError):
                 self.leave(f"was interrupted by {type(error).__name__}.")
                 raise
-            lost = RankError(
-                f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
-                f"the store has exited or was killed ({str(error).splitlines()[0]})"
-            )
+            lost = self._lost_store(call, error)
             self._failure = Verdict.of(lost)
             raise lost from error
+
+    def _lost_store(self, call: str, error: RuntimeError) -> SyncValError:
+        if isinstance(error, StoreSilent):
+            return RankTimeoutError(
+                f"`{call}` cannot reach the process group's store ({error}). Either rank "
+                f"{self.rank}'s host, {socket.gethostname()}, is cut off, or the store's is: "
+                f"{network.store_host(self._store)}, where rank 0 or the launcher runs."
+            )
+        return RankError(
+            f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
+            f"the store has exited or was killed ({str(error).splitlines()[0]})"
+        )
 
 
 def _never_destroy(value: object) -> None:
@@ -226,5 +271,8 @@ def _empty(length: int) -> torch.Tensor:
     return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
-def _buffer(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else _empty(0)
+def _buffer(data: _Bytes) -> torch.Tensor:
+    if not data:
+        return _empty(0)
+    # torch warns of a buffer that it may not write to.
+    return torch.frombuffer(bytearray(data) if isinstance(data, bytes) else data, dtype=torch.uint8)

@@ -85,21 +85,31 @@ class Exchange:
         return shared[0]  # type: ignore[no-any-return]
 
     def at_root(self, values: dict[str, Any], finish: Callable[[list[Any]], T]) -> T:
-        """Send `values` to rank 0 alone. It calls `finish` on them, and all get the result."""
+        """Send `values` to rank 0 alone. It calls `finish` on them, and all get the result.
+
+        Rank 0 holds each large tensor once: its own are not copied, nor those that it receives.
+        """
         if self._channel is None:
             return self.from_root(lambda: finish([values]))
-        data = b""
+        own: list[Any] = []
 
         def measure() -> tuple[int, int]:
-            nonlocal data
-            data = wire.dumps(values)
-            return len(data), self.limits.max_exchange_bytes
+            parcel = wire.Parcel(values)
+            own.append(parcel.pack() if self.rank else parcel.open())
+            return parcel.nbytes, self.limits.max_exchange_bytes
 
         lengths, limits = zip(*self.all_gather(measure), strict=True)
         if sum(lengths) > min(limits):
             self._refuse_size(values, min(limits))
-        received = self._channel.gather(data, list(lengths), self._call, self.limits.timeout)
-        return self.from_root(lambda: finish([wire.loads(part) for part in received]), dict)
+        received = self._channel.gather(
+            own.pop() if self.rank else b"", [0, *lengths[1:]], self._call, self.limits.timeout
+        )[1:]
+
+        def opened() -> list[Any]:
+            # Popped, so that `finish` has the memory of whatever was copied out of a part.
+            return [own.pop(), *(wire.Parcel.unpack(received.pop(0)) for _ in lengths[1:])]
+
+        return self.from_root(lambda: finish(opened()), dict)
 
     def alarmed(self) -> bool:
         """Whether another rank has failed and waits for this one at the next exchange."""

@@ -1,10 +1,14 @@
 """Who is where. A collective cannot say who is absent, so the ranks tell the c10d store.
 
-Nothing here runs while the ranks keep step: a rank writes only once it has had to wait.
+Nothing here runs while the ranks keep step: a rank writes only once it has had to wait. One
+server answers them all, so each step costs a rank a fixed number of requests, a waiting rank asks
+less and less often, and whatever concerns every rank is looked up by one of them.
 """
 
 import json
 import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch.distributed import Store
@@ -14,16 +18,21 @@ from ray_syncval._base.errors import (
     RankError,
     RankTimeoutError,
     SyncValError,
+    by_rank,
     kind_of,
     name_ranks,
 )
 from ray_syncval._base.log import logger
+from ray_syncval._exchange.background import ANSWER_S, BoundedStore, StoreSilent
+from ray_syncval._exchange.beacon import Answer, Place, knock
 
 POLL_S = 0.1
 WARN_EVERY_S = 60.0
-_ROLL_CALL_S = 3.0
-# Rank 0 usually hosts the store, so it stays until the others have read the verdict.
-_LINGER_S = 5 * POLL_S
+# In a large world, the ranks together look at the store about this often in a second.
+_LOOKS_PER_S = 500
+# How long the others wait for the rank that looks into a failure, which may itself die.
+_INQUIRY_S = 20.0
+_ROLL_CALL_S = 1.0
 
 
 class Verdict(NamedTuple):
@@ -43,88 +52,170 @@ class Verdict(NamedTuple):
 
 class Roster:
     def __init__(self, store: Store, rank: int, size: int) -> None:
-        self._store = store
+        self._store = BoundedStore(store)
         self._rank = rank
         self._size = size
+        self._next_look = 0.0
 
-    def join(self, call: str, timeout: float) -> None:
-        """Wait for every rank's first call, since creating a group would block without a name."""
-        wait = Wait(self, call, 0, timeout)
-        self._store.add("joined", 1)
-        pause = 0.001
-        while self._store.add("joined", 0) < self._size:
+    def pause(self, waited: float) -> float:
+        """How long to leave the store alone, after waiting for that long."""
+        shortest = self._size / _LOOKS_PER_S
+        return max(min(waited / 2, 1.0), shortest)
+
+    def join(self, call: str, timeout: float, store_address: str | None) -> str:
+        """Wait for every rank's first call, since creating a group would block without a name.
+
+        Returns the store's address as any rank that gave one knows it.
+        """
+
+        def enter(store: Store) -> None:
+            if store_address:
+                store.compare_set("store_address", "", store_address)
+            store.set(f"at/{self._rank}", "0")
+            store.append("members", f"{self._rank} ")  # type: ignore[attr-defined]
+            store.add("joined", 1)
+
+        wait, patience = Wait(self, call, 0, timeout), max(timeout, ANSWER_S)
+        self._store.ask(enter, patience)
+        while self._store.ask(lambda store: store.add("joined", 0), patience) < self._size:
             wait.check()
-            time.sleep(pause)
-            pause = min(2 * pause, POLL_S)
+            time.sleep(min(self.pause(wait.waited()), timeout))
+        return self._store.read("store_address")
+
+    def announce(self, place: Place) -> None:
+        """Say where a roll call finds this rank."""
+        line = json.dumps([self._rank, *place]) + "\n"
+        self._store.ask(lambda store: store.append("places", line))
 
     def raise_alarm(self, turn: int) -> None:
         """Ask the ranks that are working towards collective `turn` to come to it now."""
-        self._store.set(f"alarm/{turn}", "")
+        self._store.ask(lambda store: store.set(f"alarm/{turn}", ""))
 
     def alarmed(self, turn: int) -> bool:
-        return any(self._store.check([key]) for key in (f"alarm/{turn}", "broken", "verdict"))
+        now = time.monotonic()
+        if now < self._next_look:
+            return False
+        self._next_look = now + self.pause(0)
+        with suppress(StoreSilent):  # The link may come back before this rank needs it.
+            return self._store.ask(
+                lambda store: any(store.check([key]) for key in (f"alarm/{turn}", "verdict"))
+            )
+        return False
 
     def leave(self, turn: int, reason: str) -> None:
         """Say that this rank will come neither to collective `turn` nor to a later one."""
         line = json.dumps([self._rank, turn, reason]) + "\n"
-        self._store.append("left", line)  # type: ignore[attr-defined]
+        self._store.ask(lambda store: store.append("left", line))
         self.raise_alarm(turn)
 
     def departures(self) -> list[tuple[int, int, str]]:
         """The rank, turn and reason of each `leave`, the earliest first."""
-        return [json.loads(line) for line in self._read("left").splitlines()]
+        return [json.loads(line) for line in self._store.read("left").splitlines()]
 
     def arrive(self, turn: int) -> None:
-        self._store.set(f"at/{self._rank}", str(turn))
+        self._store.ask(lambda store: store.set(f"at/{self._rank}", str(turn)))
 
     def absent(self, turn: int) -> list[int]:
-        return [rank for rank in range(self._size) if int(self._read(f"at/{rank}") or -1) < turn]
+        members = [int(rank) for rank in self._store.read("members").split()]
+        turns = self._store.ask(lambda store: store.multi_get([f"at/{rank}" for rank in members]))
+        present = {rank for rank, at in zip(members, turns, strict=True) if int(at) >= turn}
+        return [rank for rank in range(self._size) if rank not in present]
+
+    def is_first(self, task: str) -> bool:
+        """True for one of the ranks that ask."""
+        return self._store.add(f"first/{task}", 1) == 1
 
     def check(self, call: str, turn: int) -> None:
         """Raise if another rank knows that collective `turn` cannot finish."""
-        self._check_news(call, turn)
-        if self._store.check(["broken"]):
-            raise self.roll_call(call, turn)
-
-    def roll_call(self, call: str, turn: int) -> SyncValError:
-        """After a connection broke, find the ranks that no longer answer."""
-        self._store.set(f"alive/{self._rank}", "")
-        self._store.set("broken", "")
-        deadline = time.monotonic() + _ROLL_CALL_S
-        while True:
-            self._check_news(call, turn)
-            silent = [r for r in range(self._size) if not self._store.check([f"alive/{r}"])]
-            if len(silent) <= 1 or time.monotonic() > deadline:
-                break
-            time.sleep(POLL_S)
-        if not silent:
-            return self.publish(
-                RankError(f"`{call}` lost a connection between ranks that are all running.")
-            )
-        return self.publish(
-            RankError(
-                f"`{call}` lost a connection, and {name_ranks(silent)} no longer answered. "
-                "A process has exited or was killed: see its log.",
-                ranks=silent,
-            )
-        )
-
-    def publish(self, error: SyncValError) -> SyncValError:
-        """Give every rank the same explanation: the first one that any rank reached."""
-        verdict = self._store.compare_set("verdict", "", json.dumps(Verdict.of(error)))
-        time.sleep(_LINGER_S)
-        return Verdict(*json.loads(verdict)).error()
-
-    def _check_news(self, call: str, turn: int) -> None:
-        if verdict := self._read("verdict"):
-            raise self.publish(Verdict(*json.loads(verdict)).error())
+        if verdict := self._store.read("verdict"):
+            raise self._accept(verdict)
         for rank, left_before, reason in self.departures():
             if left_before <= turn:
                 message = f"`{call}` needs every rank, but rank {rank} {reason}"
                 raise self.publish(RankError(message, ranks=[rank]))
 
-    def _read(self, key: str) -> str:
-        return self._store.get(key).decode() if self._store.check([key]) else ""
+    def roll_call(self, call: str, turn: int) -> SyncValError:
+        """After a connection broke, find the ranks that are no longer there."""
+
+        def explain() -> SyncValError:
+            # A dying process closes its sockets one by one.
+            for _ in self._looks(_ROLL_CALL_S):
+                lost, story = self._find_lost(range(self._size))
+                if lost:
+                    lead = f"`{call}` lost a connection, and {name_ranks(lost)} no longer answered."
+                    return RankError(f"{lead} {story}", ranks=lost)
+            return RankError(f"`{call}` lost a connection between ranks that are all running.")
+
+        return self._inquire(call, turn, explain)
+
+    def time_out(self, call: str, turn: int, timeout: float) -> SyncValError:
+        def explain() -> SyncValError:
+            absent = self.absent(turn)
+            lost, story = self._find_lost(absent or range(self._size))
+            advice = story or (
+                "Every rank must make the same calls in the same order. "
+                "If that rank is only slow, raise `timeout`."
+            )
+            lead = f"`{call}` timed out after {timeout:g} s waiting for {_named(absent or lost)}."
+            return RankTimeoutError(f"{lead} {advice}", ranks=absent or lost)
+
+        return self._inquire(call, turn, explain)
+
+    def publish(self, error: SyncValError) -> SyncValError:
+        """Give every rank the same explanation: the first one that any rank reached."""
+        mine = json.dumps(Verdict.of(error))
+        try:
+            first = self._store.ask(lambda store: store.compare_set("verdict", "", mine))
+        except StoreSilent:
+            return error
+        return self._accept(first.decode())
+
+    def _accept(self, verdict: str) -> SyncValError:
+        error = Verdict(*json.loads(verdict)).error()
+        with suppress(RuntimeError):
+            if self._rank not in error.ranks:
+                self._store.add("heard", 1)
+            # Rank 0 usually hosts the store, so it stays until the others have read the verdict.
+            if self._rank == 0:
+                for _ in self._looks(2 * self.pause(ANSWER_S)):
+                    if self._store.add("heard", 0) >= self._size - len(error.ranks):
+                        break
+                time.sleep(2 * POLL_S)  # For the ranks at fault, of which some may be waiting too.
+        return error
+
+    def _inquire(self, call: str, turn: int, explain: Callable[[], SyncValError]) -> SyncValError:
+        """Have one rank `explain` a failure to all."""
+        self.check(call, turn)
+        if not self.is_first("inquiry"):
+            for _ in self._looks(_INQUIRY_S):
+                self.check(call, turn)
+        error = explain()
+        self.check(call, turn)  # A rank that has said why it left is better than a guess.
+        return self.publish(error)
+
+    def _find_lost(self, suspects: Iterable[int]) -> tuple[list[int], str]:
+        """Those that are dead, or else those out of reach, and a sentence on them."""
+        lines = map(json.loads, self._store.read("places").splitlines())
+        places = {rank: Place(*place) for rank, *place in lines}
+        answers = knock({rank: places[rank] for rank in suspects if rank in places})
+        for answer, story in (
+            (Answer.GONE, "A process has exited or was killed: see its log"),
+            (Answer.UNREACHABLE, f"A host is down, or cut off from that of rank {self._rank}"),
+        ):
+            if lost := [rank for rank in answers if answers[rank] is answer]:
+                hosts: list[str | None] = [None] * self._size
+                for rank in lost:
+                    hosts[rank] = f"{places[rank].host}, {places[rank].address}"
+                return lost, f"{story} ({by_rank(hosts)})."
+        return [], ""
+
+    def _looks(self, seconds: float) -> Iterator[None]:
+        """Yields at once, and after longer and longer pauses until that time has passed."""
+        start = time.monotonic()
+        yield
+        while (waited := time.monotonic() - start) < seconds:
+            time.sleep(max(self.pause(waited), POLL_S / 4))
+            yield
 
 
 class Wait:
@@ -136,25 +227,33 @@ class Wait:
         self._turn = turn
         self._timeout = timeout
         self._start = time.monotonic()
-        self._next_warning = WARN_EVERY_S
-        roster.arrive(turn)
+        self._arrived = turn == 0  # Joining says so.
+        self._next_look = 0.0
+        self._warnings = 0
+
+    def waited(self) -> float:
+        return time.monotonic() - self._start
 
     def check(self) -> None:
         """Log or raise, as the time waited and the other ranks' news demand."""
-        self._roster.check(self._call, self._turn)
-        waited = time.monotonic() - self._start
-        if waited > self._timeout:
-            absent = self._roster.absent(self._turn)
-            message = (
-                f"`{self._call}` timed out after {self._timeout:g} s waiting for {_named(absent)}. "
-                "Every rank must make the same calls in the same order. "
-                "If that rank is only slow, raise `timeout`."
-            )
-            raise self._roster.publish(RankTimeoutError(message, ranks=absent))
-        if waited > self._next_warning:
-            self._next_warning += WARN_EVERY_S
-            absent = self._roster.absent(self._turn)
-            logger.warning("`%s` has waited %.0f s for %s.", self._call, waited, _named(absent))
+        with suppress(StoreSilent):  # The link may come back within the timeout.
+            self._look()
+        if self.waited() > self._timeout:
+            raise self._roster.time_out(self._call, self._turn, self._timeout)
+
+    def _look(self) -> None:
+        if not self._arrived:
+            self._roster.arrive(self._turn)
+            self._arrived = True
+        waited = self.waited()
+        if waited >= self._next_look:
+            self._next_look = waited + self._roster.pause(waited)
+            self._roster.check(self._call, self._turn)
+        if (due := int(waited / WARN_EVERY_S)) > self._warnings:
+            self._warnings = due
+            if self._roster.is_first(f"warning/{self._turn}/{due}"):
+                absent = _named(self._roster.absent(self._turn))
+                logger.warning("`%s` has waited %.0f s for %s.", self._call, waited, absent)
 
 
 def _named(absent: list[int]) -> str:

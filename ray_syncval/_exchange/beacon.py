@@ -1,0 +1,52 @@
+"""Tells a dead rank from a busy one, without the rank's help.
+
+Each rank listens on a port, and never accepts. Its kernel completes a connection for as long as
+the process lives, whatever that is doing, and refuses it afterwards.
+"""
+
+import enum
+import socket
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+# Long enough for TCP to send a lost first packet again.
+KNOCK_S = 2.0
+
+
+class Place(NamedTuple):
+    host: str
+    address: str
+    port: int
+
+
+class Answer(enum.Enum):
+    RUNNING = enum.auto()
+    GONE = enum.auto()
+    UNREACHABLE = enum.auto()
+
+
+class Beacon:
+    def __init__(self, address: str) -> None:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._socket = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        self.place = Place(socket.gethostname(), address, self._socket.getsockname()[1])
+
+    def __del__(self) -> None:
+        if hasattr(self, "_socket"):
+            self._socket.close()
+
+
+def knock(places: Mapping[int, Place]) -> dict[int, Answer]:
+    with ThreadPoolExecutor(128) as threads:
+        return dict(zip(places, threads.map(_knock, places.values()), strict=True))
+
+
+def _knock(place: Place) -> Answer:
+    try:
+        socket.create_connection((place.address, place.port), KNOCK_S).close()
+    except ConnectionRefusedError:
+        return Answer.GONE
+    except OSError:
+        return Answer.UNREACHABLE
+    return Answer.RUNNING

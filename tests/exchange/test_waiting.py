@@ -1,0 +1,128 @@
+"""What waiting costs the store, whom a failure is blamed on, and whose timeout ends a wait."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from ray_syncval import SyncValError, reduce_metrics
+from ray_syncval._exchange import channel, roster
+from tests.helpers import logged
+
+
+class Counted:
+    """A client of a real store, which notes when it sends each request."""
+
+    def __init__(self, port):
+        self._store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=30))
+        self.times = []
+
+    def __getattr__(self, name):
+        self.times.append(time.monotonic())
+        return getattr(self._store, name)
+
+
+def on_threads(size, present, job):
+    """The errors of `job(roster)` on the ranks that are present, and their requests' times."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    clients = [Counted(server.port) for _ in range(present)]
+    together = threading.Barrier(present)
+
+    def run(rank):
+        together.wait()
+        with pytest.raises(SyncValError) as caught:
+            job(roster.Roster(clients[rank], rank, size))
+        return caught.value
+
+    with ThreadPoolExecutor(present) as threads:
+        return list(threads.map(run, range(present))), [client.times for client in clients]
+
+
+def test_waiting_warning_and_timing_out_cost_a_rank_few_requests_in_any_world(monkeypatch):
+    monkeypatch.setattr(roster, "WARN_EVERY_S", 1.5)
+
+    def job(each):
+        each.join("validate", 4.0, None)
+
+    with logged() as messages:
+        errors, times = on_threads(128, 127, job)
+    assert {error.ranks for error in errors} == {(127,)}
+    assert 1 <= len(messages) <= 3 and all(line.endswith("for rank 127.") for line in messages)
+    # One request for each rank would alone make 128, and a look every POLL_S would make 120.
+    assert max(map(len, times)) < 80
+
+
+def test_a_roll_call_costs_a_rank_few_requests_and_names_nobody_who_is_only_absent():
+    def job(each):
+        raise each.roll_call("validate", 1)
+
+    errors, times = on_threads(128, 120, job)
+    assert {error.ranks for error in errors} == {()}
+    assert max(map(len, times)) < 80
+
+
+def test_a_long_wait_in_a_large_world_asks_under_2000_times_a_second_in_all():
+    def job(each):
+        each.join("validate", 7.0, None)
+
+    _, (times,) = on_threads(1024, 1, job)
+    between = [at for at in times if 1 < at - times[0] < 6]
+    assert 0 < 1024 * len(between) / 5 < 2000
+
+
+@pytest.mark.parametrize("state", ["busy", "stopped"])
+def test_a_live_rank_that_does_not_answer_is_not_named_with_a_dead_one(doomed, state):
+    def job(rank):
+        pids = [None] * 4
+        dist.all_gather_object(pids, os.getpid())
+        reduce_metrics({})
+        dist.barrier()
+        if rank == 1:
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 3:
+            return time.sleep(5) if state == "busy" else os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(0.6)
+        try:
+            return reduce_metrics({})
+        finally:
+            if rank == 0:
+                os.kill(pids[3], signal.SIGCONT)
+
+    outcomes = doomed.outcomes(4, job)
+    for outcome in outcomes[::2]:
+        assert outcome.ranks == (1,) and "exited or was killed" in outcome.message
+
+
+def test_a_late_rank_is_waited_for_where_gloo_ignores_an_operation_s_timeout(doomed):
+    def job(rank):
+        reduce_metrics({}, timeout=5)  # The group is made in a call that is in a hurry.
+        send = channel.Channel._run
+
+        def without_timeout(self, start, options, *rest):
+            def unset():  # As torch 2.6 to 2.8 treat it.
+                options.timeout = type(options)().timeout
+                return start()
+
+            return send(self, unset, options, *rest)
+
+        channel.Channel._run = without_timeout
+        time.sleep(11 * rank)
+        return reduce_metrics({"loss": float(rank)}, timeout=30)
+
+    assert doomed.agreed(2, job) == {"loss": 0.5}
+
+
+def test_a_rank_with_no_such_interface_fails_all_at_once(doomed):
+    def job(rank):
+        if rank == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        return reduce_metrics({})
+
+    message = doomed.refusal(3, job)
+    assert message.startswith("Rank 1, on ") and "missing0" in message
