@@ -1,6 +1,6 @@
 """Tells a pass of Ray's loaders and dataset shards, without importing Ray."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ from ray_syncval._sharding.sources import Origin
 
 _MARK = "_syncval_origin"
 _BATCH_SIZE = 256
+Watch = Callable[[Origin, Iterator[Any]], Iterator[Any]]
 
 
 class RaySources:
@@ -38,8 +39,8 @@ class RaySources:
         finally:
             self._reads = None
 
-    def mark(self, shard: Any, origin: Origin) -> None:
-        """Make a shard, and the batch iterables that it returns, tell their origin."""
+    def mark(self, shard: Any, origin: Origin, watch: Watch | None = None) -> None:
+        """Make a shard and its batch iterables tell their origin, and pass through `watch`."""
         if _MARK in vars(shard):
             return
         setattr(shard, _MARK, origin)
@@ -53,7 +54,7 @@ class RaySources:
             def read() -> Iterator[Any]:
                 if self._reads is not None:
                     self._reads.append(own)
-                yield from start()
+                yield from watch(own, start()) if watch else start()
 
             batches.iterator_gen = read
             setattr(batches, _MARK, own)

@@ -31,7 +31,8 @@ class Share(ABC):
     @abstractmethod
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]: ...
 
-    def count(self, target: Any) -> None:  # noqa: B027
+    @abstractmethod
+    def count(self, target: Any) -> None:
         """Take the target of the batch that was yielded last, or None if `step` skipped it."""
 
     def identity(self) -> str | None:
@@ -81,7 +82,7 @@ def disagreement(topic: str, detail: str, ranks: Sequence[int]) -> SetupError:
     return SetupError(
         f"The ranks hold different validation data. They differ in {topic} ({detail}). "
         "Give every rank the same data: an unseeded `random_split`, or any other unseeded split or "
-        "shuffle, gives each rank other rows, so seed it. If each rank holds its own share on "
-        "purpose, pass presharded=True.",
+        "shuffle, gives each rank other rows, so seed it alike on all ranks. If each rank holds "
+        "its own share on purpose, pass presharded=True.",
         ranks=ranks,
     )

@@ -8,28 +8,28 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import warn_once
 from ray_syncval._exchange.layout import Layout
 from ray_syncval._sharding.base import Share
-from ray_syncval._sharding.loaders import LoaderShare
+from ray_syncval._sharding.loaders import DealtLoader, OwnLoader
 from ray_syncval._sharding.options import DataOptions
-from ray_syncval._sharding.plan import splits_itself
+from ray_syncval._sharding.plan import EndlessSampler, splits_itself
 from ray_syncval._sharding.sources import Origin, Sources
 from ray_syncval._sharding.streams import Mode, StreamShare, refuse_loss
 
 
-def share_of(
-    data: Any, layout: Layout, sources: Sources, options: DataOptions | bool | None
-) -> Share:
-    options = options if isinstance(options, DataOptions) else DataOptions(options)
+def share_of(data: Any, layout: Layout, sources: Sources, options: DataOptions) -> Share:
     options.check()
-    rank, size, presharded = layout.seat, layout.seats, options.presharded
     data = sources.unwrapped(data)
-    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
-        return LoaderShare(data, rank, size, bool(presharded) and not splits_itself(data))
+    # Not isinstance: a wrapper, such as Accelerate's, may pose as the loader that it holds.
+    if issubclass(type(data), DataLoader) and not isinstance(data.dataset, IterableDataset):
+        try:
+            return _indexed_share(data, layout, options)
+        except EndlessSampler:
+            if type(data).__iter__ is DataLoader.__iter__:
+                raise  # A subclass may know where to stop, and is read as a stream.
     if (origin := sources.origin_of(data)) is not None:
-        mode = _ray_mode(origin, rank, size, presharded)
-        return StreamShare(sources.batches_of(data), rank, size, mode, sources)
+        mode = _ray_mode(origin, layout, options)
+        return StreamShare(sources.batches_of(data), layout, mode, sources, options, origin)
     is_rows = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
     if (
         is_rows
@@ -40,29 +40,45 @@ def share_of(
             f"The data is a {type(data).__name__}. Pass a DataLoader, an iterable of batches or a "
             "Ray Data shard" + (", as in DataLoader(dataset, batch_size=64)." if is_rows else ".")
         )
-    if presharded is None and size > 1 and not isinstance(data, Sequence):
+    if options.presharded is None and layout.seats > 1 and not isinstance(data, Sequence):
         raise _which_error()
-    return StreamShare(data, rank, size, "own" if presharded else "dealt", sources)
+    _check_max_batches(layout, options)
+    return StreamShare(data, layout, "own" if options.presharded else "dealt", sources, options)
+
+
+def _indexed_share(loader: DataLoader[Any], layout: Layout, options: DataOptions) -> Share:
+    if not options.presharded or splits_itself(loader):
+        return DealtLoader(loader, layout, options)
+    _check_max_batches(layout, options)
+    return OwnLoader(loader, layout, options)
+
+
+def _check_max_batches(layout: Layout, options: DataOptions) -> None:
+    if options.max_batches is not None and options.presharded and layout.seats > 1:
+        raise SetupError(
+            "max_batches cannot pick the same batches at every world size from presharded data. "
+            "Give every rank the whole data and pass presharded=False, or leave max_batches out."
+        )
 
 
 def _which_error() -> SetupError:
     return SetupError(
-        "The data is a stream, and nothing shows whether it is already split between the ranks. "
-        "Pass presharded=True if each rank reads its own share, or presharded=False if every "
-        "rank reads all of it. To SyncValTrainer, that is val_presharded."
+        "The data is a stream or wraps a loader, and nothing shows whether it is already split "
+        "between the ranks. Pass presharded=False if every rank reads all of it. Pass "
+        "presharded=True if each rank reads its own share; a sampler that pads the shares is then "
+        "refused, so build such a loader without it. To SyncValTrainer, that is val_presharded."
     )
 
 
-def _ray_mode(origin: Origin, rank: int, size: int, presharded: bool | None) -> Mode:
-    refuse_loss(origin, size)
-    if origin.split != "unknown" or size == 1:
-        return "root" if origin.split == "whole" else "own"
-    if presharded is None:
-        raise _which_error()
-    if presharded and rank == 0:
-        warn_once(
-            "This Ray Data shard was not split by SyncValTrainer, so rows may be missing from the "
-            "score: Ray Train drops rows to make shards equal. Use SyncValTrainer with "
-            "`exact_datasets`, or streaming_split(n, equal=False)."
+def _ray_mode(origin: Origin, layout: Layout, options: DataOptions) -> Mode:
+    refuse_loss(origin, layout.seats)
+    if options.max_batches is not None:
+        raise SetupError(
+            "Ray Data gives its rows in no fixed order, so max_batches would score other rows "
+            "each time. Leave it out, and shorten the dataset with limit(rows).materialize()."
         )
-    return "own" if presharded else "root"
+    if origin.split != "unknown" or layout.seats == 1:
+        return "root" if origin.split == "whole" else "own"
+    if options.presharded is None:
+        raise _which_error()
+    return "own" if options.presharded else "root"

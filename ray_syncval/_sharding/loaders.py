@@ -1,141 +1,56 @@
-"""Shares of a map-style DataLoader: whole batches, dealt by index."""
+"""Shares of a map-style DataLoader, whose batches are known by their indices."""
 
-import copy
-import random
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.log import warn_once
+from ray_syncval._base.log import caveat
+from ray_syncval._exchange.layout import Layout
 from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._sharding import counting
 from ray_syncval._sharding.base import SPLIT, Gather, Share, disagreement, owned, require_same
-from ray_syncval._sharding.plan import Plan, behind_subsets, digest, in_order, plan_of, subsets
-from ray_syncval._sharding.sketch import Sketch, alike, sketch, unlike_first, warn_if_blind
+from ray_syncval._sharding.copies import Feed, copy_of, lasting_copy, seeded
+from ray_syncval._sharding.options import DataOptions
+from ray_syncval._sharding.overlap import Draw, worker_options
+from ray_syncval._sharding.plan import digest, has_repeats, in_order, plan_of, subsets
+from ray_syncval._sharding.presharded import Account, verify_shares
+from ray_syncval._sharding.sketch import (
+    Sketch,
+    Sketcher,
+    alike,
+    sketch,
+    unlike_first,
+    warn_if_blind,
+)
 
 _ORDER = "the order of the sampler"
-_LENGTH = "the dataset's length"
-_TAKEN = "the number of rows in this rank's share"
 
 
-class _Feed:
-    """The sampler of our copy of a loader. It yields whatever the present pass wants."""
-
-    def __init__(self) -> None:
-        self.source: Callable[[], Iterable[Any]] = list
-        self.count = 0
-        self.taken = 0
-
-    def __iter__(self) -> Iterator[Any]:
-        self.taken = 0
-        for indices in self.source():
-            self.taken += 1
-            yield indices
-
-    def __len__(self) -> int:
-        return self.count
-
-
-# Copies of loaders with persistent workers, kept so that the workers do persist.
-_kept: "weakref.WeakKeyDictionary[Any, tuple[DataLoader[Any], _Feed]]" = weakref.WeakKeyDictionary()
-
-
-def _copy_of(loader: DataLoader[Any]) -> tuple[DataLoader[Any], _Feed]:
-    """A loader with all the settings of the user's, and our sampler."""
-    own, feed = copy.copy(loader), _Feed()
-    slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
-    vars(own).update({slot: feed, "_iterator": None, "in_order": True})
-    return own, feed
-
-
-class LoaderShare(Share):
-    def __init__(self, loader: DataLoader[Any], rank: int, size: int, presharded: bool) -> None:
+class _LoaderShare(Share):
+    def __init__(self, loader: DataLoader[Any], layout: Layout, options: DataOptions) -> None:
         self._loader = loader
-        self._rank = rank
-        self._presharded = presharded and size > 1
-        # The ranks over which the batches are dealt, and this rank's seat among them.
-        self._seat, self._seats = (0, 1) if presharded else (rank, size)
+        self._layout = layout
+        self._seat, self._seats = layout.seat, layout.seats
+        self._options = options
         self._plan = plan_of(loader)
-        self._first: Sketch = []
-        self._last: Sketch = []
-        if self._presharded and self._plan.dropped:
-            raise SetupError(
-                "With presharded=True, drop_last=True would drop other rows at each world size. "
-                "Set drop_last=False on the validation loader."
-            )
+        self._slot = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._batch: Any = None
+        # Counted only if the loader does not batch, so that an index may stand for many rows.
+        self._target_rows: int | None = 0
 
-    def facts(self) -> dict[str, str]:
-        plan, dataset = self._plan, self._loader.dataset
-        rows = plan.rows()
-        if self._presharded:
-            dataset, rows = behind_subsets(dataset, rows)
-        length = str(len(dataset)) if hasattr(dataset, "__len__") else "none"
-        if self._presharded:
-            return {SPLIT: "presharded", _LENGTH: length, _TAKEN: str(len(rows))}
-        return {
-            SPLIT: "a whole DataLoader",
-            _LENGTH: length,
-            "the indices of a Subset": "; ".join(subsets(dataset)),
-            "the batch size": f"{plan.batch_size}, {plan.dropped} rows dropped",
-            "the sampler's rows": digest(rows if isinstance(rows, range) else in_order(rows)),
-            _ORDER: digest(plan.units),
-        }
+    @abstractmethod
+    def _numbers(self) -> Iterator[int]:
+        """The batches of the plan that this rank loads."""
 
-    def settle(self, facts: Sequence[dict[str, str]], gather: Gather) -> None:
-        free = (_LENGTH, _TAKEN) if self._presharded else (_ORDER,)
-        require_same([{k: v for k, v in each.items() if k not in free} for each in facts])
-        if self._presharded:
-            self._refuse_padding(facts, gather)
-        if len({each.get(_ORDER) for each in facts}) > 1:
-            # The same rows, shuffled differently: take the batches that one process would.
-            self._plan = gather(lambda: self._plan if self._rank == 0 else None)[0]
-        self.length = sum(1 for _ in self._mine())
-        if self._plan.dropped and self._rank == 0:
-            warn_once(
-                f"The validation loader has drop_last=True, so the last {self._plan.dropped} of "
-                f"its {len(self._plan.units)} rows are not scored. Set drop_last=False."
-            )
-
-    def _refuse_padding(self, facts: Sequence[dict[str, str]], gather: Gather) -> None:
-        """Catch shares of one dataset that were made equal by repeating or dropping rows."""
-        length, taken = facts[0].get(_LENGTH, ""), facts[0].get(_TAKEN, "")
-        if facts.count(facts[0]) != len(facts) or not length.isdigit():
-            return
-        whole, total = int(length), int(taken) * len(facts)
-        if int(taken) >= whole or total == whole or total <= whole - len(facts):
-            return
-        shares = gather(lambda: behind_subsets(self._loader.dataset, self._plan.rows())[1])
-        distinct = len({repr(row) for share in shares for row in share})
-        found = f"The ranks' samplers take {total} rows from a dataset of {whole}, so some"
-        fix = "Pass a loader over the whole dataset, without presharded."
-        if distinct == whole:
-            raise SetupError(f"{found} would count twice. {fix}")
-        if distinct == total and self._rank == 0:
-            warn_once(f"{found} are not scored. {fix}")
-
-    def _mine(self) -> Iterator[int]:
-        return owned(len(self._plan), self._seat, self._seats)
-
-    def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
-        plan = self._plan
-        # Every rank loads batch 0, to show that the same indices hold the same rows everywhere.
-        probe = [0] if self._seat and len(plan) else []
-        compared = self._presharded or self._seats > 1
-        count = len(probe) + (self.length or 0)
-
-        def numbers() -> Iterator[int]:
-            return chain(probe, self._mine())
-
-        loader, feed = _kept.get(self._loader) or _copy_of(self._loader)
-        if loader.persistent_workers:
-            _kept[self._loader] = loader, feed
-        feed.source, feed.count = lambda: map(plan.__getitem__, numbers()), count
-        wanted = numbers()
+    def _load(self, count: int) -> Iterator[tuple[int, Any]]:
+        loader = lasting_copy(self._loader, **{self._slot: Feed()})
+        feed = vars(loader)[self._slot]
+        feed.source, feed.count = lambda: map(self._plan.__getitem__, self._numbers()), count
+        wanted = self._numbers()
         loaded = 0
         try:
             for batch in loader if count else ():
@@ -143,73 +58,176 @@ class LoaderShare(Share):
                 loaded += 1
                 if number is None or loaded > feed.taken:
                     raise self._strange_loader()
-                if compared and number == 0:
-                    self._first = sketch(batch)
-                if self._presharded and loaded == count:
-                    self._last = sketch(batch)
-                if loaded > len(probe):
-                    yield self._position(plan, number), batch
+                self._batch = batch
+                yield number, batch
         finally:
             feed.source = list  # Or a kept copy would keep the user's loader alive.
         if loaded != count:
             raise self._strange_loader()
 
-    def _position(self, plan: Plan, number: int) -> BatchPosition:
-        if self._presharded:
-            return BatchPosition((self._rank, number))
-        if plan.batch_size is None:
-            return BatchPosition((0, number), plan[number] if plan.batched else None)
-        start = number * plan.batch_size
-        return BatchPosition((0, number), plan.units[start : start + plan.batch_size])
-
     def _strange_loader(self) -> SetupError:
         return SetupError(
             f"{type(self._loader).__name__} does not yield one batch for each that its sampler "
-            "names, so its batches cannot be dealt. Pass the plain DataLoader behind it."
+            "names, so its batches cannot be dealt. Pass iter(loader), which is read as a stream: "
+            "with presharded=False if every rank has all of it."
         )
+
+    def count(self, target: Any) -> None:
+        if not self._plan.batched:
+            rows = counting.rows_in(target, self._batch)
+            self._target_rows = counting.total_of([self._target_rows, rows])
+
+
+class DealtLoader(_LoaderShare):
+    """Every rank holds the whole loader, and loads some of its batches."""
+
+    def __init__(self, loader: DataLoader[Any], layout: Layout, options: DataOptions) -> None:
+        super().__init__(loader, layout, options)
+        self._first = Sketcher()
+        self._earliest: int | None = None  # The first batch loaded that was not None.
+
+    def facts(self) -> dict[str, str]:
+        plan, dataset = self._plan, self._loader.dataset
+        rows = plan.units if plan.batch_size else plan.rows()
+        return {
+            SPLIT: "a whole DataLoader",
+            **self._options.facts(),
+            "the dataset's length": _length(dataset),
+            "the indices of a Subset": "; ".join(subsets(dataset)),
+            "the batch size": f"{plan.batch_size}, {plan.dropped} rows dropped",
+            "the sampler's rows": digest(rows if isinstance(rows, range) else in_order(rows)),
+            _ORDER: digest(plan.units),
+        }
+
+    def settle(self, facts: Sequence[dict[str, str]], gather: Gather) -> None:
+        require_same([{k: v for k, v in each.items() if k != _ORDER} for each in facts])
+        if len({each.get(_ORDER) for each in facts}) > 1:
+            # The same rows, shuffled differently: take the batches that one process would.
+            self._plan = gather(lambda: self._plan if self._seat == 0 else None)[0]
+        plan = self._plan = self._plan.first(self._options.max_batches)
+        self.length = sum(1 for _ in owned(len(plan), self._seat, self._seats))
+        if plan.batched and self._options.expected_rows:
+            counting.check_total(len(plan.rows()), None, self._options, self._seat)
+        if self._seat == 0 and plan.dropped:
+            counting.warn_of_drop_last(plan.dropped, len(plan.units))
+        if self._seat == 0 and has_repeats(plan.rows()):
+            counting.warn_of_repeats()
+
+    def _probe(self) -> list[int]:
+        """Every rank loads batch 0, to show that the same indices hold the same rows everywhere."""
+        return [0] if self._seat and len(self._plan) else []
+
+    def _numbers(self) -> Iterator[int]:
+        return chain(self._probe(), owned(len(self._plan), self._seat, self._seats))
+
+    def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
+        plan, size = self._plan, self._plan.batch_size
+        for number, batch in self._load(len(self._probe()) + (self.length or 0)):
+            if batch is None:
+                continue
+            if self._earliest is None:
+                self._earliest = number
+                if number == 0 and self._seats > 1:
+                    self._first.add(batch)
+                    if self._seat:
+                        continue
+            if size is not None:
+                rows = plan.units[number * size : (number + 1) * size]
+            else:
+                rows = plan[number] if plan.batched else None
+            yield BatchPosition((0, number), rows), batch
+
+    def identity(self) -> str | None:
+        dataset, rows = self._loader.dataset, self._plan.rows()
+        if not isinstance(rows, range):
+            rows = in_order(rows)
+            rows = range(len(rows)) if rows == list(range(len(rows))) else rows
+        return "; ".join([f"{digest(rows)} of {_length(dataset)}", *subsets(dataset)])
 
     def evidence(self) -> Any:
-        return self._first, self._last, self.length
+        first = tuple(self._first.result()) if self._seats > 1 else ()
+        return first, self._earliest, self._target_rows
 
     def verify(self, evidence: Sequence[Any], gather: Gather) -> None:
-        if self._rank == 0 and len(evidence) > 1:
-            warn_if_blind(self._first, self.length or 0)
-        if self._presharded:
-            refuse_copies(evidence)
-        elif unlike_first([first for first, _, _ in evidence]):
+        firsts, earliest, target_rows = zip(*evidence, strict=True)
+        if self._seats > 1:
+            self._compare([Sketch(*first) for first in firsts], earliest, gather)
+        if not self._plan.batched:
+            counting.check_total(counting.total_of(target_rows), None, self._options, self._seat)
+
+    def _compare(self, firsts: list[Sketch], earliest: Sequence[Any], gather: Gather) -> None:
+        number = min((each for each in earliest if each is not None), default=0)
+        if number or unlike_first(firsts):
             # Random transforms would explain that, so look again with the same seed on all ranks.
-            looks = gather(self._seeded_looks)
-            if not (others := unlike_first([each[0] for each in looks])):
-                return
-            detail = f"on {name_ranks(others)} it holds other values than on rank 0"
-            if all(alike(look, each[0]) for each in looks for look in each):
-                raise disagreement("the rows of the first batch", detail, others)
-            if self._rank == 0:
-                warn_once(
-                    f"The first validation batch changes each time it is loaded, and {detail} even "
-                    "with the same seed. Unless a random transform is the only cause, the ranks "
-                    "hold different rows and the score is wrong. Seed the split and the transforms."
-                )
+            looks = gather(lambda: self._seeded_looks(number))
+            firsts = [each[0] for each in looks]
+            if others := unlike_first(firsts):
+                detail = f"on {name_ranks(others)} it holds other values than on rank 0"
+                if all(alike(look, each[0]) for each in looks for look in each):
+                    raise disagreement("the rows of the first batch", detail, others)
+                if self._seat == 0:
+                    _warn_of_changing_batch(detail)
+        if self._seat == 0:
+            warn_if_blind(firsts[0])
 
-    def _seeded_looks(self) -> list[Sketch]:
-        loader, feed = _copy_of(self._loader)
-        vars(loader).update(
-            num_workers=min(loader.num_workers, 1),
-            persistent_workers=False,
-            generator=torch.Generator().manual_seed(0),
-        )
-        feed.source, feed.count = lambda: [self._plan[0]] * 3, 3
-        torch.default_generator.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
-        return [sketch(batch) for batch in loader]
+    def _seeded_looks(self, number: int) -> list[Sketch]:
+        feed = Feed()
+        feed.source, feed.count = lambda: [self._plan[number]] * 3, 3
+        workers = min(self._loader.num_workers, 1)
+        settings = {self._slot: feed, "num_workers": workers, "persistent_workers": False}
+        return [sketch(batch) for batch in seeded(copy_of(self._loader, **settings))]
 
 
-def refuse_copies(evidence: Sequence[Any]) -> None:
-    """Refuse shares that begin alike, end alike and are as long: they are copies of the whole."""
-    firsts, lasts, counts = map(list, zip(*evidence, strict=True))
-    if firsts[0] and len(set(counts)) == 1 and not unlike_first(firsts) and not unlike_first(lasts):
-        raise SetupError(
-            "presharded=True says that each rank holds its own share, but all ranks read the same "
-            f"batches, so each row would count {len(counts)} times. Pass presharded=False."
-        )
+class OwnLoader(_LoaderShare):
+    """Each rank holds a loader for its own share, and loads all of it."""
+
+    def __init__(self, loader: DataLoader[Any], layout: Layout, options: DataOptions) -> None:
+        super().__init__(loader, layout, options)
+        if self._plan.dropped and self._seats > 1:
+            raise counting.drop_last_error()
+        self._plan = self._plan.first(options.max_batches)
+        self._first, self._last = Sketcher(), Sketcher()
+        self.length = len(self._plan)
+
+    def facts(self) -> dict[str, str]:
+        return {SPLIT: "presharded", **self._options.facts()}
+
+    def _numbers(self) -> Iterator[int]:
+        return iter(range(len(self._plan)))
+
+    def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
+        for number, batch in self._load(len(self._plan)):
+            if self._seats > 1 and number == 0:
+                self._first.add(batch)
+            if self._seats > 1 and number + 1 == self.length:
+                self._last.add(batch)
+            if batch is not None:
+                yield BatchPosition((self._seat, number)), batch
+
+    def evidence(self) -> Any:
+        rows = self._plan.rows()
+        count = len(rows) if self._plan.batched else self._target_rows
+        ends = self._first.result(), self._last.result()
+        return Account(*ends, len(self._plan), count, 1, has_repeats(rows))
+
+    def verify(self, evidence: Sequence[Any], gather: Gather) -> None:
+        loader, plan = self._loader, self._plan
+        workers = loader.num_workers, loader.worker_init_fn, loader.multiprocessing_context
+        takes_lists = plan.batched and loader.batch_sampler is None
+        draw = Draw(loader.dataset, plan.rows(), loader, takes_lists, worker_options(*workers))
+        verify_shares(evidence, [draw], gather, self._layout, self._options)
+        if plan.dropped:
+            counting.warn_of_drop_last(plan.dropped, len(plan.units))
+
+
+def _length(dataset: Any) -> str:
+    return str(len(dataset)) if hasattr(dataset, "__len__") else "none"
+
+
+def _warn_of_changing_batch(detail: str) -> None:
+    caveat(
+        "changing-batches",
+        f"The first validation batch changes each time it is loaded, and {detail} even with the "
+        "same seed. Unless a random transform is the only cause, the ranks hold different rows "
+        "and the score is wrong. Seed the split and the transforms.",
+    )

@@ -22,3 +22,8 @@ class DataOptions:
             is_count = isinstance(value, Integral) and not isinstance(value, bool)
             if value is not None and not (is_count and value > 0):
                 raise SetupError(f"`{name}` must be a whole number above 0 or None, not {value!r}.")
+
+    def facts(self) -> dict[str, str]:
+        """Those given, which must be the same on every rank."""
+        given = {"expected_rows": self.expected_rows, "max_batches": self.max_batches}
+        return {"their options": ", ".join(f"{k}={v}" for k, v in given.items() if v) or "none"}

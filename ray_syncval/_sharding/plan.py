@@ -1,12 +1,17 @@
 """The batches of a map-style loader, as dataset indices, without shuffling or padding."""
 
 import pickle
+import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -18,7 +23,16 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from ray_syncval._base.errors import SetupError
 from ray_syncval._tensors.values import plain
+
+_NESTED = 8
+# torchdata's samplers that yield what torch's do, and also keep their place.
+_STATEFUL = {BatchSampler: "BatchSampler", DistributedSampler: "StatefulDistributedSampler"}
+
+
+class EndlessSampler(SetupError):
+    """A loader whose indices cannot be listed."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +57,23 @@ class Plan:
     def rows(self) -> Sequence[Any]:
         if self.batch_size is None and self.batched:
             return [row for batch in self.units for row in batch]
-        return self.units
+        return self.units[: len(self.units) - self.dropped] if self.dropped else self.units
+
+    def first(self, batches: int | None) -> "Plan":
+        if batches is None or batches >= len(self):
+            return self
+        units = self.units[: batches * (self.batch_size or 1)]
+        return Plan(units, self.batch_size, 0, self.batched)
 
 
 def plan_of(loader: DataLoader[Any]) -> Plan:
     batches = _batch_sampler(loader)
     if batches is None:
-        return Plan(_rows(loader.sampler), batched=False)
+        return Plan(_rows(loader.sampler, loader), batched=False)
     if not _iterates_as(batches, BatchSampler):
-        return Plan([plain(list(batch)) for batch in batches])
-    rows = _rows(batches.sampler)
+        with _place_kept(batches):
+            return Plan([plain(list(batch)) for batch in _bounded(batches, loader)])
+    rows = _rows(batches.sampler, loader)
     return Plan(rows, batches.batch_size, len(rows) % batches.batch_size * batches.drop_last)
 
 
@@ -71,10 +92,46 @@ def _batch_sampler(loader: DataLoader[Any]) -> Any:
 
 
 def _iterates_as(sampler: Any, kind: Any) -> bool:
-    return isinstance(sampler, kind) and getattr(type(sampler), "__iter__", None) is kind.__iter__
+    if not isinstance(sampler, kind):
+        return False
+    iterate = getattr(type(sampler), "__iter__", None)
+    if iterate is kind.__iter__:
+        return True
+    module = sys.modules.get("torchdata.stateful_dataloader.sampler")
+    return iterate is getattr(getattr(module, _STATEFUL.get(kind, ""), None), "__iter__", None)
 
 
-def _rows(sampler: Any) -> Sequence[Any]:
+def batches_rows(sampler: Any) -> bool:
+    return _iterates_as(sampler, BatchSampler)
+
+
+@contextmanager
+def _place_kept(sampler: Any) -> Iterator[None]:
+    """A sampler with a state dict is saved in checkpoints, so listing it must not move it on."""
+    stateful = [each for each in samplers_in(sampler) if hasattr(each, "state_dict")]
+    before = [dict(getattr(each, "__dict__", {})) for each in stateful]
+    yield
+    for each, attributes in zip(stateful, before, strict=True):
+        getattr(each, "__dict__", {}).update(attributes)
+
+
+def _bounded(sampler: Any, loader: DataLoader[Any]) -> Iterator[Any]:
+    """What a sampler yields, unless that is far more than it or the dataset accounts for."""
+    lengths = [0]
+    for sized in (sampler, loader.dataset):
+        with suppress(TypeError, NotImplementedError):
+            lengths.append(len(sized))
+    most = 10 * max(lengths) + 100_000 if len(lengths) > 1 else None
+    items = iter(sampler)
+    yield from islice(items, most)
+    for _ in items:
+        raise EndlessSampler(
+            f"The validation loader's {type(sampler).__name__} does not seem to end: it has named "
+            f"{most} rows or batches. Use a sampler that names each row once, or none."
+        )
+
+
+def _rows(sampler: Any, loader: DataLoader[Any]) -> Sequence[Any]:
     if _iterates_as(sampler, DistributedSampler):
         return range(len(sampler.dataset))
     if _iterates_as(sampler, SequentialSampler) or (
@@ -86,7 +143,8 @@ def _rows(sampler: Any) -> Sequence[Any]:
     if _iterates_as(sampler, SubsetRandomSampler):
         return in_order(plain(sampler.indices))
     # Any other sampler keeps its order, unless a second look shows that it shuffles.
-    rows, again = plain(list(sampler)), plain(list(sampler))
+    with _place_kept(sampler):
+        rows, again = (plain(list(_bounded(sampler, loader))) for _ in range(2))
     return rows if rows == again or not again else in_order(rows)
 
 
@@ -122,22 +180,47 @@ def subsets(dataset: Any) -> list[str]:
     return []
 
 
-def behind_subsets(dataset: Any, rows: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-    """The dataset inside any Subsets, and `rows` as its indices."""
-    while isinstance(dataset, Subset) and all(isinstance(row, int) for row in rows):
-        dataset, rows = dataset.dataset, [plain(dataset.indices[row]) for row in rows]
-    return dataset, rows
+def as_integers(rows: Sequence[Any]) -> np.ndarray[Any, np.dtype[np.int64]] | None:
+    if isinstance(rows, range):
+        return np.arange(rows.start, rows.stop, rows.step)
+    return np.array(rows, np.int64) if all(isinstance(row, Integral) for row in rows) else None
 
 
-def hides_uneven_sampler(stream: Any) -> bool:
-    """Whether `stream` iterates over a loader whose DistributedSampler repeats or drops rows.
+def has_repeats(rows: Sequence[Any]) -> bool:
+    if isinstance(rows, range):
+        return False
+    try:
+        return len(set(rows)) < len(rows)
+    except TypeError:
+        return len(set(map(repr, rows))) < len(rows)
 
-    It sees a loader's iterator, and the loaders that a generator holds. It sees no others.
-    """
-    frame = getattr(stream, "gi_frame", None)
-    for holder in [stream, *(frame.f_locals.values() if frame else ())]:
-        sampler: Any = getattr(holder, "_index_sampler", None)
-        sampler = sampler.sampler if isinstance(sampler, BatchSampler) else sampler
-        if _iterates_as(sampler, DistributedSampler) and sampler.total_size != len(sampler.dataset):
-            return True
-    return False
+
+def samplers_in(sampler: Any) -> list[Any]:
+    """A sampler or loader, and the samplers inside it."""
+    found = [sampler]
+    for holder in found:
+        for name in ("batch_sampler", "sampler"):
+            inner = getattr(holder, name, None)
+            if inner is not None and len(found) < _NESTED and all(inner is not s for s in found):
+                found.append(inner)
+    return found
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    found = (getattr(holder, "generator", None) for holder in samplers_in(loader))
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def dropped_by(sampler: Any) -> int | None:
+    """The rows that torch's own samplers leave out for drop_last. None with other samplers."""
+    dropped = 0
+    for each in samplers_in(sampler):
+        if getattr(each, "drop_last", None) is not True:
+            continue
+        if _iterates_as(each, DistributedSampler):
+            dropped += len(each.dataset) - each.total_size
+        elif batches_rows(each) and hasattr(each.sampler, "__len__"):
+            dropped += len(each.sampler) % each.batch_size
+        else:
+            return None
+    return dropped

@@ -1,91 +1,169 @@
-"""A few numbers from a batch, by which ranks can tell whether they hold the same one."""
+"""A few numbers that depend on all values of some batches, by which ranks compare them.
+
+Shapes, integers and text count exactly. Floats are put on a log scale, on which rounding is the
+same small step for all of them, and are summed with fixed random weights. Rounding then grows with
+the root of their number, and any larger change stands out.
+"""
 
 import math
 import zlib
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Sequence
+from functools import cache
 from posixpath import basename
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ray_syncval._base.log import warn_once
-from ray_syncval._tensors.values import leaves
+from ray_syncval._base.log import caveat
+from ray_syncval._tensors.contents import UNREAD, contents
 
-_SAMPLES = 31
-_ARRAYS = 8
-_LEAVES = 100_000
-_DEPTH = 2
-Sketch = list[float]
+_SUMS = 32
+_CHUNK = 2**18
+# The relative error by which two kinds of processor may differ.
+_ROUNDING = 1e-5
+# Below this part of a tensor's largest value, or of 1, the error allowed stops shrinking.
+_FLOOR = 0.01
+_DEVIATIONS = 4
+
+
+class Sketch(NamedTuple):
+    exact: int = 0
+    sums: bytes = b""
+    slack: float = 0.0  # How far rounding may move each of the sums.
+    read: bool = False  # Whether there was any value.
+    partial: bool = False  # Whether something could not be read.
+
+    @property
+    def telling(self) -> bool:
+        """Whether it stands for all that the batches held."""
+        return self.read and not self.partial
+
+
+class Sketcher:
+    """Takes batches in order. Sums stay on their device, so only `result` waits for one."""
+
+    def __init__(self) -> None:
+        self._exact = self._chunks = 0
+        self._variance = 0.0
+        self._floats: dict[torch.device, Tensor] = {}
+        self._integers: dict[torch.device, Tensor] = {}
+        self._read = self._partial = False
+
+    def add(self, batch: Any) -> "Sketcher":
+        try:
+            self._add(batch)
+        except Exception:  # A check must not break a pass.
+            self._partial = True
+        return self
+
+    def result(self) -> Sketch:
+        exact = self._exact + sum(int(total) for total in self._integers.values())
+        sums = sum((total.numpy(force=True) for total in self._floats.values()), np.zeros(_SUMS))
+        slack = _DEVIATIONS * math.sqrt(self._variance)
+        return Sketch(exact % 2**64, sums.tobytes(), slack, self._read, self._partial)
+
+    def _add(self, batch: Any) -> None:
+        floats = []
+        for value in contents(batch):
+            if value is UNREAD:
+                self._partial = True
+                continue
+            self._read = True
+            if isinstance(value, Tensor):
+                self._add_tensor(value)
+            elif isinstance(value, float):
+                floats.append(value)
+            else:
+                self._exact = zlib.crc32(as_bytes(value), self._exact + 1)
+        if floats:
+            self._add_tensor(torch.tensor(floats, dtype=torch.float64, device="cpu"))
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        self._exact = zlib.crc32(repr(tuple(tensor.shape)).encode(), self._exact)
+        flat = (tensor.detach() if tensor.requires_grad else tensor).reshape(-1)
+        count = flat.shape[0]
+        for start in range(0, count, _CHUNK):
+            self._chunks += 1
+            # Each chunk has a factor of its own, so that their order counts.
+            factor = self._chunks * 2654435761 % 2**31 | 1
+            chunk = flat if count <= _CHUNK else flat[start : start + _CHUNK]
+            if tensor.is_floating_point():
+                self._add_floats(chunk, (0.5 + factor / 2**32) * (-1) ** factor.bit_count())
+            else:
+                weights = _integer_weights(chunk.device)[: chunk.shape[0]]
+                _accumulate(self._integers, (chunk.long() * weights).sum(), factor)
+
+    def _add_floats(self, chunk: Tensor, factor: float) -> None:
+        count = chunk.shape[0]
+        values = chunk.float().nan_to_num(nan=-3e29, posinf=1e30, neginf=-1e30)
+        sizes = values.abs().clamp_(max=1e30)
+        top = sizes.amax().clamp_(1e-30, 1.0)
+        logs = sizes.div_(top * _FLOOR).log1p_().copysign_(values).add_(top.log_())
+        logs.mul_(_float_weights(chunk.device)[:count])
+        if count % _SUMS:
+            logs = torch.constant_pad_nd(logs, (0, -count % _SUMS))
+        _accumulate(self._floats, logs.view(-1, _SUMS).sum(0, dtype=torch.float64), factor)
+        rounding = max(_ROUNDING, torch.finfo(chunk.dtype).eps)
+        self._variance += rounding**2 * math.ceil(count / _SUMS)
+
+
+def _accumulate(totals: dict[torch.device, Tensor], part: Tensor, factor: float) -> None:
+    if (total := totals.get(part.device)) is None:
+        totals[part.device] = part.mul_(factor)
+    else:
+        total.add_(part, alpha=factor)
+
+
+@cache
+def _integer_weights(device: torch.device) -> Tensor:
+    """Odd numbers that look random. They are made on the device, as a copy would wait for it."""
+    mixed = torch.arange(1, _CHUNK + 1, device=device)
+    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85):
+        mixed = mixed * multiplier
+        mixed = mixed ^ (mixed >> 29)
+    return mixed | 1
+
+
+@cache
+def _float_weights(device: torch.device) -> Tensor:
+    """Of either sign, and between 0.5 and 1 in size."""
+    centred = (_integer_weights(device) >> 8 & 0xFFFFF).float() / 2**20 - 0.5
+    return centred + torch.full_like(centred, 0.5).copysign(centred)
+
+
+def as_bytes(value: str | bytes | float) -> bytes:
+    if isinstance(value, str):
+        # Nodes may keep the same file in different directories.
+        is_path = value.startswith("/") and " " not in value
+        return (basename(value) if is_path else value).encode(errors="replace")
+    return value if isinstance(value, bytes) else repr(value).encode()
 
 
 def sketch(batch: Any) -> Sketch:
-    """Shapes, sampled values and a checksum of the text. Empty if nothing can be read."""
-    numbers: Sketch = []
-    loose: Sketch = []
-    text = arrays = 0
-    for leaf in islice(_contents(batch, _DEPTH), _LEAVES):
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-            leaf = torch.from_numpy(leaf.astype(np.float64))
-        if isinstance(leaf, torch.Tensor):
-            arrays += 1
-            if arrays <= _ARRAYS and _is_dense(leaf):
-                flat = leaf.detach().reshape(-1)
-                numbers += leaf.shape
-                numbers += flat[:: len(flat) // _SAMPLES | 1].tolist()
-        elif isinstance(leaf, int | float):
-            loose.append(leaf)
-        elif isinstance(leaf, bytes):
-            text = zlib.crc32(leaf, text)
-        elif isinstance(leaf, str):
-            # Nodes may keep the same file in different directories.
-            is_path = leaf.startswith("/") and " " not in leaf
-            text = zlib.crc32((basename(leaf) if is_path else leaf).encode(errors="replace"), text)
-    numbers += loose[:: len(loose) // _SAMPLES | 1]
-    return [*numbers, text] if text else numbers
-
-
-def _contents(value: Any, depth: int) -> Iterator[Any]:
-    """The leaves of a batch, with those inside arrays of objects and the user's own classes."""
-    for leaf in leaves(value):
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU":
-            yield from _contents(leaf.ravel().tolist(), depth)
-        elif isinstance(leaf, np.generic):
-            yield leaf.item()
-        elif (
-            isinstance(leaf, torch.Tensor | str) or callable(leaf) or not hasattr(leaf, "__dict__")
-        ):
-            yield leaf
-        elif depth:
-            yield from _contents(vars(leaf), depth - 1)
-
-
-def warn_if_blind(first: Sketch, count: int) -> None:
-    if count and not first:
-        warn_once(
-            "The validation batches hold no tensor, array, number or text that can be read, so the "
-            "ranks cannot check that they hold the same data, or different shares of it."
-        )
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex())
+    return Sketcher().add(batch).result()
 
 
 def alike(one: Sketch, other: Sketch) -> bool:
     """Equal, but for the rounding by which two kinds of processor may differ."""
-    return one == other or (
-        len(one) == len(other)
-        and all(
-            a == b
-            or (a != a and b != b)
-            or (isinstance(a, float) and math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-7))
-            for a, b in zip(one, other, strict=True)
-        )
+    if one.exact != other.exact or len(one.sums) != len(other.sums):
+        return False
+    return one.sums == other.sums or bool(
+        np.abs(np.frombuffer(one.sums) - np.frombuffer(other.sums)).max() <= one.slack
     )
 
 
-def unlike_first(sketches: list[Sketch]) -> list[int]:
+def unlike_first(sketches: Sequence[Sketch]) -> list[int]:
     """The ranks whose sketch is not rank 0's."""
     return [rank for rank, each in enumerate(sketches) if not alike(each, sketches[0])]
+
+
+def warn_if_blind(found: Sketch) -> None:
+    if not found.telling:
+        caveat(
+            "unreadable-batches",
+            "The validation batches hold objects in which no tensor, array, number or text can be "
+            "read, so the ranks cannot check that they hold the same data. Have the collate "
+            "function return tensors, in tuples, dicts or dataclasses.",
+        )

@@ -1,131 +1,243 @@
 """Shares of data that can only be read from start to end."""
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import islice
+from typing import Any, Literal, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from ray_syncval._base.errors import SetupError, by_rank, odd_ranks
-from ray_syncval._base.log import warn_once
+from ray_syncval._base.errors import SetupError, by_rank, name_ranks, odd_ranks
+from ray_syncval._exchange.layout import Layout
 from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._sharding import counting
 from ray_syncval._sharding.base import SPLIT, Gather, Share, disagreement, owned, owner
-from ray_syncval._sharding.loaders import refuse_copies
-from ray_syncval._sharding.plan import hides_uneven_sampler
-from ray_syncval._sharding.sketch import Sketch, alike, sketch, warn_if_blind
+from ray_syncval._sharding.copies import CountingCollate, keeps_its_place, lasting_copy
+from ray_syncval._sharding.options import DataOptions
+from ray_syncval._sharding.presharded import Account, verify_shares
+from ray_syncval._sharding.replays import replay_error, warn_of_replays
+from ray_syncval._sharding.sketch import Sketch, Sketcher, sketch, unlike_first, warn_if_blind
 from ray_syncval._sharding.sources import Origin, Sources
-from ray_syncval._tensors.values import leaves
+from ray_syncval._sharding.watch import Behind, Watch, was_padded
 
 # "dealt": every rank reads all batches and scores some. "own": it scores all that it reads.
 # "root": every rank could read everything, but in no fixed order, so rank 0 scores it alone.
 Mode = Literal["dealt", "own", "root"]
 _MODES = {"dealt": "a whole stream", "own": "presharded", "root": "a whole Ray Dataset"}
+_END = object()
+# A batch, after the number of its rows if its loader tells it.
+_Counted = tuple[int | None, Any]
+
+
+class _Reading(NamedTuple):
+    """What one rank has read of a stream that all ranks hold."""
+
+    values: Sketch
+    batches: int
+    rows: int | None  # Of the batches that it scored.
+    loader_rows: int | None  # Of all batches, by the loaders behind the stream.
+    room: int
 
 
 class StreamShare(Share):
     def __init__(
-        self, batches: Iterable[Any], rank: int, size: int, mode: Mode, sources: Sources
+        self,
+        batches: Iterable[Any],
+        layout: Layout,
+        mode: Mode,
+        sources: Sources,
+        options: DataOptions,
+        origin: Origin | None = None,
     ) -> None:
-        self._sources = sources
         self._batches = batches
-        self._rank = rank
-        self._size = size
+        self._layout = layout
         self._mode = mode
-        self._count = self._checksum = 0
-        self._first: Sketch = []
-        self._last: Any = None
-        self._loader_workers = batches.num_workers if isinstance(batches, DataLoader) else 0
-        self._scores: Callable[[int], bool] = lambda number: owner(number, size) == rank
-        if isinstance(batches, Sequence):
-            seat, seats = (rank, size) if mode == "dealt" else (0, 1)
-            count, mine = len(batches), set(owned(len(batches), seat, seats))
-            self.length = len(mine)
-            # If it yields more than its length says, the rest must still be scored.
-            self._scores = lambda number: number in mine or (number >= count and rank == 0)
-        if mode == "own" and hides_uneven_sampler(batches):
-            raise SetupError(
-                "The stream reads a loader whose DistributedSampler repeats or drops rows to make "
-                "the shares equal. Pass that loader itself, and do the stream's work in `step`."
-            )
-        if isinstance(batches, DataLoader) and batches.drop_last:
-            if mode == "own" and size > 1:
-                raise _drop_last_error()
-            if rank == 0:
-                warn_once(
-                    "The validation loader has drop_last=True, so the rows of a last short batch "
-                    "are not scored. Set drop_last=False to score all."
-                )
+        self._sources = sources
+        self._options = options
+        self._origins = [origin] if origin else []
+        self._watch = Watch()
+        self._values = Sketcher()  # Of all batches if they are dealt, and else of the first.
+        self._behind = Behind()
+        self._batch: Any = None
+        self._collated: int | None = None  # The rows of that batch, if its loader counts them.
+        self._count = 0
+        self._rows: int | None = 0
+        self._counted_by_loader = False
+        self._is_split = mode == "own" and layout.seats > 1
+        self._is_dealt = mode == "dealt" and layout.seats > 1
+        self._needs_count = self._is_split or options.expected_rows is not None
+        self._scores = self._deal()
+        if isinstance(batches, DataLoader) and batches.drop_last and self._is_split:
+            raise counting.drop_last_error()
+
+    def _deal(self) -> Callable[[int], bool]:
+        """Whether this rank scores the batch of a given number."""
+        seat, seats = (self._layout.seat, self._layout.seats) if self._is_dealt else (0, 1)
+        if not isinstance(self._batches, Sequence):
+            return lambda number: owner(number, seats) == seat
+        count = len(range(len(self._batches))[: self._options.max_batches])
+        mine = set(owned(count, seat, seats))
+        self.length = len(mine)
+        # If it yields more than its length says, the rest must still be scored.
+        return lambda number: number in mine or (number >= count and seat == 0)
 
     def facts(self) -> dict[str, str]:
-        facts = {SPLIT: _MODES[self._mode]}
+        facts = {SPLIT: _MODES[self._mode], **self._options.facts()}
         if self._mode == "dealt" and isinstance(self._batches, Sequence):
             facts["the number of batches"] = str(len(self._batches))
         return facts
 
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
-        if self._mode == "root" and self._rank:
+        if self._mode == "root" and self._layout.seat:
             return
-        with self._sources.recording_reads() as reads:
-            yield from self._read(reads)
+        with closing(self._read()) as batches:
+            yield from self._mine(batches)
 
-    def _read(self, reads: list[Origin]) -> Iterator[tuple[BatchPosition, Any]]:
-        dealt = self._mode == "dealt" and self._size > 1
-        for number, batch in enumerate(self._batches):
-            self._check_reads(reads)
-            if number == 0:
-                self._first = sketch(batch)
-            elif number == 1 and self._loader_workers > 1:
-                self._refuse_worker_copies(batch)
-            self._count, self._last = number + 1, batch
-            if not dealt:
-                yield BatchPosition((self._rank, number)), batch
+    def _mine(self, batches: Iterator[_Counted]) -> Iterator[tuple[BatchPosition, Any]]:
+        lane = 0 if self._is_dealt else self._layout.seat
+        for number, (rows, batch) in enumerate(batches):
+            self._count, self._batch, self._collated = number + 1, batch, rows
+            if self._is_dealt or (self._is_split and number == 0):
+                self._values.add(batch)
+            if not self._scores(number):
                 continue
-            # Reading a batch that is on a device would make the host wait for it.
-            if number == 0 or all(getattr(leaf, "is_cpu", True) for leaf in leaves(batch)):
-                self._checksum = zlib.crc32(repr(sketch(batch)).encode(), self._checksum)
-            if self._scores(number):
-                yield BatchPosition((0, number)), batch
-        self._check_reads(reads)
+            if batch is not None:
+                yield BatchPosition((lane, number)), batch
+            elif self._rows is not None:
+                self._rows += rows or 0
 
-    def _check_reads(self, reads: list[Origin]) -> None:
-        while reads:
-            refuse_loss(reads.pop(), self._size)
+    def _read(self) -> Generator[_Counted, None, None]:
+        batches, watch = self._readable(), self._watch
+        if type(batches) in (list, tuple):
+            yield from ((None, batch) for batch in islice(batches, self._options.max_batches))
+            return
+        with ExitStack() as undo:
+            origins = undo.enter_context(self._sources.recording_reads())
+            undo.enter_context(watch.patched())
+            watch.inside = True
+            items = islice(batches, self._options.max_batches)
+            while True:
+                item: Any = next(items, _END)
+                watch.inside = False  # A loader that `step` reads is not the data.
+                while origins:
+                    self._origins.append(origins.pop())
+                    refuse_loss(self._origins[-1], self._layout.seats)
+                if item is _END:
+                    return
+                yield item if self._counted_by_loader else (None, item)
+                watch.inside = True
 
-    def _refuse_worker_copies(self, second: Any) -> None:
-        if self._first and alike(self._first, sketch(second)):
-            raise SetupError(
-                f"The loader's {self._loader_workers} workers each yield the same batches, so each "
-                "row would count more than once. Split the IterableDataset with "
-                "torch.utils.data.get_worker_info(), or set num_workers to 0 or 1."
-            )
+    def _readable(self) -> Iterable[Any]:
+        loader: Any = self._batches
+        if not issubclass(type(loader), DataLoader):
+            return self._batches
+        if type(loader).__iter__ is not DataLoader.__iter__ and not keeps_its_place(loader):
+            return self._batches
+        if loader.batch_sampler is None:
+            return lasting_copy(loader)
+        self._counted_by_loader = True
+        return lasting_copy(loader, collate_fn=CountingCollate(loader.collate_fn))
+
+    def count(self, target: Any) -> None:
+        rows = self._collated
+        if rows is None and self._needs_count:
+            rows = counting.rows_in(target, self._batch)
+        self._rows = None if rows is None or self._rows is None else self._rows + rows
 
     def evidence(self) -> Any:
-        if self._mode == "own":
-            return self._first, sketch(self._last), self._count
-        return f"{self._count} batches with checksum {self._checksum:08x}"
+        """Also refuses what this rank can tell alone, which the exchange then raises on all."""
+        cut = self._count == self._options.max_batches
+        own_rows = None if self._is_dealt else self._rows
+        behind = self._behind = self._watch.behind(self._count, own_rows, cut)
+        if behind.replaying_workers:
+            raise replay_error(behind.replaying_workers)
+        if self._mode != "own":
+            values = self._values.result()
+            return _Reading(values, self._count, self._rows, behind.rows, behind.room)
+        if self._is_split and behind.dropped:
+            raise counting.drop_last_error()
+        if was_padded(behind.rows, behind.room, self._rows):
+            behind = self._behind = Behind()
+        return Account(
+            self._values.result(),
+            sketch(self._batch) if self._is_split else Sketch(),
+            self._count,
+            self._rows if behind.rows is None else behind.rows,
+            len(behind.draws),
+            any(draw.repeats() for draw in behind.draws),
+            self._rows,
+            {origin.split for origin in self._origins} == {"exact"},
+            self._stated_rows() if self._is_split else None,
+            self._hint(),
+        )
+
+    def _stated_rows(self) -> int | None:
+        """The length of the IterableDataset of a loader that counts its rows."""
+        loader: Any = self._batches
+        with suppress(Exception):  # Many have a `__len__` that only raises.
+            return len(loader.dataset) if self._counted_by_loader else None
+        return None
+
+    def _hint(self) -> str:
+        if any(origin.split == "unknown" for origin in self._origins):
+            return (
+                " So does Ray Train: use SyncValTrainer with `exact_datasets`, or "
+                "streaming_split(n, equal=False)."
+            )
+        drops = self._behind.dropped != 0
+        return " A loader behind this data has drop_last=True: set it to False." if drops else ""
 
     def verify(self, evidence: Sequence[Any], gather: Gather) -> None:
-        if self._rank == 0 and self._size > 1 and self._mode != "root":
-            warn_if_blind(self._first, self._count)
-        if self._mode == "own" and self._size > 1:
-            refuse_copies(evidence)
-        elif self._mode == "dealt" and len(set(evidence)) > 1:
-            raise disagreement("the batches that they read", by_rank(evidence), odd_ranks(evidence))
+        behind, seat = self._behind, self._layout.seat
+        if self._mode == "own":
+            verify_shares(evidence, behind.draws, gather, self._layout, self._options)
+        else:
+            self._verify_whole(evidence)
+        if seat == 0 and not self._is_split and behind.dropped != 0:
+            rows = None if behind.rows is None else behind.rows + (behind.dropped or 0)
+            counting.warn_of_drop_last(behind.dropped, rows)
+
+    def _verify_whole(self, readings: Sequence[_Reading]) -> None:
+        behind, seat = self._behind, self._layout.seat
+        if self._is_dealt:
+            _require_same_batches(readings)
+            if seat == 0:
+                warn_if_blind(readings[0].values)
+        total = counting.total_of(each.rows for each in readings)
+        # Rank 0's count, so that all ranks come to the same verdict.
+        root = readings[0]
+        if root.loader_rows is not None and not was_padded(root.loader_rows, root.room, total):
+            total = root.loader_rows
+        counting.check_total(total, None, self._options, seat)
+        if seat == 0 and any(draw.repeats() for draw in behind.draws):
+            counting.warn_of_repeats()
+        elif seat == 0 and self._overran(total):
+            warn_of_replays(total, self._stated_rows())
+
+    def _overran(self, total: int | None) -> bool:
+        """Whether several workers gave more rows than their dataset says that it has."""
+        if not self._counted_by_loader or getattr(self._batches, "num_workers", 0) < 2:
+            return False
+        stated = self._stated_rows()
+        return stated is not None and total is not None and total > stated
+
+
+def _require_same_batches(readings: Sequence[_Reading]) -> None:
+    topic = "the batches that they read"
+    counts = [f"{each.batches} batches" for each in readings]
+    if others := odd_ranks(counts):
+        raise disagreement(topic, by_rank(counts), others)
+    if others := unlike_first([each.values for each in readings]):
+        detail = f"on {name_ranks(others)} they hold other values than on rank 0, or another order"
+        raise disagreement(topic, detail, others)
 
 
 def refuse_loss(origin: Origin, size: int) -> None:
     """Refuse a Ray Dataset shard from which rows are missing."""
     if origin.drop_last:
-        raise _drop_last_error()
+        raise counting.drop_last_error()
     if origin.split == "equal" and size > 1:
         raise SetupError(
             f"Ray split the dataset {origin.name!r} into equal shards, which drops up to "
             f"{size - 1} of its rows. Pass exact_datasets=[{origin.name!r}] to SyncValTrainer."
         )
-
-
-def _drop_last_error() -> SetupError:
-    return SetupError(
-        "drop_last=True on each rank's own share would drop other rows at each world size. "
-        "Set drop_last=False for the validation data."
-    )

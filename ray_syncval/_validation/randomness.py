@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
+
+from ray_syncval._sharding.plan import generators_of
 
 
 @contextmanager
 def preserved_randomness(data: Any = None, device: torch.device | None = None) -> Iterator[None]:
     """Restore Python's, NumPy's and torch's generators, and those of a loader and its samplers."""
-    batches = getattr(data, "batch_sampler", None)
-    holders = (data, getattr(data, "sampler", None), batches, getattr(batches, "sampler", None))
-    generators = [torch.default_generator]
-    generators += [
-        generator
-        for holder in holders
-        if isinstance(generator := getattr(holder, "generator", None), torch.Generator)
-    ]
+    generators = [torch.default_generator, *generators_of(data)]
+    for held in getattr(data, "__dict__", {}).values():  # Ray's prepared loader is a wrapper.
+        if issubclass(type(held), DataLoader):
+            generators += generators_of(held)
     if torch.cuda.is_initialized():
         indices = {torch.cuda.current_device()}
         if device is not None and device.type == "cuda" and device.index is not None:

@@ -1,0 +1,73 @@
+"""Copies of a user's loader, which a pass can steer while the original stays as it is."""
+
+import copy
+import random
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+# Where torchdata's StatefulDataLoader keeps its place. A copy starts from the beginning.
+_FRESH = {"next_iter_state": None, "_initial_iter_for_state_dict": False}
+# Copies of loaders with persistent workers, kept so that the workers do persist.
+_kept: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()
+
+
+class Feed:
+    """The sampler of our copy of a loader. It yields whatever the present pass wants."""
+
+    def __init__(self) -> None:
+        self.source: Callable[[], Iterable[Any]] = list
+        self.count = 0
+        self.taken = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.taken = 0
+        for indices in self.source():
+            self.taken += 1
+            yield indices
+
+    def __len__(self) -> int:
+        return self.count
+
+
+class CountingCollate:
+    """Gives the number of rows beside each batch, from whichever process collates it."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, rows: list[Any]) -> tuple[int, Any]:
+        return len(rows), self._collate(rows)
+
+
+def keeps_its_place(loader: DataLoader[Any]) -> bool:
+    return _FRESH.keys() <= vars(loader).keys()
+
+
+def copy_of(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
+    own = copy.copy(loader)
+    vars(own).update(_FRESH if keeps_its_place(loader) else {}, _iterator=None, in_order=True)
+    vars(own).update(settings)
+    return own
+
+
+def lasting_copy(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
+    """A copy, or the last pass's with its settings if the loader's workers persist."""
+    if not loader.persistent_workers:
+        return copy_of(loader, **settings)
+    if loader not in _kept:
+        _kept[loader] = copy_of(loader, **settings)
+    return _kept[loader]
+
+
+def seeded(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The batches of a loader of our own, with the same random numbers on every rank."""
+    loader.generator = torch.Generator().manual_seed(0)
+    torch.default_generator.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    return iter(loader)

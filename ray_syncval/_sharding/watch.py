@@ -1,0 +1,210 @@
+"""Finds the DataLoaders behind a stream, by seeing which are read while the stream is."""
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ray_syncval._base.patching import replaced
+from ray_syncval._sharding.counting import total_of
+from ray_syncval._sharding.overlap import Draw, worker_options
+from ray_syncval._sharding.plan import batches_rows, dropped_by, generators_of, samplers_in
+from ray_syncval._sharding.replays import Replays
+from ray_syncval._tensors.values import plain
+
+# A stream that opens one loader after another is not followed further, or all would stay in memory.
+_MOST_READS = 16
+
+
+class Behind(NamedTuple):
+    """What the loaders behind a stream tell of it."""
+
+    draws: Sequence[Draw] = ()
+    rows: int | None = None
+    room: int = 0  # The rows that the stream would have if all its batches were full.
+    dropped: int | None = 0  # By drop_last. None if it is set, and the count is not known.
+    replaying_workers: int = 0
+
+
+def was_padded(drawn: int | None, room: int, scored: int | None) -> bool:
+    """Whether a wrapper seems to have filled up short batches, past its loader's count."""
+    return drawn is not None and scored is not None and drawn < scored <= room
+
+
+class Read:
+    """One run through one DataLoader."""
+
+    def __init__(self, iterator: Any) -> None:
+        self.batches: int = iterator._num_yielded
+        self.ended = False
+        self.dataset = iterator._dataset
+        self.indexed = not isinstance(self.dataset, IterableDataset)
+        self._sampler = iterator._index_sampler
+        self._collates: bool = iterator._auto_collation
+        self._batched = self._collates or batches_rows(self._sampler)
+        count = iterator._num_workers
+        self._workers = worker_options(count, getattr(iterator, "_worker_init_fn", None), None)
+        self.replays = Replays(0 if self.indexed else count)
+        self._drawn: list[Any] = []
+
+    def note_indices(self, indices: Any) -> None:
+        if self.indexed:
+            self._drawn.append(list(indices) if isinstance(indices, list) else indices)
+
+    def note_batch(self, batch: Any) -> None:
+        self.batches += 1
+        if self.replays.workers > 1:
+            self.replays.add(batch)
+
+    def close(self) -> None:
+        """Make up for the indices that were drawn before the pass, if the sampler repeats them."""
+        seen = self._drawn = plain(self._drawn)
+        if self.indexed and len(seen) < self.batches:
+            with suppress(Exception):
+                again = [plain(each) for each in islice(self._sampler, self.batches)]
+                if again[len(again) - len(seen) :] == seen:
+                    self._drawn = again
+
+    def draw(self, batches: int | None = None) -> Draw | None:
+        """The indices behind the batches that the loader gave, or its first so many."""
+        if not self.indexed or len(self._drawn) < self.batches:
+            return None
+        drawn = self._drawn[: self.batches][:batches]
+        rows = [row for batch in drawn for row in batch] if self._batched else drawn
+        takes_lists = self._batched and not self._collates
+        return Draw(self.dataset, rows, self._sampler, takes_lists, self._workers)
+
+    def rows(self, batches: int | None = None) -> int | None:
+        draw = self.draw(batches)
+        return len(draw.rows) if draw and self._batched else None
+
+    def largest_batch(self) -> int:
+        return max(map(len, self._drawn), default=0) if self._batched else 0
+
+    def replays_reach(self, batches: int) -> bool:
+        """Whether workers replay, and a stream of so many batches keeps more than one's."""
+        return self.replays.found(self.ended) and batches * self.replays.workers != self.batches
+
+    def dropped(self) -> int | None:
+        """How many rows drop_last has cost. None if it is set and nothing tells."""
+        if not any(getattr(each, "drop_last", None) is True for each in samplers_in(self._sampler)):
+            return 0
+        return dropped_by(self._sampler) if self.indexed else None
+
+
+class Watch:
+    """The reads made for a stream: in this thread while `inside` is set, and in new threads."""
+
+    def __init__(self) -> None:
+        self.inside = False
+        self._reads: list[Read] = []
+        self._current: weakref.WeakKeyDictionary[Any, Read] = weakref.WeakKeyDictionary()
+        self._generators: dict[int, tuple[torch.Generator, torch.Tensor]] = {}
+        self._ours = threading.current_thread()
+        self._older: set[threading.Thread] = set()
+
+    @property
+    def reads(self) -> list[Read]:
+        return self._reads if len(self._reads) <= _MOST_READS else []
+
+    def behind(self, batches: int, rows: int | None, cut: bool) -> Behind:
+        """Sum up, for a stream of so many batches and rows that the pass may have `cut` short."""
+        sources = self._sources(batches, rows, cut)
+        # A wrapper that makes other batches still passes on what its loaders drop or replay.
+        suspects = sources or self.reads
+        replaying = [read.replays.workers for read in suspects if read.replays_reach(batches)]
+        dropped = total_of(read.dropped() for read in suspects if read.ended)
+        most = batches if cut else None
+        draws = [draw for read in sources if (draw := read.draw(most))]
+        if not sources or len(draws) < len(sources):
+            return Behind((), None, 0, None if dropped else dropped, max(replaying, default=0))
+        counted = total_of(read.rows(most) for read in sources)
+        room = batches * max(read.largest_batch() for read in sources)
+        return Behind(draws, counted, room, dropped, max(replaying, default=0))
+
+    def _sources(self, batches: int, rows: int | None, cut: bool) -> list[Read]:
+        """The reads that account for all of a stream's batches, or else for all of its rows."""
+        indexed = [read for read in self.reads if read.indexed]
+        for reads in (indexed, [read for read in self.reads if not read.indexed]):
+            for read in sorted(reads, key=lambda read: not read.ended):
+                # A prefetcher that was cut short has read ahead.
+                if read.batches == batches or (cut and len(reads) == 1 and read.batches > batches):
+                    return [read]
+            if reads and sum(read.batches for read in reads) == batches:
+                return reads
+        return indexed if rows and total_of(read.rows() for read in indexed) == rows else []
+
+    @contextmanager
+    def patched(self) -> Iterator[None]:
+        """Every DataLoader's iterator, of any library, is built on this class."""
+        self._older = set(threading.enumerate())
+        base: Any = _BaseDataLoaderIter
+        start, reset, next_index, next_batch = (
+            vars(base)[name] for name in ("__init__", "_reset", "_next_index", "__next__")
+        )
+
+        def watched_start(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            self._begin(iterator, loader)
+            start(iterator, loader, *args, **kwargs)
+
+        def watched_reset(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            self._begin(iterator, loader)
+            reset(iterator, loader, *args, **kwargs)
+
+        def watched_index(iterator: Any) -> Any:
+            indices = next_index(iterator)
+            if read := self._read_of(iterator):
+                read.note_indices(indices)
+            return indices
+
+        def watched_batch(iterator: Any) -> Any:
+            if (read := self._read_of(iterator)) is None:
+                return next_batch(iterator)
+            try:
+                batch = next_batch(iterator)
+            except StopIteration:
+                read.ended = True
+                raise
+            read.note_batch(batch)
+            return batch
+
+        try:
+            with replaced(
+                base,
+                __init__=watched_start,
+                _reset=watched_reset,
+                _next_index=watched_index,
+                __next__=watched_batch,
+            ):
+                yield
+        finally:
+            for read in self.reads:
+                read.close()
+            for generator, state in self._generators.values():
+                generator.set_state(state)
+
+    def _concerns_us(self) -> bool:
+        # A loader's worker, forked during the pass, has this patch too.
+        if torch.utils.data.get_worker_info() is not None:
+            return False
+        thread = threading.current_thread()
+        return self.inside if thread is self._ours else thread not in self._older
+
+    def _begin(self, iterator: Any, loader: Any) -> None:
+        self._current.pop(iterator, None)
+        if self._concerns_us():
+            for generator in generators_of(loader):
+                self._generators.setdefault(id(generator), (generator, generator.get_state()))
+
+    def _read_of(self, iterator: Any) -> Read | None:
+        read = self._current.get(iterator)
+        if read is None and len(self._reads) <= _MOST_READS and self._concerns_us():
+            read = self._current[iterator] = Read(iterator)
+            self._reads.append(read)
+        return read
