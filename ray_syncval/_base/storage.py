@@ -48,6 +48,15 @@ def delete(fs: FileSystem, path: str) -> None:
             fs.delete_file(path)
 
 
+def discard(fs: FileSystem, path: str) -> Exception | None:
+    """Delete what is no longer needed. A failure is returned, since it must not cost a result."""
+    try:
+        delete(fs, path)
+    except Exception as error:  # A filesystem from fsspec raises its client's own errors.
+        return error
+    return None
+
+
 def new_marker_name() -> str:
     return MARKER_PREFIX + uuid.uuid4().hex
 

@@ -52,7 +52,7 @@ def goal_of(found: Results, metric: str | None, mode: str | None) -> Goal:
         options = {name for name, _ in known or recorded}
         if len(options) != 1:
             raise SyncValError(
-                "Say what is best, as in best_result(results, 'val_loss', 'min'). "
+                "Say what is best, as in metric='val_loss', mode='min'. "
                 f"The names reported are {reported_names(found.names(), found.added_keys)}."
             )
         (metric,) = options

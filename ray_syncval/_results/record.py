@@ -8,6 +8,8 @@ import base64
 import json
 import posixpath
 import re
+import time
+import uuid
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -17,11 +19,15 @@ from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
+from ray_syncval._base.log import logger
 from ray_syncval._results.selection import Goal, flatten
 
 VERSION = 1
 _DIRECTORY = "syncval"
 _FILE = re.compile(r"best-(\d+)\.json")
+# How often a reader lists a directory whose newest record has gone, and the pause between.
+_LISTINGS = 8
+_PAUSE_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -93,16 +99,18 @@ class Records:
     def __init__(self, fs: FileSystem, experiment: str, run: str) -> None:
         self._fs = fs
         self._root = posixpath.join(experiment, _DIRECTORY, run)
+        # The last number that was read or written in each directory, as a listing may lag.
+        self._known: dict[str, int] = {}
 
     def write(self, record: Record) -> None:
         directory = self._directory(record.goal)
-        older = self._files(directory)
-        number = older[0][0] + 1 if older else 0
-        storage.write(
-            self._fs, posixpath.join(directory, f"best-{number:06d}.json"), record.encode()
-        )
-        for _, path in older:
-            storage.delete(self._fs, path)
+        older = self._numbers(directory)
+        number = max(older, default=-1) + 1
+        storage.write(self._fs, _path(directory, number), record.encode())
+        self._known[directory] = number
+        for each in older:
+            if storage.discard(self._fs, _path(directory, each)):
+                break  # Storage that lets nobody delete would refuse all the others too.
 
     def read(self, goal: Goal) -> Record | None:
         return self._newest(self._directory(goal))
@@ -118,23 +126,48 @@ class Records:
             self._root, f"{goal.mode}-{quote(goal.metric, safe='').replace('%', '_')}"
         )
 
-    def _files(self, directory: str) -> list[tuple[int, str]]:
-        """The number and path of each file, newest first."""
+    def _numbers(self, directory: str) -> list[int]:
+        """Those of the directory's files, newest first."""
         matches = map(_FILE.fullmatch, storage.names_in(self._fs, directory))
-        found = [(int(match[1]), posixpath.join(directory, match[0])) for match in matches if match]
-        return sorted(found, reverse=True)
+        numbers = {int(match[1]) for match in matches if match}
+        if directory in self._known:
+            numbers.add(self._known[directory])
+        while numbers and storage.exists(self._fs, _path(directory, max(numbers) + 1)):
+            numbers.add(max(numbers) + 1)
+        return sorted(numbers, reverse=True)
 
     def _newest(self, directory: str) -> Record | None:
-        for _, path in self._files(directory):
+        for _ in range(_LISTINGS):
             try:
-                record = _decode(storage.read(self._fs, path), path)
-            except FileNotFoundError:  # A running experiment has just replaced it.
-                return self._newest(directory)
-            if record is not None:
+                return self._first_whole(directory)
+            except FileNotFoundError:  # A running experiment has replaced it.
+                time.sleep(_PAUSE_S)
+        logger.warning(
+            "The listing of %s names a record that is gone, as on a network filesystem that lags. "
+            "The newest best report may be missed: try again in a minute.",
+            directory,
+        )
+        return None
+
+    def _first_whole(self, directory: str) -> Record | None:
+        for number in self._numbers(directory):
+            path = _path(directory, number)
+            if (record := _decode(storage.read(self._fs, path), path)) is not None:
+                self._known[directory] = number
                 return record
         return None
 
 
+def _path(directory: str, number: int) -> str:
+    return posixpath.join(directory, f"best-{number:06d}.json")
+
+
+def new_run(began: str) -> str:
+    """A name for the run that began at that time, which two runs may share."""
+    return f"{began}_{uuid.uuid4().hex[:8]}"
+
+
 def newest_run(fs: FileSystem, experiment: str) -> str | None:
-    """The latest run that has records. A run's name is the time at which it began."""
-    return max(storage.names_in(fs, posixpath.join(experiment, _DIRECTORY)), default=None)
+    """The latest run that has records. A run's name starts with the time at which it began."""
+    names = storage.names_in(fs, posixpath.join(experiment, _DIRECTORY))
+    return max((name for name in names if name[0].isdigit()), default=None)

@@ -13,7 +13,7 @@ from typing import Generic, Protocol, TypeVar
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
-from ray_syncval._base.log import logger
+from ray_syncval._base.log import Warnings, logger
 from ray_syncval._results import checkpoint_files as files
 
 # A trial's evicted checkpoints wait for the next snapshot. At this many, one is forced.
@@ -51,6 +51,7 @@ class CheckpointRetention(Generic[Trial]):
         self._over: set[Trial] = set()  # Trials that may hold more than the limit.
         self._evicted: dict[str, tuple[Trial, float]] = {}
         self._checked_snapshot: float | None = None
+        self._warnings = Warnings()
 
     def pin(self, holder: Hashable, path: str) -> None:
         """Keep a checkpoint whatever the limit, in place of the holder's last one."""
@@ -103,8 +104,9 @@ class CheckpointRetention(Generic[Trial]):
             }
             try:
                 names = storage.names_in(self._fs, root)
-            except OSError as error:
-                logger.warning("Could not look for partial checkpoints in %s: %s", root, error)
+            except Exception as error:
+                if self._warnings.is_first("listing"):
+                    logger.warning("Could not look for partial checkpoints in %s: %s", root, error)
                 continue
             for name in names:
                 if files.index_of(name) is not None and name not in kept:
@@ -114,9 +116,10 @@ class CheckpointRetention(Generic[Trial]):
         return self._index.in_use().union(self._pinned.values())
 
     def _delete(self, path: str) -> None:
-        try:
-            storage.delete(self._fs, path)
-        except OSError as error:
+        if (error := storage.discard(self._fs, path)) and self._warnings.is_first("deleting"):
             logger.warning(
-                "The checkpoint %s is not needed, but could not be deleted: %s", path, error
+                "The checkpoint %s is not needed, but could not be deleted: %s. "
+                "The sweep goes on, and leaves any that it cannot delete on storage.",
+                path,
+                error,
             )

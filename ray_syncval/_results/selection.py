@@ -24,8 +24,10 @@ def flatten(metrics: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def count_nans(metrics: Mapping[Any, Any]) -> int:
-    return sum(isinstance(v, float) and math.isnan(v) for v in flatten(metrics).values())
+def count_nans(metrics: Mapping[Any, Any], among: Iterable[str] | None = None) -> int:
+    flat = flatten(metrics)
+    values = flat.values() if among is None else map(flat.get, among)
+    return sum(isinstance(value, float) and math.isnan(value) for value in values)
 
 
 @dataclass(frozen=True)

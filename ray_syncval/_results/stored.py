@@ -24,6 +24,9 @@ class TrialResults:
     fs: FileSystem
     saved: list[SavedReport]
     history: Any = None  # A data frame of all reports, saved or not.
+    # Tune's id and latest config for the trial. A lone run has no id.
+    id: str | None = None
+    config: dict[str, Any] | None = None
 
 
 @dataclass

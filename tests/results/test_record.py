@@ -4,7 +4,8 @@ import json
 import math
 
 import pytest
-from pyarrow.fs import LocalFileSystem
+from fsspec.implementations.local import LocalFileSystem as Disk
+from pyarrow.fs import FSSpecHandler, LocalFileSystem, PyFileSystem
 
 from ray_syncval import SyncValError
 from ray_syncval._results.record import Record, Records
@@ -61,6 +62,44 @@ def test_the_plain_values_stand_in_for_a_pickle_that_no_longer_loads(records, tm
     stored(tmp_path, {**VERSION_1, "metrics_pickle": "AAAA"})
     metrics = records.read(GOAL).metrics
     assert (metrics["val/loss"], metrics["config"]) == (0.5, {"optimizer": {"lr": 0.1}})
+
+
+class Lagging(Disk):
+    """Lists a directory as it did the first time."""
+
+    cachable = False
+
+    def __init__(self):
+        super().__init__()
+        self.listings = {}
+
+    def find(self, path, **options):
+        return self.listings.setdefault(path, super().find(path, **options))
+
+
+def lagging(tmp_path):
+    return Records(PyFileSystem(FSSpecHandler(Lagging())), str(tmp_path), "run")
+
+
+def test_a_listing_that_lags_is_read_past_or_given_up_on(records, tmp_path, warnings_given):
+    records.write(record(9))
+    reader = lagging(tmp_path)
+    assert reader.read(GOAL) == record(9)
+    records.write(record(8))
+    assert reader.read(GOAL) == record(8)
+    records.write(record(7))
+    records.write(record(6))
+    assert reader.read(GOAL) is None
+    assert len(warnings_given("names a record that is gone")) == 1
+
+
+def test_a_writer_whose_listing_lags_leaves_only_its_newest_record(records, tmp_path):
+    records.write(record(9))
+    writer = lagging(tmp_path)
+    for loss in (8, 7, 6, 5):
+        writer.write(record(loss))
+    assert Records(LocalFileSystem(), str(tmp_path), "run").read(GOAL) == record(5)
+    assert [path.name for path in tmp_path.rglob("*.json")] == ["best-000004.json"]
 
 
 def test_a_later_version_is_refused(records, tmp_path):
