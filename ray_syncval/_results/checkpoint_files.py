@@ -2,9 +2,9 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from pyarrow.fs import FileSelector, FileSystem, FileType, copy_files
+from pyarrow.fs import FileSelector, FileSystem, FileType
 
 _CHUNK_BYTES = 64 * 2**20
 _NAME = re.compile(r"checkpoint_(\d{6,})_[0-9a-f]{8}(_.*)?")
@@ -50,18 +50,25 @@ def owned_by(rank: int, listings: Sequence[Iterable[str] | None]) -> list[str]:
 
 
 def upload(
-    source_fs: FileSystem, source: str, paths: Sequence[str], fs: FileSystem, destination: str
+    source_fs: FileSystem,
+    source: str,
+    paths: Sequence[str],
+    fs: FileSystem,
+    destination: str,
+    progress: Callable[[], None] = lambda: None,
 ) -> None:
+    """Copy `paths`, and call `progress` after each chunk."""
     if source == destination and source_fs.equals(fs):
         return  # Written in place. A copy onto itself would empty the file.
     for directory in sorted({"", *map(posixpath.dirname, paths)}):
         fs.create_dir(posixpath.join(destination, directory).rstrip("/"))
     for path in paths:
         if not path.endswith("/"):
-            copy_files(
-                posixpath.join(source, path),
-                posixpath.join(destination, path),
-                source_filesystem=source_fs,
-                destination_filesystem=fs,
-                chunk_size=_CHUNK_BYTES,
-            )
+            with (
+                source_fs.open_input_stream(posixpath.join(source, path), None) as data,
+                fs.open_output_stream(posixpath.join(destination, path), None) as stream,
+            ):
+                while chunk := data.read_buffer(_CHUNK_BYTES):
+                    stream.write(chunk)
+                    progress()
+            progress()

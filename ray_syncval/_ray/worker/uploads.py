@@ -5,20 +5,26 @@ from __future__ import annotations
 import os
 import posixpath
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray.train
 from ray.train import Checkpoint, ReportedCheckpoint
+from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._ray.messages import WorkerSettings
+from ray_syncval._ray.worker.shared_directories import TOKEN_PREFIX, find_sharers
+from ray_syncval._ray.worker.upload_limit import UploadLimit
 from ray_syncval._results import checkpoint_files as files
 
 if TYPE_CHECKING:
     from ray.train.v2._internal.execution.context import TrainContext
+
+UploadFn = Callable[[Checkpoint, str], Checkpoint]
 
 
 class CheckpointNotStored(SyncValError, OSError):
@@ -41,6 +47,7 @@ class Uploads:
         self._fs = self._storage.storage_filesystem
         self._rank = context.get_world_rank()
         self._in_trial = settings.trial is not None
+        self._timeout = settings.limits.timeout
         self._reported: list[tuple[Checkpoint, dict[str, Any]]] = []
         self._next_index = exchange.all_gather(
             lambda: self._check_storage(settings.storage_marker)
@@ -73,30 +80,90 @@ class Uploads:
         listing = files.contents(checkpoint.filesystem, checkpoint.path) if there else []
         return RankCheckpoint(name, listing, source=(socket.gethostname(), checkpoint.path))
 
+    def arrange(
+        self,
+        exchange: Exchange,
+        brought: Sequence[RankCheckpoint],
+        checkpoint: Checkpoint | None,
+        upload_fn: UploadFn | None,
+        delete: bool | None,
+    ) -> tuple[UploadFn | None, bool | None]:
+        """How this rank uploads, and whether it then deletes its directory. All ranks call this.
+
+        A directory that several ranks have reported is left to the lowest of them.
+        """
+        paths = [each.source[1] for each in brought if each.source]
+        source, sharers = brought[self._rank].source, list(range(len(brought)))
+        if len(set(paths)) < len(paths):
+            place = None
+            if checkpoint and source and paths.count(source[1]) > 1:
+                place = checkpoint.filesystem, checkpoint.path
+            sharers = find_sharers(exchange, place)
+        if source is None:
+            return upload_fn and partial(self._upload_by_user, upload_fn), delete
+        if sharers[self._rank] != self._rank:
+            return lambda _, name: self._named(name), False
+        return partial(self.upload, brought, sharers=sharers), delete
+
+    def _upload_by_user(self, upload_fn: UploadFn, checkpoint: Checkpoint, name: str) -> Checkpoint:
+        with UploadLimit(self._rank, self._timeout, self._end_run):
+            return upload_fn(checkpoint, name)
+
+    def _end_run(self, error: Exception) -> None:
+        try:
+            raise error
+        except Exception:  # Ray takes the text from the exception that is being handled.
+            errors = self._context.execution_context.training_thread_runner.get_exception_queue()
+            errors.put(construct_user_exception_with_traceback(error))
+
     def is_left_to_peer(self, brought: Sequence[RankCheckpoint]) -> bool:
         """Whether a lower rank reported this very directory, and so uploads and deletes it."""
         source = brought[self._rank].source
         return source is not None and any(each.source == source for each in brought[: self._rank])
 
+    def _own_files(
+        self, brought: Sequence[RankCheckpoint], sharers: Sequence[int], checkpoint: Checkpoint
+    ) -> list[str]:
+        fs, root = checkpoint.filesystem, checkpoint.path
+        # A report is a barrier, so only now has every rank written its part of a shared directory.
+        own = {path for path in files.contents(fs, root) if not path.startswith(TOKEN_PREFIX)}
+        taken: set[str] = set()
+        for each, sharer in zip(brought, sharers, strict=True):
+            if sharer < self._rank:
+                taken.update(each.files or ())
+            elif sharer == self._rank:  # This rank's listing may lag behind what a peer wrote.
+                unseen = set(each.files or ()) - own
+                own.update(path for path in unseen if storage.exists(fs, f"{root}/{path}"))
+        return files.owned_by(1, [taken, own])
+
     def upload(
-        self, brought: Sequence[RankCheckpoint], checkpoint: Checkpoint, name: str
+        self,
+        brought: Sequence[RankCheckpoint],
+        checkpoint: Checkpoint,
+        name: str,
+        sharers: Sequence[int] | None = None,
     ) -> Checkpoint:
         stored = self._named(name)
-        if self.is_left_to_peer(brought):
-            return stored
-        # A report is a barrier, so only now has every rank written its part of a shared directory.
-        listings = [each.files for each in brought[: self._rank]]
-        listings.append(files.contents(checkpoint.filesystem, checkpoint.path))
-        mine = files.owned_by(self._rank, listings)
+        if sharers is None:
+            if self.is_left_to_peer(brought):
+                return stored
+            sharers = range(len(brought))
+        with UploadLimit(self._rank, self._timeout, self._end_run) as limit:
+            mine = self._own_files(brought, sharers, checkpoint)
+            self._copy(checkpoint, mine, stored, limit.progress)
+        return stored
+
+    def _copy(
+        self, source: Checkpoint, paths: list[str], stored: Checkpoint, progress: Callable[[], None]
+    ) -> None:
         try:
-            files.upload(checkpoint.filesystem, checkpoint.path, mine, self._fs, stored.path)
+            files.upload(source.filesystem, source.path, paths, self._fs, stored.path, progress)
         except OSError as error:
             raise CheckpointNotStored(
                 f"Rank {self._rank} could not store the checkpoint at {stored.path!r}: {error}. "
                 "Earlier checkpoints are whole. If the storage is full, free some space or lower "
                 "`num_to_keep`, then resume."
             ) from error
-        return stored
 
     def note(self, brought: Sequence[RankCheckpoint], metrics: dict[str, Any]) -> None:
         """After a trial's report, make its checkpoint this rank's latest, whoever brought it."""
