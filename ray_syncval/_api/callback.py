@@ -3,7 +3,6 @@
 import posixpath
 from typing import Any
 
-import ray.tune
 from ray.tune.experiment import Trial
 
 from ray_syncval._base import storage
@@ -16,10 +15,11 @@ from ray_syncval._results.stored import reported_names
 with checked_imports():
     from ray_syncval._ray.driver.attach import attach
     from ray_syncval._ray.driver.checkpoint_index import last_saved
+    from ray_syncval._ray.driver.monitor import GoalCallback
     from ray_syncval._ray.driver.results import ADDED_KEYS
 
 
-class SyncValCallback(ray.tune.Callback):
+class SyncValCallback(GoalCallback):
     """Keeps the experiment's best checkpoint, whatever the retention settings, and checks trials.
 
     The best saved report is recorded on storage at once, so `best_result` finds it even if the
@@ -99,11 +99,10 @@ class SyncValCallback(ray.tune.Callback):
             record = Record(self._goal, str(trial.relative_logdir), path, dict(metrics))
             try:
                 self._records.write(record)
-            except OSError as error:
+            except Exception as error:  # The storage's own, or a config that does not pickle.
                 self._keep(record, is_stored=False)
-                self._monitor.warnings.once(
-                    f"SyncValCallback could not write its record: {error.strerror or error}"
-                )
+                cause = getattr(error, "strerror", None) or error
+                self._monitor.warnings.once(f"SyncValCallback could not write its record: {cause}")
             else:
                 self._keep(record, is_stored=True)
 
@@ -117,6 +116,12 @@ class SyncValCallback(ray.tune.Callback):
                 f"iteration {best.metrics.get('training_iteration')}. "
                 f"Checkpoint: {self._path(best.checkpoint)}"
             )
+            last = goal.best((goal.score(each.run_metadata.last_result), None) for each in trials)
+            if last is not None and last[0] != score:
+                print(
+                    f"Ray's best, {last[0]:.6g}, compares only each trial's last report. "
+                    "This one compares every report that has a checkpoint."
+                )
         elif self._best_reported is None and self._names:
             self._monitor.warnings.once(
                 f"No report had a finite {goal.metric!r}, so there is no best checkpoint. "

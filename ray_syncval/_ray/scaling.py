@@ -7,7 +7,6 @@ from typing import Any
 
 import ray
 import ray.air
-from ray._private.state import state
 from ray.tune import PlacementGroupFactory
 from ray.tune.search.sample import Domain
 
@@ -15,10 +14,8 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import warn_once
 from ray_syncval._ray.v2_types import ScalingConfig
 
-_HEAD = "node:__internal_head__"
 
-
-def as_scaling(given: Any) -> ScalingConfig:
+def as_scaling(given: object) -> ScalingConfig:
     """Train V2's ScalingConfig, from itself or from `ray.air`'s."""
     if given is None:
         return ScalingConfig()
@@ -69,36 +66,13 @@ def _worker_resources(scaling: ScalingConfig) -> dict[str, float]:
     return {name: int(n) if n == int(n) else n for name, n in one.total_resources.items()}
 
 
-def placement_of(scaling: ScalingConfig, has_datasets: bool = False) -> PlacementGroupFactory:
+def placement_of(scaling: ScalingConfig) -> PlacementGroupFactory:
     """An empty bundle for the trial's own actor, and one for each worker."""
     bundles = [_worker_resources(scaling)] * scaling.max_workers
     labels = scaling.label_selector
     selectors = [labels] * len(bundles) if isinstance(labels, dict) else [*(labels or ())]
-    strategy = str(scaling.placement_strategy)
-    fraction = _cpu_fraction(scaling) if has_datasets else None
-    if fraction is not None and fraction <= 1 and not strategy.startswith("STRICT"):
-        # Ray Data's tasks run outside the trials, and would wait for ever if those held every CPU.
-        # The head node has one unit of this resource, so parts of it cap the trials that run.
-        bundles.append({_HEAD: fraction})
-        selectors += [{}] if selectors else []
     options = {"bundle_label_selector": selectors} if selectors else {}
-    return PlacementGroupFactory([{}, *bundles], strategy, **options)
-
-
-def holds(placement: PlacementGroupFactory, scaling: ScalingConfig) -> bool:
-    """Whether a trial's reservation is the one for these workers."""
-    workers = [bundle for bundle in placement.bundles if bundle.keys() != {_HEAD}]
-    return workers == placement_of(scaling).bundles
-
-
-def _cpu_fraction(scaling: ScalingConfig) -> float | None:
-    """A run's fraction of all the CPUs but one, if runs like it could take every CPU."""
-    need, cluster = scaling.total_resources, ray.cluster_resources()
-    cpus, total = need.get("CPU", 0), cluster.get("CPU", 0)
-    can_grow = bool(state.get_max_resources_from_cluster_config())
-    if can_grow or not cpus or not total or total - fits(need, cluster) * cpus >= 1:
-        return None
-    return round(float(cpus / (total - 0.5)), 4)
+    return PlacementGroupFactory([{}, *bundles], str(scaling.placement_strategy), **options)
 
 
 def resource_warnings(scaling: ScalingConfig, has_datasets: bool) -> Iterator[str]:
@@ -110,15 +84,12 @@ def resource_warnings(scaling: ScalingConfig, has_datasets: bool) -> Iterator[st
             "model on several. For data-parallel training on all of them, use "
             f"ScalingConfig(num_workers={int(gpus) * scaling.max_workers}, use_gpu=True)."
         )
-    if (
-        has_datasets
-        and _cpu_fraction(scaling)
-        and placement_of(scaling, True) == placement_of(scaling)
-    ):
+    cpus, total = scaling.total_resources.get("CPU", 0), ray.cluster_resources().get("CPU", 0)
+    if has_datasets and cpus and total and total - cpus < 1:
         yield (
             "The workers can hold every CPU of the cluster. Ray Data's tasks would then never "
-            "start, and reading `datasets` would stall. Ask for fewer CPUs a worker or, under a "
-            "Tuner, set max_concurrent_trials."
+            "start, and reading `datasets` would stall unless nodes are added. Ask for fewer "
+            "workers, or fewer CPUs a worker."
         )
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     room = [fits(each, node) for node in nodes]

@@ -7,9 +7,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import ray.train
 from ray import tune
 
-from ray_syncval import SyncValCallback, SyncValError, best_result
+from ray_syncval import SyncValCallback, SyncValError, SyncValTrainer, best_result
+from ray_syncval._ray.driver.results import read_results
 from tests.support import scripted
 from tests.support.scripted import assert_tune_knows_every_checkpoint, load, scripted_loop, sweep
 
@@ -32,6 +34,7 @@ def assert_second_report_of_a(best):
 
 def test_the_best_report_wins_and_not_the_last(tmp_path, warnings_given):
     results = sweep(tmp_path, scripted_loop, {"scores": tune.grid_search([A, B])}).fit()
+    assert_second_report_of_a(best_result(results.experiment_path))
     assert_second_report_of_a(best_result(results))
     assert results.get_best_result().metrics["score"] == 0.8125
     # With scope="all" Ray picks the right trial, and gives its last report and checkpoint.
@@ -49,6 +52,14 @@ def test_the_best_report_wins_and_not_the_last(tmp_path, warnings_given):
     assert best_result(results).metrics["score"] == 0.8125
     assert len(warnings_given("0.875, has no checkpoint")) == 1
 
+    with Path(results[0].path, "result.json").open("a") as log:
+        log.write('{"score": 0.')  # As the log of a running trial may end.
+    found = read_results(results.experiment_path, None).trials
+    assert {each.id: (each.config, each.history["score"].tolist()) for each in found} == {
+        result.metrics["trial_id"]: ({"scores": scores}, scores)
+        for result, scores in zip(results, (A, B), strict=True)
+    }
+
 
 def test_the_callback_keeps_the_best_whatever_the_retention(tmp_path, capsys):
     run = keeping(1, "training_iteration", callbacks=[SyncValCallback("score", "max")])
@@ -59,10 +70,12 @@ def test_the_callback_keeps_the_best_whatever_the_retention(tmp_path, capsys):
     assert results[0].get_best_checkpoint("score", "max").path == best.checkpoint.path
     assert [len(scripted.on_disk(result)) for result in results] == [2, 1]
     assert_tune_knows_every_checkpoint(results)
+    printed = capsys.readouterr().out
+    assert "Ray's best, 0.8125, compares only each trial's last report." in printed
     assert (
         f"Best score: 0.875, from trial {best.metrics['trial_id']} at iteration 2. "
         f"Checkpoint: {best.checkpoint.path}"
-    ) in capsys.readouterr().out
+    ) in printed
 
     moved = shutil.move(results.experiment_path, tmp_path / "moved")
     assert_second_report_of_a(best_result(moved))
@@ -83,6 +96,24 @@ def test_nan_never_wins_or_evicts(tmp_path):
         assert load(results[1].get_best_checkpoint("score", mode))["score"] == score
     with pytest.raises(SyncValError, match="No report has a finite number for 'score'"):
         best_result(results[0], "score", "min")
+
+
+def interrupted_loop(config):
+    """Its first attempt fails after five reports."""
+    first = not ray.train.get_checkpoint()
+    scripted_loop({"scores": config["scores"][: 5 if first else None]})
+    assert not first
+
+
+def test_a_restore_gives_no_nan_as_best_and_keeps_the_latest_checkpoints(tmp_path):
+    space = {"scores": [math.nan, 0.5, 0.25, 0.375, math.nan, 0.75, 0.875]}
+    results = sweep(tmp_path, interrupted_loop, space, run=keeping(5)).fit()
+    trainer = SyncValTrainer(interrupted_loop, scaling_config=scripted.ONE_AT_A_TIME)
+    for (result,) in (results, tune.Tuner.restore(results.experiment_path, trainer).get_results()):
+        assert load(result.get_best_checkpoint("score", "min"))["score"] == 0.25
+        assert load(result.get_best_checkpoint("score", "max"))["score"] == 0.5
+    (resumed,) = tune.Tuner.restore(results.experiment_path, trainer, resume_errored=True).fit()
+    assert sorted(metrics["step"] for _, metrics in resumed.best_checkpoints) == [2, 3, 4, 5, 6]
 
 
 def test_a_best_score_without_a_checkpoint_is_never_paired_with_other_weights(
@@ -138,7 +169,11 @@ def plain_function(config):
             tune.report({"score": score}, checkpoint=tune.Checkpoint.from_directory(directory))
 
 
-def test_the_callback_with_another_trainable_and_a_name_used_twice(tmp_path, warnings_given):
+def test_the_callback_with_another_trainable_and_a_name_used_twice(
+    tmp_path, warnings_given, monkeypatch
+):
+    monkeypatch.setattr("ray.tune.utils.date_str", lambda: "2030-01-01_00-00-00")  # In one second.
+
     def run(scores):
         config = keeping(1, callbacks=[SyncValCallback("score", "max")])
         return tune.Tuner(
@@ -151,3 +186,6 @@ def test_the_callback_with_another_trainable_and_a_name_used_twice(tmp_path, war
     assert len(warnings_given("were not reduced")) == 1
     assert best_result(run(B)).metrics["score"] == 0.8125  # Not the earlier run's record.
     assert best_result(tmp_path / "same").metrics["score"] == 0.8125
+    restored = tune.Tuner.restore(str(tmp_path / "same"), plain_function).fit()
+    assert best_result(restored).metrics["score"] == 0.8125  # Its metric is known from the record.
+    assert len(list((tmp_path / "same" / "syncval").iterdir())) == 2

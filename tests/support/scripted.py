@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import tempfile
 import time
 from pathlib import Path
@@ -90,6 +91,11 @@ def eventually(condition, timeout=60):
         assert time.monotonic() < deadline, "The condition never held."
         time.sleep(0.1)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def is_running(pid):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ray.train.v2._internal.execution.worker_group import worker_group as ray_module
 from ray.train.v2._internal.execution.worker_group.state import WorkerGroupState, _shutdown_workers
@@ -15,6 +15,7 @@ from ray_syncval._ray.worker.actor import SyncValWorker
 from ray_syncval._ray.worker.barriers import Barriers
 
 if TYPE_CHECKING:
+    from ray.train.v2._internal.execution.worker_group.state import WorkerGroupStateBuilder
     from ray.train.v2._internal.execution.worker_group.worker import Worker
 
 
@@ -30,7 +31,7 @@ class _State(WorkerGroupState):
 class Workers(WorkerGroup):
     _worker_cls = SyncValWorker
 
-    def _start_impl(self, worker_group_state_builder: Any) -> None:
+    def _start_impl(self, worker_group_state_builder: WorkerGroupStateBuilder) -> None:
         # This process is a trial's or a controller's own actor, so nobody else sees the swap.
         with replaced(ray_module, SynchronizationActor=Barriers()):
             super()._start_impl(worker_group_state_builder)

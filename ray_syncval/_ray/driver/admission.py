@@ -4,7 +4,7 @@ from collections import Counter
 
 from ray.tune import PlacementGroupFactory
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import PopulationBasedTraining, TrialScheduler
+from ray.tune.schedulers import PopulationBasedTraining, ResourceChangingScheduler, TrialScheduler
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import Warnings
@@ -17,12 +17,22 @@ _FUTILE_RESUMES = 5
 
 class Admission:
     def __init__(self, scheduler: TrialScheduler, warnings: Warnings) -> None:
+        self._resizes = (
+            isinstance(scheduler, ResourceChangingScheduler)
+            and scheduler._resources_allocation_function is not None
+        )
         self._pbt = scheduler if isinstance(scheduler, PopulationBasedTraining) else None
         self._warnings = warnings
         self._placements: list[PlacementGroupFactory] = []
         self._resumes: Counter[tuple[Trial, str]] = Counter()
 
     def check_new(self, scaling: ScalingConfig, summary: TrainerSummary) -> None:
+        if self._resizes:
+            raise SetupError(
+                "ResourceChangingScheduler cannot resize a trial of this trainer, whose resources "
+                "come from `scaling_config`. Pass its `base_scheduler` to the Tuner instead. To "
+                "compare sizes, put `scaling_config` in `param_space`."
+            )
         if summary.misplaced:
             self._warnings.once(summary.misplaced)
         if (placement := placement_of(scaling)) not in self._placements:

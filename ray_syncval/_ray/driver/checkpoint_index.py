@@ -18,9 +18,9 @@ from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 
 from ray_syncval._base import storage
+from ray_syncval._ray.driver.checkpoint_order import put_back
 from ray_syncval._ray.driver.snapshots import is_uploading
 from ray_syncval._results import checkpoint_files as files
-from ray_syncval._results.selection import count_nans
 
 if TYPE_CHECKING:
     from ray.train._internal.checkpoint_manager import _CheckpointManager
@@ -42,11 +42,6 @@ def last_saved(trial: Trial) -> _TrainingResult | None:
     return latest if latest in checkpoints_of(trial) else None
 
 
-def put_nans_last(trial: Trial) -> None:
-    """Ray's `Result.get_best_checkpoint` is a bare min or max, in which a leading NaN wins."""
-    checkpoints_of(trial).sort(key=lambda entry: count_nans(entry.metrics))
-
-
 class TuneCheckpointIndex:
     def __init__(self, controller: TuneController, fs: FileSystem) -> None:
         self._controller = controller
@@ -57,6 +52,7 @@ class TuneCheckpointIndex:
     def take_over(self, trial: Trial) -> None:
         """Stop Tune from deleting this trial's checkpoints, or hiding those beyond the limit."""
         self._controller._checkpoint_manager._sync_every_n_trial_checkpoints = None
+        put_back(checkpoints_of(trial))
         manager = _manager(trial)
         if manager._checkpoint_config.num_to_keep is not None:
             manager._checkpoint_config = copy.copy(manager._checkpoint_config)
@@ -122,7 +118,7 @@ class TuneCheckpointIndex:
         try:
             local = Path(controller.experiment_state_path).read_bytes()
             return storage.read(self._fs, stored) == local
-        except OSError:
+        except Exception:  # Nothing is deleted then.
             return False
 
     def _changed(self, trial: Trial) -> None:

@@ -1,7 +1,11 @@
 """Passes the events of a sweep on to the parts that look after it."""
 
 import posixpath
-from typing import Any
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from ray.tune import Callback
 from ray.tune.execution.tune_controller import TuneController
@@ -10,38 +14,67 @@ from ray.tune.result import DEFAULT_METRIC
 from ray.util.debug import log_once
 
 from ray_syncval._base import storage
+from ray_syncval._base.errors import describe
 from ray_syncval._base.log import Warnings
 from ray_syncval._ray.driver.admission import Admission
-from ray_syncval._ray.driver.checkpoint_index import TuneCheckpointIndex, put_nans_last
+from ray_syncval._ray.driver.checkpoint_index import TuneCheckpointIndex, checkpoints_of
+from ray_syncval._ray.driver.checkpoint_order import put_back, put_nans_last
+from ray_syncval._ray.driver.failures import point_to_log, repeat_causes
 from ray_syncval._ray.driver.pairing import warn_of_trials
 from ray_syncval._ray.driver.snapshots import PARTIAL_PREFIX, store_whole_snapshots
+from ray_syncval._ray.driver.spare_cpu import SpareCpu
+from ray_syncval._ray.labels import add_to_label, label_of
 from ray_syncval._ray.messages import TrainerSummary
 from ray_syncval._ray.v2_types import ScalingConfig
 from ray_syncval._results.caveats import warn_of_caveats
+from ray_syncval._results.record import new_run
 from ray_syncval._results.retention import CheckpointRetention
+from ray_syncval._results.selection import Goal
+
+
+class RunOptions(NamedTuple):
+    """The arguments of `tune.run`, which a Tuner calls too, that its controller is not told."""
+
+    metric: str | None = None
+    mode: str | None = None
+    raise_on_failed_trial: bool = True
+
+
+class GoalCallback(Callback):
+    """A callback that ranks reports by a goal of its own."""
+
+    _goal: Goal
 
 
 class SweepMonitor(Callback):
     """A trainer or a `SyncValCallback` attaches one to Tune."""
 
-    def __init__(self, controller: TuneController) -> None:
+    def __init__(self, controller: TuneController, options: RunOptions) -> None:
         self._controller = controller
+        self._options = options
         assert controller._storage is not None
         self.fs = controller._storage.storage_filesystem
-        # Names this run. A restore keeps the name.
-        self.run = str(controller._storage._timestamp)
+        self._began = str(controller._storage._timestamp)
         self.experiment: str = controller.experiment_path
         self.warnings = Warnings()
         self._index = TuneCheckpointIndex(controller, self.fs)
         self.retention = CheckpointRetention(self._index, self.fs, self._index.limit)
         self._admission = Admission(controller.scheduler_alg, self.warnings)
+        self._spare_cpu: SpareCpu | None = None
         self._markers: set[str] = set()
         self._started: set[Trial] = set()
         self._running: set[Trial] = set()
         self._saved = False
-        store_whole_snapshots(controller._checkpoint_manager)
+        store_whole_snapshots(controller._checkpoint_manager, self._as_readers_need_it)
         # Uses up PBT's warning about deletions that cannot happen here.
         log_once("pbt_num_to_keep")
+
+    @cached_property
+    def run(self) -> str:
+        """Names this run. A restore keeps the name, which is the time alone if none was stored."""
+        if self._controller.resumed and (trials := self.trials):
+            return label_of(trials[0].storage).get("run", self._began)
+        return new_run(self._began)
 
     @property
     def trials(self) -> list[Trial]:
@@ -54,7 +87,7 @@ class SweepMonitor(Callback):
 
     def tuned_metrics(self) -> list[str]:
         controller = self._controller
-        found: list[Any] = []
+        found: list[str] = []
         for metric in (
             controller._metric,
             controller.scheduler_alg.metric,
@@ -63,12 +96,28 @@ class SweepMonitor(Callback):
             found += metric if isinstance(metric, list) else [metric]
         return [metric for metric in dict.fromkeys(found) if metric not in (None, DEFAULT_METRIC)]
 
-    def admit(self, scaling: ScalingConfig, summary: TrainerSummary) -> None:
+    def admit(self, trial: Trial | None, scaling: ScalingConfig, summary: TrainerSummary) -> None:
         """Check a trainer's new trial, before Tune schedules it."""
+        self._admission.check_new(scaling, summary)
         if (marker := summary.marker) not in self._markers:
             storage.write_marker(self.fs, posixpath.join(self.experiment, marker))
             self._markers.add(marker)
-        self._admission.check_new(scaling, summary)
+        if summary.has_datasets and self._spare_cpu is None:
+            actors: Any = self._controller._actor_manager
+            self._spare_cpu = SpareCpu(actors._resource_manager, self.warnings)
+            actors._resource_manager = self._spare_cpu
+        if trial is not None:
+            callbacks = self._controller._callbacks._callbacks
+            own = [each._goal.metric for each in callbacks if isinstance(each, GoalCallback)]
+            add_to_label(trial, {"ranked_by": tuple(dict.fromkeys([*self.tuned_metrics(), *own]))})
+
+    @contextmanager
+    def harmless(self, what: str) -> Iterator[None]:
+        """For our clean-up and our remarks, whose failure must not cost the user a result."""
+        try:
+            yield
+        except Exception as error:
+            self.warnings.once(f"Could not {what}, which changes no result: {describe(error)}")
 
     def adopt(self, trial: Trial, path: str, metrics: dict[str, Any]) -> None:
         """Tell a restored trial of a checkpoint that is newer than Tune's snapshot."""
@@ -102,22 +151,52 @@ class SweepMonitor(Callback):
         if resting:
             self._running -= resting
             self.retention.delete_orphans(resting)
-        if resting or self._saved:
-            self._saved = False
-            self.retention.evict()
-        self.retention.delete_evicted()
+        with self.harmless("delete old checkpoints"):
+            if resting or self._saved:
+                self._saved = False
+                self.retention.evict()
+            self.retention.delete_evicted()
+        if self._spare_cpu is not None:
+            self._spare_cpu.pass_on()
 
     def on_experiment_end(self, trials: list[Trial], **info: object) -> None:
         # No snapshot here: after Ctrl-C it would store the interrupted trials as finished.
-        self.retention.delete_evicted()
-        self.retention.delete_orphans(self._started)
-        for name in self._scratch_files():
-            storage.delete(self.fs, posixpath.join(self.experiment, name))
+        with self.harmless("clean up"):
+            self.retention.delete_evicted()
+            self.retention.delete_orphans(self._started)
+            for name in self._scratch_files():
+                storage.discard(self.fs, posixpath.join(self.experiment, name))
+        tuned = self.tuned_metrics()
         for trial in trials:
-            put_nans_last(trial)
-        warn_of_trials(trials, self.tuned_metrics())
+            put_nans_last(checkpoints_of(trial), tuned)
         # This callback is the last, so these stand beside the winner that another has printed.
-        warn_of_caveats((self.fs, str(trial.path)) for trial in trials if trial.relative_logdir)
+        with self.harmless("read the trials' warnings"):
+            warn_of_trials(trials, tuned)
+            warn_of_caveats((self.fs, str(trial.path)) for trial in trials if trial.relative_logdir)
+        if self.runs_trainer:
+            with self.harmless("read the trials' errors"):
+                self._explain_failures(trials)
+
+    def _explain_failures(self, trials: list[Trial]) -> None:
+        if (error := sys.exc_info()[1]) is not None:  # Tune ends its callbacks as it fails.
+            point_to_log(error)
+        raises = error is not None or self._options.raise_on_failed_trial
+        repeat_causes(trials, tune_raises=raises)
+
+    @contextmanager
+    def _as_readers_need_it(self) -> Iterator[None]:
+        """Prepare the trials that have changed, while Tune writes them into its snapshot."""
+        changed, tuned = list(self._controller._trials_to_cache), self.tuned_metrics()
+        options = self._options
+        for trial in changed:
+            add_to_label(trial, {"run": self.run, "metric": options.metric, "mode": options.mode})
+            if put_nans_last(checkpoints_of(trial), tuned):
+                trial.run_metadata.invalidate_cache()
+        try:
+            yield
+        finally:
+            for trial in changed:
+                put_back(checkpoints_of(trial))
 
     def _scratch_files(self) -> set[str]:
         """This run's markers, and after a restore also what a killed driver left behind."""

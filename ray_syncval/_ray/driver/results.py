@@ -1,11 +1,14 @@
 """Reads the saved reports out of every form in which Ray returns or stores results."""
 
+import json
 import os
 import posixpath
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+import pandas as pd
 import ray.air
 import ray.train
 import ray.tune
@@ -13,14 +16,16 @@ from pyarrow.fs import FileSystem
 from ray.train import Checkpoint
 from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
 from ray.tune import ExperimentAnalysis, ResultGrid
+from ray.tune.experiment import Trial
 from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, SHOULD_CHECKPOINT
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError, SyncValError
 from ray_syncval._ray.driver.checkpoint_index import checkpoints_of
+from ray_syncval._ray.labels import label_of
 from ray_syncval._results.ranking import Candidate
 from ray_syncval._results.record import Records, newest_run
-from ray_syncval._results.selection import CHECKPOINT_DIR_NAME
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, flatten
 from ray_syncval._results.stored import Results, SavedReport, TrialResults
 
 ADDED_KEYS = {
@@ -43,7 +48,7 @@ def read_results(source: object, filesystem: FileSystem | None) -> Results:
     if isinstance(source, ray.air.Result):
         return _from_result(source)
     raise SetupError(
-        "best_result takes what Tuner.fit, tune.run or trainer.fit returns, or the path of an "
+        "Pass what Tuner.fit, tune.run or trainer.fit returns, or the path of an "
         f"experiment, not a {type(source).__name__}."
     )
 
@@ -74,7 +79,9 @@ def _from_analysis(analysis: ExperimentAnalysis) -> Results:
             str(trial.path),
             trial.storage.storage_filesystem,
             _saved((each.checkpoint, each.metrics) for each in checkpoints_of(trial)),
-            analysis.trial_dataframes.get(trial.trial_id),
+            _history(trial, analysis.trial_dataframes.get(trial.trial_id)),
+            trial.trial_id,
+            trial.config,
         )
         for trial in analysis.trials
         if trial.storage and trial.storage.trial_dir_name
@@ -83,8 +90,29 @@ def _from_analysis(analysis: ExperimentAnalysis) -> Results:
     results = Results(trials, ADDED_KEYS, metric, analysis.default_mode)
     if not analysis.trials or (where := analysis.trials[0].storage) is None:
         return results
-    fs, run = where.storage_filesystem, where._timestamp
-    return _with_records(results, fs, analysis.experiment_path, run)
+    label = label_of(where)
+    run = label.get("run", where._timestamp)
+    _with_records(results, where.storage_filesystem, analysis.experiment_path, run)
+    # Ray stores no metric with the results. A path's default is its callback's, if there is one.
+    if metric is None and len({record.goal.metric for record in results.records}) != 1:
+        results.metric, results.mode = label.get("metric"), label.get("mode")
+    return results
+
+
+def _history(trial: Trial, by_ray: pd.DataFrame | None) -> pd.DataFrame | None:
+    """Ray reads nothing of a log whose last line is cut short, as a running trial's may be."""
+    if by_ray is not None and not by_ray.empty:
+        return by_ray
+    assert trial.storage is not None
+    try:
+        log = storage.read(trial.storage.storage_filesystem, f"{trial.path}/result.json")
+    except OSError:
+        return by_ray
+    rows = []
+    for line in log.splitlines():
+        with suppress(ValueError):
+            rows.append(flatten(json.loads(line)))
+    return pd.DataFrame(rows)
 
 
 def _saved(pairs: Iterable[tuple[Checkpoint | None, dict[str, Any]]]) -> list[SavedReport]:
@@ -98,7 +126,8 @@ def _with_records(results: Results, fs: FileSystem, experiment: str, run: str) -
         report = SavedReport(posixpath.join(experiment, record.checkpoint), fs, record.metrics)
         trial = next((trial for trial in results.trials if trial.path == path), None)
         if trial is None:
-            results.trials.append(trial := TrialResults(path, fs, []))
+            known = record.metrics.get("trial_id"), record.metrics.get("config")
+            results.trials.append(trial := TrialResults(path, fs, [], None, *known))
         trial.saved = [report, *(other for other in trial.saved if other.path != report.path)]
     return results
 
@@ -108,6 +137,8 @@ def _from_result(result: ray.air.Result) -> Results:
     if isinstance(result, ray.train.Result):
         saved = _of_lone_run(result, saved)
     trial = TrialResults(result.path, result.filesystem, saved, result.metrics_dataframe)
+    last = result.metrics or {}
+    trial.id, trial.config = last.get("trial_id"), last.get("config")
     return Results([trial], ADDED_KEYS)
 
 

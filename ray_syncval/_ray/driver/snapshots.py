@@ -14,8 +14,9 @@ import posixpath
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pyarrow.fs import FileSystem
 from ray.train._internal.storage import _FilesystemSyncer
@@ -49,7 +50,7 @@ def upload_whole_files(source: str, fs: FileSystem, to: str) -> None:
                 elif _copy(file, fs, partial):
                     _replace(fs, partial, path)
     finally:
-        storage.delete(fs, partial)
+        storage.discard(fs, partial)
 
 
 def _copy(file: Path, fs: FileSystem, path: str) -> bool:
@@ -74,10 +75,12 @@ def _replace(fs: FileSystem, partial: str, path: str) -> None:
             raise
         # A mounted bucket may have no rename, and shows only whole objects anyway.
         fs.copy_file(partial, path)
-        fs.delete_file(partial)
 
 
-def store_whole_snapshots(manager: _ExperimentCheckpointManager) -> None:
+def store_whole_snapshots(
+    manager: _ExperimentCheckpointManager,
+    around_save: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> None:
     """Change the experiment checkpoint manager of one sweep's controller."""
     shared = manager._storage
     assert shared is not None
@@ -98,11 +101,17 @@ def store_whole_snapshots(manager: _ExperimentCheckpointManager) -> None:
             if not force:
                 return
             time.sleep(0.002)
-        save(save_fn, force=force, wait=wait)
+
+        def save_inside() -> None:
+            with around_save():
+                save_fn()
+
+        save(save_inside, force=force, wait=wait)
 
     manager.sync_up_experiment_state = save_between_uploads  # type: ignore[method-assign]
 
 
 def is_uploading(manager: _ExperimentCheckpointManager) -> bool:
-    stored: Any = manager._storage
-    return bool(stored.syncer._should_continue_existing_sync())
+    syncer = manager._storage and manager._storage.syncer
+    assert isinstance(syncer, _FilesystemSyncer)
+    return bool(syncer._should_continue_existing_sync())

@@ -7,11 +7,13 @@ import uuid
 from typing import Any, cast
 
 import ray
+from ray.train import WorkerGroupError
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_syncval._base import storage
 from ray_syncval._base.log import logger
+from ray_syncval._ray.console import cause_of
 from ray_syncval._ray.controller.lone import LoneController
 from ray_syncval._ray.driver.pairing import warn_of_lone_run
 from ray_syncval._ray.scaling import resource_warnings
@@ -31,8 +33,14 @@ class LoneTrainer(ReducingTrainer):
         storage.write_marker(where.storage_filesystem, marker)
         try:
             result = cast(Result, super().fit())
+        except WorkerGroupError as error:
+            if (
+                error.worker_failures
+            ):  # Ray's text ends with a traceback that it may have cut short.
+                error.args = (f"{str(error).rstrip()}\n\n{cause_of(error.worker_failures)}",)
+            raise
         finally:
-            storage.delete(where.storage_filesystem, marker)
+            storage.discard(where.storage_filesystem, marker)
         if result.metrics_dataframe is not None:  # Train's Result has no place for a config.
             result.metrics_dataframe.attrs["config"] = _Uncopied(self.train_loop_config or {})
         warn_of_lone_run(result)

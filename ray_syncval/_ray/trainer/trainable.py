@@ -1,11 +1,13 @@
 """The class that Tune gets for a trainer. Its class methods run on the driver."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 from ray.tune import PlacementGroupFactory
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._ray.driver.attach import attach
+from ray_syncval._ray.driver.attach import attach, trial_being_added
 from ray_syncval._ray.scaling import placement_of, trial_scaling
 from ray_syncval._ray.trial.params import loop_config
 from ray_syncval._ray.trial.trainable import TrialActor
@@ -19,6 +21,8 @@ class SyncValTrial(TrialActor):
     """
 
     def __init_subclass__(cls) -> None:
+        if wrapper := vars(cls).get("_trainable_func"):
+            _refuse_parameters(wrapper)
         # The wrapper's methods refer to the whole trainer, which would be pickled with each.
         for name in ("_trainable_func", "default_resource_request"):
             if name in vars(cls):
@@ -34,5 +38,16 @@ class SyncValTrial(TrialActor):
                 "only to a function with one required argument: write `def train_loop(config)`."
             )
         if (monitor := attach()) is not None:
-            monitor.admit(scaling, cls.summary)
-        return placement_of(scaling, cls.summary.has_datasets)
+            monitor.admit(trial_being_added(), scaling, cls.summary)
+        return placement_of(scaling)
+
+
+def _refuse_parameters(wrapper: Callable[..., object]) -> None:
+    """`tune.with_parameters` copies the trainer's `__mixins__`, so its function is never called."""
+    given = inspect.getclosurevars(wrapper).nonlocals["train_func"]
+    if inspect.isfunction(given) and (keys := inspect.getclosurevars(given).nonlocals.get("keys")):
+        raise SetupError(
+            f"tune.with_parameters cannot pass {sorted(keys)} to a trainer's loop. Put them in its "
+            "`train_loop_config`, which goes through the object store too, and pass the trainer "
+            "itself to the Tuner."
+        )

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class TunableTrainer(ReducingTrainer):
-    def __call__(self, config: object) -> NoReturn:
+    def __call__(self, config: object, **_: object) -> NoReturn:
         raise SetupError(
             "Pass the trainer itself to Tuner or tune.run, not wrapped in a function or in "
             "tune.with_parameters. Large objects can go in its `train_loop_config`."

@@ -32,6 +32,8 @@ class _AlreadyPlaced(FixedScalingPolicy):
 
 
 class TrialController(Controller):
+    _prints_progress = False  # Tune does.
+
     def __init__(
         self, trainer: Any, warm: WarmWorkers | None, resume_from: Checkpoint | None
     ) -> None:

@@ -15,7 +15,7 @@ from ray.tune.trainable import FunctionTrainable
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._ray.messages import TrainerSummary, TrialFacts
-from ray_syncval._ray.scaling import holds, placement_of, trial_scaling
+from ray_syncval._ray.scaling import placement_of, trial_scaling
 from ray_syncval._ray.trial.controller import TrialController
 from ray_syncval._ray.trial.warm_workers import WarmWorkers
 from ray_syncval._results.selection import CHECKPOINT_DIR_NAME
@@ -30,6 +30,9 @@ class TrialActor(FunctionTrainable):
     summary: TrainerSummary
 
     def setup(self, config: dict[str, Any]) -> None:
+        # Tune has this actor put all that it starts, and that those start, into the trial's
+        # placement group. The workers fill that, so a loop's or a callback's task would never run.
+        type(ray.get_runtime_context().worker).should_capture_child_tasks_in_placement_group = False
         self._warm = WarmWorkers()
         self._run: TrialController | None = None
         self._resume_from: ray.train.Checkpoint | None = None
@@ -52,7 +55,7 @@ class TrialActor(FunctionTrainable):
         self._last_training_result = _TrainingResult(checkpoint, metrics)
         return metrics
 
-    def load_checkpoint(self, checkpoint_result: Any) -> None:
+    def load_checkpoint(self, checkpoint_result: _TrainingResult) -> None:  # type: ignore[override]
         self._resume_from = checkpoint_result.checkpoint
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -79,7 +82,7 @@ class TrialActor(FunctionTrainable):
         scaling = trial_scaling(self.summary.scaling, self.config)
         placement = self.trial_resources
         assert placement is not None
-        if not holds(placement, scaling):
+        if placement.bundles != placement_of(scaling).bundles:
             raise SetupError(
                 f"This trial was given {placement.bundles}, but its config now asks for "
                 f"{placement_of(scaling).bundles}. A scheduler cannot resize a trial: use one "

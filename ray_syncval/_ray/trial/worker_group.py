@@ -10,8 +10,10 @@ from ray.train.v2._internal.execution.worker_group.placement_group_handle import
     DefaultPlacementGroupHandle,
 )
 
+from ray_syncval._base.log import logger
 from ray_syncval._ray.controller.worker_group import Workers
 from ray_syncval._ray.trial.warm_workers import UNWIND_S, WarmWorkers
+from ray_syncval._ray.worker.actor import SyncValWorkerOfTrial
 
 if TYPE_CHECKING:
     from ray.train.v2._internal.execution.worker_group.worker import Worker
@@ -24,6 +26,7 @@ class _Borrowed(DefaultPlacementGroupHandle):
 
 class TrialWorkers(Workers):
     warm: WarmWorkers | None  # None if workers may not be used again.
+    _worker_cls = SyncValWorkerOfTrial
     _unwound = False
 
     def _create_placement_group(self, *args: object, **kwargs: object) -> _Borrowed:
@@ -45,6 +48,14 @@ class TrialWorkers(Workers):
             self._unwound = all(ray.get(stops, timeout=2 * UNWIND_S))
         except RayError:
             self._unwound = False
+        else:
+            if not self._unwound:
+                logger.warning(
+                    "Tune stopped this trial, but its loop failed or did not end within %g s, so "
+                    "its workers are killed. Does it have a bare `except:` around `report`, or a "
+                    "slow `finally`?",
+                    UNWIND_S,
+                )
 
     def shutdown(self) -> None:
         status = self.get_latest_poll_status()

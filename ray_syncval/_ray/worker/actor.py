@@ -12,9 +12,12 @@ from ray.train._internal import session as legacy
 from ray.train.v2._internal.execution.context import get_train_context, set_train_context
 from ray.train.v2._internal.execution.train_fn_utils import set_train_fn_utils
 from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
+from ray.train.v2._internal.util import ObjectRefWrapper
 
+from ray_syncval._ray.console import quieten_train
 from ray_syncval._ray.context import RankContext, set_context
 from ray_syncval._ray.worker.gate import ReportGate
+from ray_syncval._ray.worker.gpu_memory import empty_gpu_caches
 from ray_syncval._ray.worker.loop import WrappedLoop
 
 # A thread that every actor has, on which a long wait holds up none of the actor's other calls.
@@ -22,7 +25,15 @@ SIDE_THREAD = "_ray_system"
 
 
 class SyncValWorker(RayTrainWorker):
-    def run_train_fn(self, train_fn_ref: Any) -> None:
+    prints_progress = True
+
+    def init_train_context(self, *args: Any, **kwargs: Any) -> None:
+        super().init_train_context(*args, **kwargs)
+        context = get_train_context()
+        progress = self.prints_progress and context.get_world_rank() == 0  # Reports are reduced.
+        quieten_train(context.train_run_context.run_config, progress=progress)
+
+    def run_train_fn(self, train_fn_ref: ObjectRefWrapper[Any]) -> None:
         context = get_train_context()
         self._gate = ReportGate(context.get_result_queue())
         self._runner = context.execution_context.training_thread_runner
@@ -61,9 +72,12 @@ class SyncValWorker(RayTrainWorker):
         if "torch._dynamo" in sys.modules:  # Its caches hold models, and count towards a limit.
             torch.compiler.reset()
         gc.collect()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
+        empty_gpu_caches()
 
     def _join(self, timeout: float) -> None:
         if (thread := self._runner._thread) is not None:
             thread.join(timeout)
+
+
+class SyncValWorkerOfTrial(SyncValWorker):
+    prints_progress = False  # Tune does.

@@ -1,7 +1,10 @@
 """Keeps a worker's loop in step with its controller, without polling."""
 
 import queue
+import sys
 import threading
+
+from ray_syncval._base.log import warn_once
 
 
 class TrialStopped(BaseException):
@@ -28,11 +31,20 @@ class ReportGate:
     def await_turn(self) -> None:
         """Hold the loop until Tune has decided on its last report."""
         self._turns.acquire()
-        self.raise_if_stopped()
-
-    def raise_if_stopped(self) -> None:
         if self.stopped:
             raise TrialStopped
+
+    def raise_if_stopped(self) -> None:
+        """Before a report. A stopped loop gets here from a `finally`, or if it caught the stop."""
+        if not self.stopped:
+            return
+        if not isinstance(sys.exc_info()[1], TrialStopped):
+            warn_once(
+                "Tune has stopped or paused this trial, and `report` raised to end its loop. The "
+                "loop caught that and went on, which holds up the next trial for up to 30 s. "
+                "Around `report`, write `except Exception:` and not a bare `except:`."
+            )
+        raise TrialStopped
 
     def resume(self) -> None:
         self._turns.release()

@@ -19,6 +19,13 @@ class NoRename(Disk):
         raise OSError(errno.ENOSYS, "This mount cannot rename")
 
 
+class NoRenameOrDelete(NoRename):
+    def rm(self, *args, **options):
+        raise PermissionError("This key may not delete")
+
+    rm_file = _rm = rm
+
+
 class Full(Disk):
     def _open(self, path, *args, **options):
         super()._open(path, *args, **options).close()
@@ -58,6 +65,12 @@ def test_every_file_is_stored_and_nothing_else(folders, fs):
     source, stored = folders
     upload_whole_files(str(source), fs, str(stored))
     assert files_in(stored) == {"state.json": "new", "trial/empty.csv": ""}
+
+
+def test_a_partial_file_that_cannot_be_deleted_stops_no_upload(folders):
+    source, stored = folders
+    upload_whole_files(str(source), PyFileSystem(FSSpecHandler(NoRenameOrDelete())), str(stored))
+    assert files_in(stored).items() > {"state.json": "new", "trial/empty.csv": ""}.items()
 
 
 @pytest.mark.parametrize("disk", [Full, FullAtRename])

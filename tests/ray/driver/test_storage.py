@@ -3,6 +3,8 @@
 import fsspec
 import pyarrow.fs
 import pytest
+import ray.train
+from fsspec.implementations.local import LocalFileSystem as Disk
 from moto.server import ThreadedMotoServer
 from ray import tune
 
@@ -53,3 +55,36 @@ def test_a_custom_filesystem(tmp_path):
         "runs", pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(rooted)), "runs/sweep"
     )
     assert (tmp_path / "runs" / "sweep" / "tuner.pkl").exists()
+
+
+class Denied(Exception):
+    """Like the errors of a cloud's own client, this is no OSError."""
+
+
+class NoDelete(Disk):
+    def rm(self, *args, **options):
+        raise Denied("This key may not delete")
+
+    rm_file = _rm = rmdir = rm
+
+
+def test_storage_that_lets_nobody_delete_costs_no_result(tmp_path, warnings_given):
+    fs = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(NoDelete()))
+    run = {
+        "storage_filesystem": fs,
+        "checkpoint_config": tune.CheckpointConfig(num_to_keep=1),
+        "callbacks": [SyncValCallback("score", "max")],
+    }
+    results = sweep(tmp_path, scripted_loop, {"scores": [1, 2, 9, 3, 4, 5]}, run=run).fit()
+    for source in (results, results.experiment_path):
+        assert load(best_result(source).checkpoint) == {"score": 9, "step": 2}
+    assert warnings_given("") == warnings_given("This key may not delete")
+    assert len(warnings_given("")) == 1
+
+    alone = SyncValTrainer(
+        scripted_loop,
+        train_loop_config={"scores": [7]},
+        scaling_config=ONE_AT_A_TIME,
+        run_config=ray.train.RunConfig(storage_path=str(tmp_path), storage_filesystem=fs),
+    ).fit()
+    assert load(alone.checkpoint) == {"score": 7, "step": 0}

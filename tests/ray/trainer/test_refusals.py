@@ -10,7 +10,7 @@ import ray.data
 import ray.train
 from ray import tune
 from ray.train import ScalingConfig
-from ray.tune.schedulers import PopulationBasedTraining
+from ray.tune.schedulers import PopulationBasedTraining, ResourceChangingScheduler
 from torch import nn
 
 from ray_syncval import SyncValCallback, SyncValError, SyncValTrainer, best_result
@@ -64,6 +64,7 @@ def pbt(**mutations):
         ({}, {"trainer": {"scaling_config": ScalingConfig(num_workers=(1, 2))}}, "elastic"),
         ({"scaling_config": {"workers": 2}}, {}, "no setting 'workers'"),
         ({"lr": 1, "train_loop_config": {"lr": 2}}, {}, "'lr' is both"),
+        ({}, {"tuning": {"scheduler": ResourceChangingScheduler()}}, "its `base_scheduler`"),
         ({"run_config": ray.train.RunConfig()}, {}, "cannot be tuned"),
         ({}, {"tuning": pbt(scaling_config={"num_workers": [1, 2]})}, "PBT .* `scaling_config`"),
         (
@@ -89,6 +90,13 @@ def test_resources_belong_in_the_scaling_config(tmp_path):
     trainer = tune.with_resources(SyncValTrainer(scripted_loop), {"cpu": 1})
     with pytest.raises(SyncValError, match="scaling_config"):
         tune.run(trainer, storage_path=str(tmp_path))
+
+
+@pytest.mark.usefixtures("cluster")
+def test_parameters_that_would_not_reach_the_loop(tmp_path):
+    trainer = tune.with_parameters(SyncValTrainer(scripted_loop), table=[1])
+    with pytest.raises(SyncValError, match=r"cannot pass \['table'\].*`train_loop_config`"):
+        tune.Tuner(trainer, run_config=tune.RunConfig(storage_path=str(tmp_path))).fit()
 
 
 def test_merging_leaves_the_trainers_config_alone():

@@ -219,6 +219,29 @@ def test_a_sweep_larger_than_the_cluster_queues(tmp_path, pids):
     assert_nothing_left(pids)
 
 
+def double_in_a_task(value):
+    return ray.get(ray.remote(lambda: 2 * value).remote(), timeout=60)
+
+
+class StartsTask(ray.train.UserCallback):
+    def __init__(self, path):
+        self.path = path
+
+    def after_report(self, run_context, metrics, checkpoint):
+        self.path.write_text(str(double_in_a_task(metrics[0]["score"])))
+
+
+def test_tasks_of_a_loop_and_of_a_callback_run(tmp_path):
+    run_config = ray.train.RunConfig(callbacks=[StartsTask(tmp_path / "doubled")])
+    results = sweep(
+        tmp_path,
+        lambda: ray.train.report({"score": double_in_a_task(3)}),
+        {},
+        trainer={"run_config": run_config},
+    ).fit()
+    assert (results[0].metrics["score"], (tmp_path / "doubled").read_text()) == (6, "12")
+
+
 def test_wasteful_and_impossible_shapes_get_one_message_each(tmp_path, warnings_given):
     scaling = ScalingConfig(num_workers=1, use_gpu=True, resources_per_worker={"GPU": 8})
     sweep(
