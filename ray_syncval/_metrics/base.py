@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import Caveat
+
+
+class NoData(SetupError):
+    """A metric had nothing to score."""
 
 
 class BatchPosition(NamedTuple):
@@ -42,7 +47,7 @@ class Accumulator(ABC):
         return False
 
     def caveats(self, states: Sequence[Any]) -> Iterable[Caveat]:
-        """Why the result of all ranks' states may be wrong."""
+        """Why the result that `compute` has just given for these states may be wrong."""
         return ()
 
     @abstractmethod
@@ -68,3 +73,9 @@ class Metric(ABC):
     @abstractmethod
     def _accumulator(self, build: Build) -> Accumulator:
         """An empty state. A metric that is made of others gets theirs from `build`."""
+
+
+def require_callable(owner: str, **functions: Any) -> None:
+    for name, function in functions.items():
+        if not callable(function) and (name in ("fn", "key") or function is not None):
+            raise SetupError(f"{owner}'s `{name}` must be a function, not {function!r}.")

@@ -9,9 +9,18 @@ import torch
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.optional import is_instance
 from ray_syncval._metrics.base import Accumulator, Metric
+from ray_syncval._metrics.groups import ByGroup
 from ray_syncval._metrics.losses import is_torch_loss, loss_accumulator
+from ray_syncval._metrics.metric_objects import (
+    accumulates_error,
+    is_metric_object,
+    is_monai_metric,
+    is_supported,
+)
+from ray_syncval._metrics.monai_metric import MonaiAccumulator
 from ray_syncval._metrics.picked import PickedAccumulator
 from ray_syncval._metrics.sums import Mean
+from ray_syncval._metrics.torcheval_metric import TorchevalAccumulator
 
 
 def named_metrics(metrics: Any) -> dict[str, tuple[Any, Callable[..., Any] | None]]:
@@ -28,16 +37,29 @@ def named_metrics(metrics: Any) -> dict[str, tuple[Any, Callable[..., Any] | Non
         metric, pick = _as_pair(given)
         if not isinstance(name, str):
             raise SetupError(f"A metric's name must be a string, not {name!r}.")
-        if isinstance(metric, type):
-            raise SetupError(f"Metric {name!r} is a class. Pass {metric.__name__}(...).")
-        known = callable(metric) or isinstance(metric, Metric)
-        if not known or not (pick is None or callable(pick)):
-            raise SetupError(
-                f"Metric {name!r} is {str(given)[:80]}. Pass a torch loss, a torchmetrics metric, "
-                "Mean, Sum, Collect, a function, or a pair (metric, fn)."
-            )
+        _require_metric(given, f"Metric {name!r}")
         named[name] = metric, pick
     return named
+
+
+def _require_metric(given: Any, subject: str) -> None:
+    metric, pick = _as_pair(given)
+    if pick is not None and callable(pick):
+        _require_metric(metric, subject)
+    elif isinstance(metric, type):
+        raise SetupError(f"{subject} is a class. Pass {metric.__name__}(...).")
+    elif isinstance(metric, ByGroup) and pick is None:
+        _require_metric(metric.metric, f"{subject} has a ByGroup whose metric")
+    elif pick is not None or not (
+        isinstance(metric, Metric) or is_supported(metric) or callable(metric)
+    ):
+        if is_metric_object(metric) and pick is None:
+            raise SetupError(f"{subject}: {accumulates_error(metric)}")
+        raise SetupError(
+            f"{subject} is {str(given)[:80]}. Pass a torch loss, a metric of torchmetrics, "
+            "torcheval or MONAI, Mean, Sum, Collect, ByGroup, a function, or a pair (metric, fn). "
+            "Whole(fn) scores anything else from all the rows."
+        )
 
 
 def accumulator_for(given: Any, device: torch.device | None) -> Accumulator:
@@ -51,6 +73,10 @@ def accumulator_for(given: Any, device: torch.device | None) -> Accumulator:
         from ray_syncval._metrics.torchmetric import TorchMetricAccumulator
 
         return TorchMetricAccumulator(metric, device)
+    if is_monai_metric(metric):
+        return MonaiAccumulator(metric)
+    if is_instance(metric, "torcheval.metrics", "Metric"):
+        return TorchevalAccumulator(metric, device)
     own = metric if isinstance(metric, Metric) else Mean(metric)
     return own._accumulator(partial(accumulator_for, device=device))
 

@@ -1,21 +1,21 @@
 """`Collect`: every row's value, in dataset order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric
-from ray_syncval._metrics.sums import require_callable
-from ray_syncval._tensors.values import map_tensors, plain, rough_bytes, to_host
+from ray_syncval._base.log import Caveat
+from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric, require_callable
+from ray_syncval._metrics.row_store import Chunk, Column, DatasetOrder, RowStore, order_caveats
+from ray_syncval._tensors.values import plain
 
-# Values wait on their device until there are this many bytes, so that few batches wait for a copy.
-_DEVICE_BYTES = 64 * 2**20
+# The forms of a single column: as `fn` returned it, and as a list of tensors that we stacked.
+_AS_GIVEN, _STACKED = "as given", "stacked"
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,10 @@ def _is_columns(items: Any, args: tuple[Any, ...]) -> bool:
     return (len(items),) != rows and all(getattr(item, "shape", ())[:1] == rows for item in items)
 
 
-class CollectAccumulator(Accumulator):
+class CollectAccumulator(RowStore):
     def __init__(self, collect: Collect) -> None:
+        super().__init__()
         self._collect = collect
-        self._on_host: list[tuple[BatchPosition, Any]] = []
-        self._recent: list[tuple[BatchPosition, Any]] = []
-        self._bytes = self._host_bytes = 0
-
-    @property
-    def at_root(self) -> bool:
-        return True
-
-    def held_bytes(self) -> int:
-        return self._bytes
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         items = self._collect.fn(*args, **kwargs)
@@ -82,32 +73,56 @@ class CollectAccumulator(Accumulator):
                 "Its function returned a tuple of whole batches. Collect needs one item for each "
                 "row, as from list(zip(output, target))."
             )
-        # Copies, since a view keeps a whole output alive and a model may reuse its buffers.
-        items = items.copy() if isinstance(items, list | np.ndarray) else items
-        items = map_tensors(items, lambda tensor: tensor.detach().clone())
-        self._recent.append((position, items))
-        self._bytes += rough_bytes(items)
-        if self._bytes - self._host_bytes > _DEVICE_BYTES:
-            self.state()
+        if isinstance(items, list | tuple):
+            self._keep(position, *_packed(items))
+        else:
+            self._keep(position, _AS_GIVEN, [items])
 
-    def state(self) -> list[tuple[BatchPosition, Any]]:
-        self._on_host += [(position, to_host(items)) for position, items in self._recent]
-        self._recent.clear()
-        self._host_bytes = self._bytes
-        return self._on_host
+    def state(self) -> list[Chunk]:
+        return self._host_chunks()
 
-    def compute(self, states: Sequence[list[tuple[BatchPosition, Any]]]) -> Any:
-        batches = sorted((batch for state in states for batch in state), key=lambda b: b[0].order)
+    def compute(self, states: Sequence[list[Chunk]]) -> Any:
+        chunks = [chunk for state in states for chunk in state]
         compute = self._collect.compute
-        items: list[Any] = []
-        rows: list[Any] | None = []
-        for position, batch in batches:
-            keep_tensors = compute is not None and getattr(batch, "ndim", None) != 1
-            items += list(batch) if keep_tensors else plain(batch)
-            if rows is not None and position.rows is not None and len(position.rows) == len(batch):
-                rows += position.rows
-            else:
-                rows = None
-        if rows is not None and all(isinstance(row, Integral) for row in rows):
-            items = [item for _, item in sorted(zip(rows, items, strict=True), key=itemgetter(0))]
+        items = DatasetOrder(chunks).listed(
+            _unpacked(chunk.form, iter(chunk.columns), compute is not None) for chunk in chunks
+        )
         return items if compute is None else plain(compute(items))
+
+    def caveats(self, states: Sequence[list[Chunk]]) -> Iterator[Caveat]:
+        return order_caveats([chunk for state in states for chunk in state])
+
+
+def _packed(items: Sequence[Any]) -> tuple[Any, list[Column]]:
+    """Items as a form and columns. Like tensors, also in tuples or dicts, become one tensor."""
+    first = items[0] if len(items) > 1 else None
+    if (outline := _outline(first)) is None or any(_outline(item) != outline for item in items):
+        return _AS_GIVEN, [list(items)]
+    if isinstance(first, Tensor):
+        return _STACKED, [torch.stack(list(items))]
+    kind, keys = outline
+    forms, columns = zip(*(_packed([item[key] for item in items]) for key in keys), strict=True)
+    return (kind, keys, forms), [column for part in columns for column in part]
+
+
+def _outline(item: Any) -> Any:
+    if type(item) is Tensor:
+        return (item.shape, item.dtype, item.device) if item.layout == torch.strided else None
+    if type(item) in (tuple, dict) and item:
+        return type(item), tuple(item) if isinstance(item, dict) else range(len(item))
+    return None
+
+
+def _unpacked(form: Any, columns: Iterator[Column], tensors: bool) -> Iterable[Any]:
+    """A chunk's items, as plain values unless `tensors`."""
+    if form not in (_AS_GIVEN, _STACKED):
+        kind, keys, forms = form
+        rows = zip(*[_unpacked(part, columns, tensors) for part in forms], strict=True)
+        return rows if kind is tuple else (dict(zip(keys, row, strict=True)) for row in rows)
+    column = next(columns)
+    if not tensors or (form == _AS_GIVEN and getattr(column, "ndim", None) == 1):
+        return list(plain(column))
+    if isinstance(column, Tensor):
+        # Unlike a view, `data` carries no record of where it came from, which halves its size.
+        return (column[row].data for row in range(len(column)))
+    return list(column)

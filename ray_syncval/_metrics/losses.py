@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._metrics.base import Accumulator
-from ray_syncval._metrics.sums import RatioAccumulator, SumAccumulator, few_values
+from ray_syncval._metrics.totals import RatioAccumulator, SumAccumulator, few_values
 
 _BY_CLASS_WEIGHT = tuple(
     getattr(nn, name)

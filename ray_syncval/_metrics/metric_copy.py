@@ -1,17 +1,16 @@
 """A private, empty copy of a torchmetrics metric, with its states laid out in one row."""
 
 import copy
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import methodcaller
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers import ClasswiseWrapper
 
+from ray_syncval._metrics.marks import mark
 from ray_syncval._tensors.values import map_tensors, plain
 
 # What torch and torchmetrics keep for themselves. Buffers may be the metric's own data.
@@ -66,7 +65,7 @@ class MetricCopy:
 
     def _attributes(self) -> dict[tuple[int, str], Any]:
         return {
-            (index, name): _mark(value)
+            (index, name): mark(value)
             for index, metric in enumerate(self._metrics)
             for name, value in vars(metric).items()
             if name not in _BOOKKEEPING and name not in metric._defaults
@@ -96,24 +95,3 @@ def _left_behind(template: nn.Module) -> dict[int, Any]:
             memo.update({id(v): None for v in skipped if isinstance(v, Tensor | list | dict)})
             memo[id(own.get("process_group"))] = None
     return memo
-
-
-def _mark(value: Any) -> Any:
-    """Something small that two processes can compare, and that changes when `value` does."""
-    if value is None or isinstance(value, int | str):
-        return value
-    if isinstance(value, Tensor | np.ndarray):
-        return zlib.crc32(repr(value.tolist()).encode()) if value.nbytes < 4096 else _bits(value)
-    if isinstance(value, Mapping):
-        return {str(key): _mark(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_mark(item) for item in value]
-    if isinstance(value, set):
-        return sorted(map(str, value))
-    return repr(value) if isinstance(value, float | np.generic) else type(value).__name__
-
-
-def _bits(array: Tensor | np.ndarray) -> int:
-    if isinstance(array, Tensor):
-        array = array.detach().cpu().contiguous().view(torch.uint8).numpy()
-    return zlib.crc32(array.tobytes())

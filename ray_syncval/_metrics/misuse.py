@@ -1,12 +1,12 @@
 """Ways to feed a torchmetrics metric that make its result depend on the batch size."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from ray_syncval._base.log import warn_once
+from ray_syncval._base.log import Caveat
 from ray_syncval._metrics.base import BatchPosition
 
 # The other multiclass metrics take an argmax, which is the same for logits and probabilities.
@@ -34,6 +34,7 @@ class Misuse:
         self._guesser = next(filter(_guesses_logits, template.modules()), None)
         self._averages = isinstance(template, MeanMetric)
         self._batches = 0
+        self._unweighted = False
         self._logit_batches: Tensor | int = 0
 
     def see(self, position: BatchPosition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -45,22 +46,26 @@ class Misuse:
                 self._batches += 1
         elif self._averages and len(args) + len(kwargs) == 1:
             one_row = position.rows is not None and len(position.rows) == 1
-            if not one_row and not getattr(first, "ndim", 0):
-                warn_once(
-                    "A MeanMetric got one number for a batch, without a weight. If it is the "
-                    "batch's mean, you get a mean of batch means: pass (value, len(target))."
-                )
+            self._unweighted |= not one_row and not getattr(first, "ndim", 0)
 
-    def counts(self) -> tuple[int, int]:
-        """How many batches the metric took for logits, and how many it had to guess at."""
-        return int(self._logit_batches), self._batches
+    def counts(self) -> tuple[int, int, int]:
+        """The batches taken for logits, those guessed at, and whether any was a bare mean."""
+        return int(self._logit_batches), self._batches, self._unweighted
 
-    def warn(self, counts: Sequence[tuple[int, int]]) -> None:
-        logits, batches = map(sum, zip(*counts, strict=True))
+    def caveats(self, counts: Sequence[tuple[int, int, int]]) -> Iterator[Caveat]:
+        logits, batches, unweighted = map(sum, zip(*counts, strict=True))
         if 0 < logits < batches:
-            warn_once(
+            yield Caveat(
+                "guessed-logits",
                 f"The score from {type(self._guesser).__name__} is off. It guesses for each batch "
                 "whether it has logits, and took a batch that lay within [0, 1] for probabilities. "
                 "Give it probabilities: (metric, lambda output, target: (output.sigmoid(), target))"
-                ", or softmax for a multiclass metric."
+                ", or softmax for a multiclass metric.",
+            )
+        if unweighted:
+            yield Caveat(
+                "batch-means",
+                "A MeanMetric got one number for a batch, without a weight. If it is the mean of "
+                "the batch's rows, you get a mean of batch means: pass (value, len(target)). For a "
+                "score that is no mean over rows, such as an F1, use Whole(fn).",
             )

@@ -26,7 +26,8 @@ class PickedAccumulator(Accumulator):
         return self._inner.observe_rows(sink)
 
     def caveats(self, states: Sequence[Any]) -> Iterable[Caveat]:
-        return self._inner.caveats(states)
+        # Whoever picks the arguments has put them in order.
+        return (each for each in self._inner.caveats(states) if each.name != "argument-order")
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         picked = self._pick(*args, **kwargs)

@@ -53,7 +53,8 @@ class Scorer:
                 accumulator.update(position, output, target)
             except Exception as error:
                 hint = ""
-                if name not in self._picked and not isinstance(output, Tensor):
+                ours = isinstance(error, SyncValError)
+                if not (ours or name in self._picked or isinstance(output, Tensor)):
                     hint = (
                         f" (The output is a {type(output).__name__}. To give a metric a part of "
                         "it, pass the pair (metric, lambda output, target: (..., target)).)"
@@ -68,9 +69,14 @@ class Scorer:
 
     def states(self, *, at_root: bool) -> dict[str, Any]:
         """The states that go to rank 0 alone, or those that go to every rank."""
-        return {
-            n: each.state() for n, each in self._accumulators.items() if each.at_root == at_root
-        }
+        states = {}
+        for name, accumulator in self._accumulators.items():
+            if accumulator.at_root == at_root:
+                try:
+                    states[name] = accumulator.state()
+                except Exception as error:
+                    raise _blame(name, error) from error
+        return states
 
     def compute(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """The results of the metrics in `states`, which has one entry a rank."""

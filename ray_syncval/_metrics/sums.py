@@ -1,38 +1,24 @@
-"""`Mean` and `Sum`: totals that come out the same however the batches were dealt."""
+"""`Mean` and `Sum`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from itertools import chain, zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.exact import compress, exact_sum
-from ray_syncval._base.log import warn_once
-from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric, RowSink
+from ray_syncval._base.log import Caveat
+from ray_syncval._metrics.base import Accumulator, Build, Metric, require_callable
+from ray_syncval._metrics.functions import checked
+from ray_syncval._metrics.totals import RatioAccumulator, SumAccumulator, as_numbers
 
-# Batch totals wait on their device, so that the host waits for it once in this many batches.
-_FOLD_EVERY = 4096
-# On the host nothing is gained by waiting that long.
-_MOST_TERMS = 128
-# Up to this many values are read into Python, which is quicker than any array operation.
-_FEW = 128
-
-
-def few_values(values: Tensor) -> list[Any] | None:
-    """A short vector on the host as a list, and None for any other tensor."""
-    return (
-        values.tolist() if values.is_cpu and values.ndim == 1 and values.numel() <= _FEW else None
-    )
-
-
-def require_callable(owner: str, **functions: Any) -> None:
-    for name, function in functions.items():
-        if not callable(function) and (name == "fn" or function is not None):
-            raise SetupError(f"{owner}'s `{name}` must be a function, not {function!r}.")
+_FOR_ONE_NUMBER = (
+    "For a score of the whole set, such as an F1 or an AUROC, pass Whole(fn). If the number is a "
+    "mean, return a value for each row (reduction='none'), or give the count of what it is the "
+    "mean of: Mean(fn, weight=lambda output, target: len(target)) if that is rows, and the number "
+    "of scored tokens if it is tokens."
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +42,7 @@ class Mean(Metric):
         require_callable("Mean", fn=self.fn, weight=self.weight)
 
     def _accumulator(self, build: Build) -> Accumulator:
-        return MeanAccumulator(self)
+        return checked(self.fn, lambda fn: MeanAccumulator(fn, self.weight))
 
 
 @dataclass(frozen=True)
@@ -74,182 +60,69 @@ class Sum(Metric):
         require_callable("Sum", fn=self.fn)
 
     def _accumulator(self, build: Build) -> Accumulator:
-        return SumAccumulator(self.fn)
+        return checked(self.fn, SumAccumulator)
 
 
-class Total:
-    """A running sum. A batch is summed in 64 bits or better, and batches are added exactly."""
+class _Parts:
+    """What each batch adds to a mean and to its divisor, and what was odd about that."""
 
-    def __init__(self) -> None:
-        self._terms: list[float] = []
-        self._on_device: list[Tensor] = []
-        self._fold_at = _MOST_TERMS
-
-    def add(self, values: Tensor | float) -> None:
-        if type(values) is int or not isinstance(values, Tensor):
-            self._terms.append(values)
-        elif few := few_values(values):
-            self._terms.append(exact_sum(few))
-        elif values.is_cpu:
-            # NumPy sums on one thread, so the bits do not depend on torch's thread count.
-            array = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-            wide = np.float64 if array.dtype.kind == "f" else np.int64
-            self._terms.append(np.add.reduce(array, axis=None, dtype=wide).item())
-        else:
-            dtype = torch.float64 if values.is_floating_point() else torch.int64
-            self._on_device.append(values.sum(dtype=dtype))
-        if len(self._on_device) >= _FOLD_EVERY:
-            self.terms()
-        elif len(self._terms) >= self._fold_at:
-            self._terms = compress(self._terms)
-            self._fold_at = 2 * len(self._terms) + _MOST_TERMS  # Huge terms may not compress.
-
-    def terms(self) -> list[float]:
-        """A few numbers whose true sum is this total."""
-        if self._on_device:
-            self._terms += torch.stack(self._on_device).tolist()
-            self._on_device.clear()
-        self._terms = compress(self._terms)
-        return self._terms
-
-
-def as_numbers(values: Any) -> Tensor:
-    if not isinstance(values, Tensor):
-        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
-            return as_numbers(torch.cat([item.reshape(-1) for item in values]))
-        array = np.array(values)
-        if array.dtype.kind not in "biuf":
-            raise SetupError(
-                f"Its function returned {str(values)[:80]}, which is not numbers. "
-                "Collect takes other values."
-            )
-        return torch.from_numpy(array)
-    if values.is_complex():
-        raise SetupError("Its function returned complex numbers, which cannot be ranked.")
-    return values
-
-
-class SumAccumulator(Accumulator):
-    def __init__(self, fn: Callable[..., Any], settings: Callable[[], str] = str) -> None:
+    def __init__(self, fn: Callable[..., Any], weight: Callable[..., Any] | None) -> None:
         self._fn = fn
-        self._settings = settings
-        self._total = Total()
-
-    def settings(self) -> str:
-        return self._settings()
-
-    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
-        self._total.add(as_numbers(self._fn(*args, **kwargs)))
-
-    def state(self) -> tuple[float, ...]:
-        return tuple(self._total.terms())
-
-    def compute(self, states: Sequence[tuple[float, ...]]) -> float:
-        return exact_sum(list(chain.from_iterable(states)))
-
-
-class RatioAccumulator(Accumulator):
-    """The sum of one thing over the sum of another, divided once at the end."""
-
-    def __init__(
-        self, parts: Callable[..., tuple[Tensor, Tensor | float]], settings: Callable[[], str] = str
-    ) -> None:
-        self._parts = parts
-        self._settings = settings
-        self._total = Total()
-        self._weight = Total()
-        self._sinks: list[RowSink] = []
-
-    def observe_rows(self, sink: RowSink) -> bool:
-        self._sinks.append(sink)
-        return True
-
-    def settings(self) -> str:
-        return self._settings()
-
-    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
-        total, weight = self._parts(*args, **kwargs)
-        self._total.add(total)
-        self._weight.add(weight)
-        if self._sinks:
-            by_row = _by_row(total, weight) if has_rows(total, position, args) else (None, None)
-            for sink in self._sinks:
-                sink(position, *by_row)
-
-    def state(self) -> tuple[float, ...]:
-        """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
-        pairs = zip_longest(self._total.terms(), self._weight.terms(), fillvalue=0)
-        return tuple(chain.from_iterable(pairs))
-
-    def compute(self, states: Sequence[tuple[float, ...]]) -> float:
-        terms = list(chain.from_iterable(states))
-        count = exact_sum(terms[1::2])
-        if count == 0:
-            raise SetupError(
-                "It has no data: there was no value, or every value was ignored or had weight 0."
-            )
-        return exact_sum(terms[::2]) / count
-
-
-def has_rows(values: Tensor, position: BatchPosition, args: tuple[Any, ...]) -> bool:
-    """Whether the first dimension of `values` is the batch's rows."""
-    shape = values.shape
-    if not shape or not shape[0]:
-        return False
-    if position.rows is not None:
-        return shape[0] == len(position.rows)
-    first = next((each for each in args if isinstance(each, Tensor)), values)
-    return shape[:1] == first.shape[:1]
-
-
-def _by_row(values: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Each row's total and weight. A plain number is the weight of the rows together."""
-    totals = _row_sums(values)
-    if isinstance(weight, Tensor):
-        return totals, _row_sums(weight.reshape(values.shape))
-    return totals, torch.full_like(totals, weight / totals.shape[0])
-
-
-def _row_sums(values: Tensor) -> Tensor:
-    return values.double() if values.ndim == 1 else values.flatten(1).sum(1, dtype=torch.float64)
-
-
-class MeanAccumulator(RatioAccumulator):
-    def __init__(self, mean: Mean) -> None:
-        super().__init__(self._parts_of_mean)
-        self._mean = mean
+        self._weight = weight
         # Whether every batch's values had the shape of one row, as from `.mean(0)`. A mask can
         # give that shape by chance, so one batch says little.
-        self._rowless: bool | None = None
+        self.rowless: bool | None = None
+        self.negative: Tensor | bool = False  # It stays on the device until the pass is over.
 
-    def _parts_of_mean(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
-        mean = self._mean
-        values = as_numbers(mean.fn(*args, **kwargs))
-        if mean.weight is not None:
-            return _weighted(values, as_numbers(mean.weight(*args, **kwargs)))
+    def of_batch(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        values = as_numbers(self._fn(*args, **kwargs))
+        if self._weight is not None:
+            given = as_numbers(self._weight(*args, **kwargs))
+            total, weights = _weighted(values, given)
+            if given.dtype != torch.bool:
+                below = weights < 0
+                self.negative = self.negative | (below if type(below) is bool else below.any())
+            return total, weights
         if values.ndim == 0:
             raise SetupError(
                 "Its function returned one number for the whole batch, and a mean of batch means "
-                "is not the mean of the data. Return a value for each row (reduction='none'), or "
-                "say what the number is the mean of: "
-                "Mean(fn, weight=lambda output, target: len(target))."
+                f"is not the mean of the data. {_FOR_ONE_NUMBER}"
             )
         count = values.numel()
-        if self._rowless is not False and args and isinstance(args[0], Tensor):
+        if self.rowless is not False and args and isinstance(args[0], Tensor):
             shape = args[0].shape
             # One row tells nothing. With as many rows as columns, only a lone value does.
             if shape[:1] > (1,) and (count == 1 or shape[:1] != shape[1:2]):
-                self._rowless = count == 1 or values.shape in (shape[1:], (1, *shape[1:]))
+                self.rowless = count == 1 or values.shape in (shape[1:], (1, *shape[1:]))
         return values, count
 
-    def state(self) -> tuple[float, ...]:
-        if self._rowless:
-            warn_once(
-                "A Mean's function did not return values for each row, so each batch counts "
-                "equally. If they are the batch's means, you get a mean of batch means: keep the "
-                "rows, or pass `weight`."
+
+class MeanAccumulator(RatioAccumulator):
+    """Its state is a ratio's, behind what this rank found odd."""
+
+    def __init__(self, fn: Callable[..., Any], weight: Callable[..., Any] | None) -> None:
+        self._seen = _Parts(fn, weight)
+        super().__init__(self._seen.of_batch)
+
+    def state(self) -> tuple[Any, ...]:
+        return self._seen.rowless, bool(self._seen.negative), *super().state()
+
+    def compute(self, states: Sequence[tuple[Any, ...]]) -> float:
+        return super().compute([state[2:] for state in states])
+
+    def caveats(self, states: Sequence[tuple[Any, ...]]) -> Iterator[Caveat]:
+        if {state[0] for state in states} - {None} == {True}:
+            yield Caveat(
+                "batch-means",
+                "Its function did not return values for each row, so each batch counts equally, "
+                f"and you may get a mean of batch means. {_FOR_ONE_NUMBER}",
             )
-        return super().state()
+        if any(state[1] for state in states):
+            yield Caveat(
+                "negative-weight",
+                "Its `weight` gave a negative number, so the score may lie outside the values. "
+                "To leave a value out, give it the weight 0.",
+            )
 
 
 def _weighted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | float]:

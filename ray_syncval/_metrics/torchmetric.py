@@ -1,6 +1,6 @@
 """Any torchmetrics metric or collection, merged from its states instead of by its own sync."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -17,9 +17,10 @@ from torchmetrics.utilities.data import (
     dim_zero_sum,
 )
 
-from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import Caveat
 from ray_syncval._metrics.base import Accumulator, BatchPosition
 from ray_syncval._metrics.metric_copy import MetricCopy
+from ray_syncval._metrics.metric_objects import unmergeable_error
 from ray_syncval._metrics.misuse import Misuse
 from ray_syncval._tensors.values import leaves, map_tensors, rough_bytes, to_host
 
@@ -46,7 +47,7 @@ class _State:
     changes: dict[tuple[int, str], Any]
     # The first batch's arguments, where the merge has to be put to the test.
     sample: _Call | None
-    guesses: tuple[int, int]
+    guesses: tuple[int, int, int]
 
 
 def _refuse_unmergeable(template: nn.Module) -> None:
@@ -58,14 +59,7 @@ def _refuse_unmergeable(template: nn.Module) -> None:
         if isinstance(module, Metric) and any(isinstance(leaf, Metric) for leaf in leaves(loose)):
             reason = "it holds metrics in a plain list or dict, not in a ModuleList or ModuleDict"
         if reason:
-            raise _refusal(module, reason)
-
-
-def _refusal(metric: nn.Module, reason: str) -> SetupError:
-    return SetupError(
-        f"{type(metric).__name__} cannot be merged exactly across ranks: {reason}. "
-        "Collect(fn, compute=...) can score any metric from the rows."
-    )
+            raise unmergeable_error(module, reason)
 
 
 class TorchMetricAccumulator(Accumulator):
@@ -133,14 +127,13 @@ class TorchMetricAccumulator(Accumulator):
         if not self._updated:
             return None
         values = [
-            _by_batch(value, ends) if ends else value
+            by_batch(value, ends) if ends else value
             for value, ends in zip(to_host(self._copy.values()), self._ends, strict=True)
         ]
         return _State(values, self._copy.changes(), to_host(self._sample), self._misuse.counts())
 
     def compute(self, states: Sequence[_State | None]) -> Any:
         present = [state for state in states if state is not None]
-        self._misuse.warn([state.guesses for state in present])
         if len(states) == 1:
             # Nothing to merge, so attributes outside the states are right as they are.
             if not self._has_network:
@@ -153,11 +146,14 @@ class TorchMetricAccumulator(Accumulator):
             for key in sorted({*state.changes, *expected}):
                 if state.changes.get(key) != expected.get(key):
                     reason = f"`update` keeps data in {key[1]!r}, which is not from `add_state`"
-                    raise _refusal(self._template, reason)
+                    raise unmergeable_error(self._template, reason)
         if samples:
             self._test_merge(samples[0], samples[-1])
             self._test_merge(samples[-1], samples[0])
         return self._merged(whole, [state.values for state in present])
+
+    def caveats(self, states: Sequence[_State | None]) -> Iterator[Caveat]:
+        return self._misuse.caveats([state.guesses for state in states if state is not None])
 
     def _fed(self, calls: Sequence[_Call]) -> MetricCopy:
         """A fresh copy that has seen `calls`. On the CPU, all ranks compute the same bits."""
@@ -170,7 +166,7 @@ class TorchMetricAccumulator(Accumulator):
 
     def _merged(self, own: MetricCopy, states: Sequence[list[Any]]) -> Any:
         columns = zip(own.slots, zip(*states, strict=True), strict=True)
-        merged = [_merge(metric, name, list(column)) for (metric, name), column in columns]
+        merged = [merge_state(metric, name, list(column)) for (metric, name), column in columns]
         # torchmetrics divides integer counts in float32, and float64 ones in float64.
         widened = [
             value.double()
@@ -194,7 +190,7 @@ class TorchMetricAccumulator(Accumulator):
         except Exception:
             agree = False
         if not agree:
-            raise _refusal(
+            raise unmergeable_error(
                 self._template,
                 "on sample batches, merging its states as its `dist_reduce_fx` says gave another "
                 "result than one process got",
@@ -205,7 +201,7 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
 
 
-def _by_batch(value: Any, ends: list[tuple[tuple[int, int], int]]) -> list[Any]:
+def by_batch(value: Any, ends: list[tuple[tuple[int, int], int]]) -> list[Any]:
     """A state that grew, cut into what each batch added."""
     parts, start = [], 0
     for order, end in ends:
@@ -219,7 +215,7 @@ def _as_state(own: MetricCopy, index: int) -> list[Any]:
     return [[((index, 0), v)] if isinstance(v, list) else v for v in to_host(own.values())]
 
 
-def _merge(metric: Metric, name: str, column: list[Any]) -> Any:
+def merge_state(metric: Metric, name: str, column: list[Any]) -> Any:
     """One state from the ranks that had data, as one process would hold it."""
     reduction: Any = metric._reductions[name]
     default = to_host(metric._defaults[name])
@@ -234,7 +230,9 @@ def _merge(metric: Metric, name: str, column: list[Any]) -> Any:
         column = [value.long() if _is_count(value) else value for value in column]
         return sum(column[1:], column[0]) - (len(column) - 1) * default
     if reduction is dim_zero_mean and not all(torch.equal(each, column[0]) for each in column):
-        raise _refusal(metric, f"its state {name!r} is a mean over ranks, not a sum and a count")
+        raise unmergeable_error(
+            metric, f"its state {name!r} is a mean over ranks, not a sum and a count"
+        )
     if len(column) == 1 or reduction is dim_zero_mean:
         return column[0].clone()
     if reduction is dim_zero_cat:

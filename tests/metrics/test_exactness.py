@@ -15,7 +15,7 @@ from torchmetrics.classification import BinaryF1Score
 
 from ray_syncval import Collect, Mean, Sum, validate
 from ray_syncval._base.exact import compress, exact_sum
-from ray_syncval._metrics import sums
+from ray_syncval._metrics import totals
 from tests.helpers import on_simulated_ranks
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -115,7 +115,7 @@ def test_totals_are_not_kept_in_the_output_s_precision(dtype):
 
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch):
-    monkeypatch.setattr(sums, "_FOLD_EVERY", 16)
+    monkeypatch.setattr(totals, "_FOLD_EVERY", 16)
     metrics = {"loss": nn.L1Loss(), "sum": Sum(lambda o, _: o), "mse": MeanSquaredError()}
     used = []
 
