@@ -18,8 +18,7 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._base.optional import is_instance
 from ray_syncval._base.patching import replaced
 from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._metrics.torchmetric import _by_batch as by_batch
-from ray_syncval._metrics.torchmetric import _merge as merge_state
+from ray_syncval._metrics.torchmetric import by_batch, merge_state
 from ray_syncval._tensors.values import leaves, map_tensors, to_host
 from ray_syncval.lightning._hooks import holders
 

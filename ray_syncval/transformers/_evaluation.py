@@ -1,6 +1,8 @@
 # mypy: allow-untyped-calls
 """One pass of `validate` over a Trainer's own `prediction_step`."""
 
+import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +17,7 @@ from ray_syncval._base.patching import replaced
 from ray_syncval._metrics.collect import Collect
 from ray_syncval._metrics.sums import Sum
 from ray_syncval._ray.frameworks.transformers import ray_batches_in
+from ray_syncval._tensors.values import plain
 from ray_syncval.transformers._tokens import IGNORED, TokenCounter
 
 
@@ -25,16 +28,27 @@ class _Scored(NamedTuple):
     kept: dict[str, Any]  # What `compute_metrics` gets, by the names of `EvalPrediction`.
 
 
+class _Outcome:
+    """No container, so that its arrays reach the ranks as they are, and not as lists."""
+
+    def __init__(self, scores: dict[str, Any], arrays: dict[str, Any]) -> None:
+        self.scores = scores
+        self.arrays = arrays
+
+
 class Evaluation:
-    def __init__(self, trainer: Any, loss_only: bool, ignore_keys: list[str] | None) -> None:
+    def __init__(
+        self, trainer: Any, loss_only: bool, ignore_keys: list[str] | None, predicts: bool
+    ) -> None:
         self._trainer = trainer
-        self._loss_only = loss_only or trainer.compute_metrics is None
+        self._predicts = predicts
+        self._loss_only = loss_only
         self._ignore_keys = ignore_keys
         self._counter = TokenCounter(trainer)
         self._tokens: int | None = None
 
-    def run(self, loader: Any) -> tuple[dict[str, Any], int]:
-        """The scores, and the number of rows."""
+    def run(self, loader: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scores, and the other fields of an `EvalLoopOutput`."""
         trainer = self._trainer
         metrics: dict[str, Any] = {
             "total": Sum(lambda batch, _: _total(batch)),
@@ -54,13 +68,16 @@ class Evaluation:
                 step=self._step,
                 presharded=False if shard is None else None,
                 progress=not trainer.args.disable_tqdm,
+                # To return all predictions is the purpose of `predict`, whatever their size.
+                max_exchange_bytes=sys.maxsize if self._predicts else None,
             )
-        scores = dict(found.get("computed", {}))
+        outcome = found.get("computed", _Outcome({}, {}))
+        scores = dict(outcome.scores)
         if found["with_loss"]:
-            if not found["weight"]:
+            if not found["weight"] and not self._predicts:
                 raise SetupError("The evaluation data has no token to score, so there is no loss.")
-            scores["loss"] = found["total"] / found["weight"]
-        return scores, found["rows"]
+            scores["loss"] = found["total"] / found["weight"] if found["weight"] else math.nan
+        return scores, {**outcome.arrays, "num_samples": found["rows"]}
 
     @contextmanager
     def _as_one_process(self) -> Iterator[None]:
@@ -95,21 +112,31 @@ class Evaluation:
             kept["inputs"] = dict(batch) if trainer.args.batch_eval_metrics else batch[main]
         return _Scored(loss, rows if self._tokens is None else self._tokens, rows, kept), None
 
-    def _compute(self, batches: list[dict[str, Any]]) -> Any:
+    def _compute(self, batches: list[dict[str, Any]]) -> _Outcome:
         trainer = self._trainer
-        if batches[0]["predictions"] is None or batches[0]["label_ids"] is None:
-            return {}
-        if trainer.args.batch_eval_metrics:
-            for batch in batches[:-1]:
-                trainer.compute_metrics(EvalPrediction(**batch), compute_result=False)
-            return trainer.compute_metrics(EvalPrediction(**batches[-1]), compute_result=True)
-        arrays = {}
-        for name in batches[0]:
-            joined = EvalLoopContainer(trainer.args.eval_do_concat_batches, padding_index=IGNORED)
-            for batch in batches:
-                joined.add(batch[name])
-            arrays[name] = joined.get_arrays()
-        return trainer.compute_metrics(EvalPrediction(**arrays))
+        by_batch = trainer.args.batch_eval_metrics
+        names = ["predictions", "label_ids"] if self._predicts else []
+        arrays = {name: self._joined(batches, name) for name in (names if by_batch else batches[0])}
+        scores = {}
+        is_labelled = all(batches[0][name] is not None for name in ("predictions", "label_ids"))
+        if trainer.compute_metrics is not None and is_labelled:
+            if by_batch:
+                for batch in batches:
+                    is_last = batch is batches[-1]
+                    scores = trainer.compute_metrics(
+                        EvalPrediction(**batch), compute_result=is_last
+                    )
+            else:
+                scores = trainer.compute_metrics(EvalPrediction(**arrays))
+        return _Outcome(plain(scores), {name: arrays[name] for name in names})
+
+    def _joined(self, batches: list[dict[str, Any]], name: str) -> Any:
+        if batches[0][name] is None:
+            return None
+        joined = EvalLoopContainer(self._trainer.args.eval_do_concat_batches, padding_index=IGNORED)
+        for batch in batches:
+            joined.add(batch[name])
+        return joined.get_arrays()
 
 
 def _total(batch: _Scored) -> Any:

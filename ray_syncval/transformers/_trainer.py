@@ -1,23 +1,30 @@
 """`with_exact_evaluation`: puts `validate` in the place of a Trainer's evaluation loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 from transformers import Trainer
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import process_warnings, warning_names
 from ray_syncval._base.patching import replaced
 from ray_syncval.transformers._evaluation import Evaluation
 
 T = TypeVar("T", bound=Trainer)
 
 
-def with_exact_evaluation(trainer: T) -> T:
-    """Make `trainer.evaluate` score every row once, with the loss weighted by token.
+def with_exact_evaluation(trainer: T, *, ignore_warnings: Collection[str] = ()) -> T:
+    """Make `evaluate` and `predict` score every row once, with the loss weighted by token.
 
     Every rank must make the call. Evaluations during training change too, and with them what
-    `metric_for_best_model`, `EarlyStoppingCallback` and Ray's callback see. `predict` does not.
+    `metric_for_best_model`, `EarlyStoppingCallback` and Ray's callback see.
+
+    Args:
+        trainer: A `Trainer`, or a subclass such as `Seq2SeqTrainer`.
+        ignore_warnings: The names of warnings not to give.
 
     Returns:
         The same trainer, changed in place.
@@ -32,6 +39,7 @@ def with_exact_evaluation(trainer: T) -> T:
     """
     if not isinstance(trainer, Trainer):
         raise SetupError(f"Pass a transformers.Trainer, not {type(trainer).__name__}.")
+    vars(trainer)["_ignored_warnings"] = warning_names(ignore_warnings)
     if isinstance(trainer, _Exact):
         return trainer
     kind = type(trainer)
@@ -40,6 +48,8 @@ def with_exact_evaluation(trainer: T) -> T:
             f"{kind.__name__} has its own `evaluation_loop`, which exact evaluation would replace. "
             "Call ray_syncval.validate from it instead."
         )
+    if getattr(trainer.args, "use_legacy_prediction_loop", False):
+        raise SetupError("Exact evaluation needs use_legacy_prediction_loop=False.")
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     shares_batches = any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp"))
     if trainer.is_deepspeed_enabled or shares_batches:
@@ -55,24 +65,44 @@ class _Exact(Trainer):
     """Goes before the user's class among the bases."""
 
     _syncval_exact = True
-    _is_evaluating = False
+    _ignored_warnings: frozenset[str]
+    # "evaluate" or "predict", while one of them runs.
+    _exact_call: str | None = None
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, _is_evaluating=True):
+        with replaced(self, _exact_call="evaluate"):
             return super().evaluate(*args, **kwargs)
 
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self, _exact_call="predict"):
+            return super().predict(*args, **kwargs)
+
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        """During `evaluate`, the loader as it is before Accelerate splits and pads it."""
-        if not self._is_evaluating:
+        with self._leaving_loaders_whole():
             return super().get_eval_dataloader(*args, **kwargs)
-        vars(self).setdefault("_whole_loaders", {})
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._leaving_loaders_whole():
+            return super().get_test_dataloader(*args, **kwargs)
+
+    def _get_eval_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler = super()._get_eval_sampler(*args, **kwargs)
+        # It would put the predictions out of the dataset's order.
+        return None if self._exact_call and isinstance(sampler, LengthGroupedSampler) else sampler
+
+    @contextmanager
+    def _leaving_loaders_whole(self) -> Iterator[None]:
+        """During an exact call, Accelerate does not split and pad them."""
+        if not self._exact_call:
+            yield
+            return
         unprepared: Callable[..., Any] = lambda loader, *_, **__: loader  # noqa: E731
         with (
             replaced(self.accelerator, prepare=unprepared, prepare_data_loader=unprepared),
             # Loaders with persistent workers are cached, and the two kinds must not mix.
-            replaced(self, _eval_dataloaders=vars(self)["_whole_loaders"]),
+            replaced(self, _eval_dataloaders=vars(self).setdefault("_whole_loaders", {})),
         ):
-            return super().get_eval_dataloader(*args, **kwargs)
+            yield
 
     def evaluation_loop(
         self,
@@ -83,7 +113,7 @@ class _Exact(Trainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         options = description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if not self._is_evaluating or description == "Prediction":
+        if not self._exact_call:
             return super().evaluation_loop(dataloader, *options)
         # Given no batches, the usual loop only readies the model and the optimizer.
         nothing: Any = []
@@ -91,10 +121,16 @@ class _Exact(Trainer):
         self.callback_handler.eval_dataloader = dataloader
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
-        scores, rows = Evaluation(self, prediction_loss_only, ignore_keys).run(dataloader)
+        # A subclass that scores the predictions itself asks for them with no `compute_metrics`.
+        predicts = self._exact_call == "predict" or (
+            self.compute_metrics is None and not prediction_loss_only
+        )
+        evaluation = Evaluation(self, prediction_loss_only, ignore_keys, predicts)
+        with process_warnings.ignoring(self._ignored_warnings):
+            scores, fields = evaluation.run(dataloader)
         prefix = f"{metric_key_prefix}_"
         named = {prefix + name.removeprefix(prefix): score for name, score in scores.items()}
-        return output._replace(metrics={**named, **(output.metrics or {})}, num_samples=rows)
+        return output._replace(metrics={**named, **(output.metrics or {})}, **fields)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)

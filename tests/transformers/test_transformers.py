@@ -83,7 +83,49 @@ class Intruder(hf.TrainerCallback):
             path.write_text('{"log_history": [{"step": 1, "eval_loss": 0.0}]}')
 
 
-def loop():
+def tiny_t5():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 20, "d_model": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+    return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0)).eval()
+
+
+def generating_trainer(directory, **options):
+    arguments = hf.Seq2SeqTrainingArguments(
+        str(directory),
+        use_cpu=True,
+        per_device_eval_batch_size=3,
+        predict_with_generate=True,
+        generation_max_length=4,
+        report_to="none",
+    )
+    return hf.Seq2SeqTrainer(tiny_t5(), arguments, collate, None, ROWS, **options)
+
+
+def predictions(exact, directory="predicted"):
+    options = {"compute_metrics": count_labels}
+    unlabelled = trainer_of(tiny_gpt(), directory)
+    unlabelled.data_collator = lambda rows: {"input_ids": collate(rows)["input_ids"]}
+    trainers = {
+        "causal": trainer_of(tiny_gpt(), directory, options=options),
+        "one_batch": trainer_of(tiny_gpt(), directory, batch=8),
+        "unlabelled": unlabelled,
+        "generated": generating_trainer(directory, **options),
+    }
+    found = {}
+    for name, trainer in trainers.items():
+        output = (with_exact_evaluation(trainer) if exact else trainer).predict(ROWS)
+        scores = {k: v for k, v in output.metrics.items() if not k.endswith(("time", "second"))}
+        found[name] = output._replace(metrics=scores)
+    return found
+
+
+def on_all_ranks(value):
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def loop(config):
     # Only the class name is swapped. An earlier run has left a checkpoint of a later step.
     Path("plain/checkpoint-99").mkdir(parents=True, exist_ok=True)
     schedule = {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 3}
@@ -110,6 +152,12 @@ def loop():
     )
     trainer = prepare_trainer(trainer_of(tiny_gpt(), "shard", rows=batches))
     found["shard"] = with_exact_evaluation(trainer).evaluate()["eval_loss"]
+    predicted = predictions(exact=True)
+    found["predictions_agree"] = all(
+        repr(each) == repr(predicted) for each in on_all_ranks(predicted)
+    )
+    if ray.train.get_context().get_world_rank() == 0:
+        torch.save(predicted, config["predicted"])
     ray.train.report(found)
 
 
@@ -119,7 +167,12 @@ def distilgpt2():
 
 
 @pytest.fixture(scope="module")
-def reports(sweep, distilgpt2):
+def predicted(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("predicted") / "outputs.pt")
+
+
+@pytest.fixture(scope="module")
+def reports(sweep, distilgpt2, predicted):
     trainer = SyncValTrainer(
         loop,
         scaling_config=ScalingConfig(num_workers=2),
@@ -127,7 +180,7 @@ def reports(sweep, distilgpt2):
         exact_datasets=["val"],
         timeout=100,
     )
-    return sweep(trainer)[1]
+    return sweep(trainer, {"predicted": predicted})[1]
 
 
 def saved_model(report):
@@ -155,6 +208,34 @@ def test_a_ray_dataset_is_scored_whole(reports):
     assert reports[-1]["shard"] == pytest.approx(reference(tiny_gpt()), rel=1e-6)
 
 
+def test_predict_returns_what_one_process_does_with_the_true_loss(reports, predicted, tmp_path):
+    assert reports[-1]["predictions_agree"]
+    found = torch.load(predicted, weights_only=False)
+    t5_loss = tiny_t5()(**collate(ROWS)).loss.item()
+    losses = {"generated": t5_loss, "unlabelled": None}
+    for name, usual in predictions(exact=False, directory=tmp_path).items():
+        exact = found[name]
+        np.testing.assert_allclose(exact.predictions, usual.predictions, 1e-5, 1e-6, strict=True)
+        np.testing.assert_array_equal(exact.label_ids, usual.label_ids, strict=True)
+        loss = losses.get(name, reference(tiny_gpt()))
+        assert exact.metrics.pop("test_loss", None) == pytest.approx(loss, rel=1e-6)
+        usual.metrics.pop("test_loss", None)
+        assert exact.metrics == usual.metrics
+
+
+def test_predict_keeps_the_datasets_order_and_takes_rows_with_no_token(tmp_path):
+    has_strategy = hasattr(hf.TrainingArguments, "train_sampling_strategy")
+    grouped = (
+        {"train_sampling_strategy": "group_by_length"}
+        if has_strategy
+        else {"group_by_length": True}
+    )
+    trainer = with_exact_evaluation(trainer_of(tiny_gpt(), tmp_path, **grouped))
+    assert trainer.predict(ROWS).label_ids[:, 0].tolist() == [row["input_ids"][0] for row in ROWS]
+    output = trainer.predict(ROWS[4:5])
+    assert math.isnan(output.metrics["test_loss"]) and output.predictions.shape == (1, 1, 20)
+
+
 def test_perplexity_ignores_batch_size_and_rank_count(reports, distilgpt2, tmp_path):
     model, rows = distilgpt2
     losses = [reports[-1][f"batch_{batch}"] for batch in (1, 2, 8)]
@@ -178,25 +259,14 @@ def test_models_that_do_not_shift_count_every_label(tmp_path):
 
 
 def test_generation_with_an_encoder_and_decoder(tmp_path):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 20, "d_model": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1}
-    model = hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0)).eval()
-    arguments = hf.Seq2SeqTrainingArguments(
-        str(tmp_path),
-        use_cpu=True,
-        per_device_eval_batch_size=3,
-        predict_with_generate=True,
-        generation_max_length=4,
-    )
-
     def generated(prediction):
         return {"ids": prediction.predictions.tolist()}
 
-    trainer = hf.Seq2SeqTrainer(model, arguments, collate, None, ROWS, compute_metrics=generated)
+    trainer = generating_trainer(tmp_path, compute_metrics=generated)
     usual = trainer.evaluate()
     exact = with_exact_evaluation(trainer).evaluate()
     assert exact["eval_ids"] == usual["eval_ids"]
-    assert exact["eval_loss"] == pytest.approx(model(**collate(ROWS)).loss.item(), rel=1e-6)
+    assert exact["eval_loss"] == pytest.approx(tiny_t5()(**collate(ROWS)).loss.item(), rel=1e-6)
 
 
 def test_named_sets_batched_metrics_and_predict(tmp_path):
