@@ -10,13 +10,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import warn_once
+from ray_syncval._base.log import caveat
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._ray.inputs import origin_of
+from ray_syncval._sharding.options import DataOptions
 
 
-def batches_of(data: Any, presharded: bool | None, exchange: Exchange) -> tuple[Any, bool | None]:
+def batches_of(data: Any, options: DataOptions, exchange: Exchange) -> tuple[Any, bool | None]:
     """The `data` and `presharded` for the torch pass."""
+    presharded = options.presharded
     if isinstance(data, tf.distribute.DistributedDataset | tf.distribute.DistributedIterator):
         raise SetupError(
             "The data is already distributed, so the strategy decides which rows each rank sees, "
@@ -25,7 +27,7 @@ def batches_of(data: Any, presharded: bool | None, exchange: Exchange) -> tuple[
     if tf.is_tensor(data):
         raise SetupError("The data is a tensor. Pass a batched tf.data.Dataset.")
     if isinstance(data, tf.data.Dataset):
-        _check_dataset(data, bool(presharded), exchange)
+        _check_dataset(data, options, exchange)
     if isinstance(data, tf.data.Dataset | tf_keras.utils.Sequence):
         return _on_host(data), False if presharded is None else presharded
     known = (DataLoader, Dataset, Mapping, str, bytes, np.ndarray, torch.Tensor)
@@ -34,20 +36,21 @@ def batches_of(data: Any, presharded: bool | None, exchange: Exchange) -> tuple[
     return list(_on_host(data)) if isinstance(data, Sequence) else _on_host(data), presharded
 
 
-def _check_dataset(dataset: Any, presharded: bool, exchange: Exchange) -> None:
-    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+def _check_dataset(dataset: Any, options: DataOptions, exchange: Exchange) -> None:
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY and not options.max_batches:
         raise SetupError("The validation dataset never ends. Remove its `repeat()`.")
     if not _drops_remainder(dataset):
         return
-    if presharded and exchange.size > 1:
+    if options.presharded and exchange.size > 1:
         raise SetupError(
             "drop_remainder=True on each rank's own share would drop other rows at each world "
             "size. Set drop_remainder=False for the validation data."
         )
     if exchange.rank == 0:
-        warn_once(
+        caveat(
+            "drop-last",
             "The validation dataset has drop_remainder=True, so the rows of a last short batch are "
-            "not scored. Set drop_remainder=False to score all."
+            "not scored. Set drop_remainder=False to score all.",
         )
 
 

@@ -8,24 +8,34 @@ import tensorflow as tf
 import tf_keras
 
 from ray_syncval._base.errors import SetupError
+from ray_syncval._metrics.base import Accumulator, Build, Metric
 from ray_syncval._metrics.collect import Collect
 from ray_syncval.tensorflow._data import as_arrays, as_tensors
 from ray_syncval.tensorflow._keras_values import batch_mean_error, mask_of, spread
 
 
-def as_collect(metric: Any, unscoped: Executor) -> Collect:
-    """Works on a copy, made and used outside any strategy so that its variables are plain."""
-    kind = type(metric)
-    if not kind.__module__.startswith("tf_keras.") or kind is tf_keras.metrics.MeanTensor:
-        raise SetupError(
-            f"Nothing shows that the state of {kind.__name__} can be added up over ranks. "
-            "Write it as Mean, Sum or Collect(fn, compute=...)."
+class KerasMetric(Metric):
+    """Works on copies, made and used outside any strategy so that their variables are plain."""
+
+    def __init__(self, metric: Any, unscoped: Executor) -> None:
+        kind = type(metric)
+        if not kind.__module__.startswith("tf_keras.") or kind is tf_keras.metrics.MeanTensor:
+            raise SetupError(
+                f"Nothing shows that the state of {kind.__name__} can be added up over ranks. "
+                "Write it as Mean, Sum, Whole or Collect(fn, compute=...)."
+            )
+        self._metric = metric
+        self._unscoped = unscoped
+
+    def _accumulator(self, build: Build) -> Accumulator:
+        submit = self._unscoped.submit
+        copy = submit(_Copy, self._metric).result()
+        return build(
+            Collect(
+                lambda *args, **kwargs: submit(copy.update, *args, **kwargs).result(),
+                compute=lambda totals: submit(copy.compute, totals).result(),
+            )
         )
-    copy = unscoped.submit(_Copy, metric).result()
-    return Collect(
-        lambda *args, **kwargs: unscoped.submit(copy.update, *args, **kwargs).result(),
-        compute=lambda totals: unscoped.submit(copy.compute, totals).result(),
-    )
 
 
 class _Totals:

@@ -37,7 +37,8 @@ def batch_mean_error() -> SetupError:
     return SetupError(
         "It returned one number for the whole batch, and a mean of batch means is not the mean of "
         "the data. Return a value for each row, or say what the number is the mean of: "
-        "Mean(lambda output, target: ..., weight=lambda output, target: len(target))."
+        "Mean(lambda output, target: ..., weight=lambda output, target: len(target)). "
+        "For a score that is no mean over rows, use Whole(lambda output, target: ...)."
     )
 
 

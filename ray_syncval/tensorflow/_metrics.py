@@ -1,4 +1,4 @@
-"""Expresses Keras losses and metrics as `Mean`, `Sum` and `Collect`."""
+"""Expresses Keras losses and metrics as the metrics of the torch pass."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,10 +12,12 @@ import torch
 from ray_syncval._base.errors import SetupError, describe
 from ray_syncval._metrics.build import named_metrics
 from ray_syncval._metrics.collect import Collect
+from ray_syncval._metrics.groups import ByGroup
 from ray_syncval._metrics.sums import Mean, Sum
-from ray_syncval.tensorflow._data import as_arrays
-from ray_syncval.tensorflow._keras_state import as_collect
-from ray_syncval.tensorflow._keras_values import aligned, loss_parts, widened
+from ray_syncval._metrics.whole import Whole
+from ray_syncval.tensorflow._data import as_arrays, as_tensors
+from ray_syncval.tensorflow._keras_state import KerasMetric
+from ray_syncval.tensorflow._keras_values import aligned, loss_parts, mask_of, widened
 from ray_syncval.tensorflow._replica import require_tf_keras
 
 Function = Callable[..., Any]
@@ -42,7 +44,7 @@ def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[
                 f"{type(metric).__name__} does not take (y_true, y_pred). Give it its arguments "
                 "in a pair (metric, lambda output, target: ...)."
             )
-        return as_collect(metric, unscoped), _arguments(pick or _keras_order)
+        return KerasMetric(metric, unscoped), _arguments(pick or _keras_order)
     if isinstance(metric, tf_keras.losses.Loss):
         if type(metric).__call__ is not tf_keras.losses.Loss.__call__:
             raise SetupError(
@@ -50,16 +52,24 @@ def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[
                 "instead, or use Mean(fn, weight=...)."
             )
         return _loss(metric.call, metric.reduction == "sum", pick)
+    if isinstance(metric, ByGroup):
+        inner, own_pick = (
+            metric.metric if isinstance(metric.metric, tuple) else (metric.metric, None)
+        )
+        inner, feed = _translate(inner, own_pick, unscoped)
+        return ByGroup((inner, _on_tensors(feed)), _to_numpy(_on_tensors(metric.key))), _rows(pick)
     if _takes_truth_first(metric):
         return _loss(metric, False, pick)
     if pick is None and (
-        not isinstance(metric, Mean | Sum | Collect) or _takes_truth_first(metric.fn)
+        not isinstance(metric, Mean | Sum | Collect | Whole) or _takes_truth_first(metric.fn)
     ):
         raise SetupError(
             "It is not clear whether its function takes the output or the target first. Pass a "
             "function of (y_true, y_pred), by those names, as it is. Put a function of "
-            "(output, target) in Mean, Sum or Collect."
+            "(output, target) in Mean, Sum, Collect or Whole."
         )
+    if isinstance(metric, Whole):
+        return Whole(_to_numpy(_on_tensors(metric.fn))), _rows(pick)
     arguments = _arguments(pick or (lambda output, target: (output, target)))
     if isinstance(metric, Sum):
         return Sum(_to_numpy(metric.fn)), arguments
@@ -93,6 +103,27 @@ def _arguments(pick: Function) -> Function:
 
 def _to_numpy(function: Function) -> Function:
     return lambda *args, **kwargs: as_arrays(function(*args, **kwargs))
+
+
+def _on_tensors(function: Function) -> Function:
+    return lambda *args, **kwargs: function(*as_tensors(args), **as_tensors(kwargs))
+
+
+def _rows(pick: Function | None) -> Function:
+    """The arguments as arrays, whose rows the torch pass can join or pick from."""
+    arguments = _arguments(pick or (lambda output, target: (output, target)))
+
+    def rows(output: Any, target: Any) -> Any:
+        given = arguments(output, target)
+        if pick is None and any(mask_of(leaf) is not None for leaf in tf.nest.flatten(given)):
+            raise SetupError(
+                "The output has a Keras mask, which Whole and ByGroup would lose. Pass on only "
+                "what counts, in a pair: (metric, lambda output, target: (output[target > 0], "
+                "target[target > 0]))."
+            )
+        return as_arrays(given)
+
+    return rows
 
 
 def _loss(call: Function, summed: bool, pick: Function | None) -> tuple[Any, Function]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.log import warn_once
+from ray_syncval._base.log import caveat
 from ray_syncval._exchange.exchange import Exchange
 
 # A shape, and a checksum of the values.
@@ -104,9 +104,10 @@ class Replica:
                     "of a tf.distribute.MultiWorkerMirroredStrategy."
                 )
             if self._exchange.rank == 0:
-                warn_once(
+                caveat(
+                    "weights-differ",
                     f"{found}, though the model is mirrored. Rank 0's weights are scored. "
-                    "Check that every rank loads the same checkpoint."
+                    "Check that every rank loads the same checkpoint.",
                 )
         return set(differing)
 

@@ -7,6 +7,7 @@ from typing import Any
 from ray.train.tensorflow import TensorflowConfig, TensorflowTrainer
 
 from ray_syncval._base.limits import Limits
+from ray_syncval._base.log import warning_names
 from ray_syncval._ray.contract import checked_imports, require_train_v2
 from ray_syncval._reduction.rules import Rules, flatten_rules
 
@@ -23,8 +24,9 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
     Every rank must call `ray.train.report` equally often. For an exact score, report the result of
     `ray_syncval.tensorflow.validate`.
 
-    `reduce`, `timeout`, `exact_datasets`, `max_exchange_bytes` and `max_report_bytes` are as for
-    `SyncValTrainer`. Every other argument is as for `TensorflowTrainer`.
+    `reduce`, `timeout`, `exact_datasets`, `ignore_warnings`, `max_exchange_bytes` and
+    `max_report_bytes` are as for `SyncValTrainer`. Every other argument is as for
+    `TensorflowTrainer`.
 
     Example:
         >>> scaling = ScalingConfig(num_workers=2)
@@ -40,6 +42,7 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
         reduce: Rules | None = None,
         timeout: float | None = None,
         exact_datasets: Collection[str] = (),
+        ignore_warnings: Collection[str] = (),
         max_exchange_bytes: int | None = None,
         max_report_bytes: int | None = None,
         **trainer_options: Any,
@@ -50,7 +53,9 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
             max_exchange_bytes=max_exchange_bytes,
             max_report_bytes=max_report_bytes,
         )
-        settings = WorkerSettings(flatten_rules(reduce), limits)
+        settings = WorkerSettings(
+            flatten_rules(reduce), limits, ignored_warnings=warning_names(ignore_warnings)
+        )
         super().__init__(  # type: ignore[call-arg]  # Ray annotates the name as V1's class.
             train_loop_per_worker,
             tensorflow_config=WithGloo(tensorflow_config or TensorflowConfig()),

@@ -1,6 +1,6 @@
 """`validate` for Keras models: the torch pass, with TensorFlow doing the arithmetic."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +9,9 @@ import torch
 
 from ray_syncval._api.validate import validate as validate_torch
 from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import process_warnings
 from ray_syncval._ray.context import current_context
+from ray_syncval._validation.options import PassOptions
 from ray_syncval.tensorflow._data import as_tensors, batches_of
 from ray_syncval.tensorflow._metrics import translated
 from ray_syncval.tensorflow._replica import Replica
@@ -21,7 +23,10 @@ def validate(
     metrics: Mapping[str, Any],
     *,
     step: Callable[[Any, Any], Any] | None = None,
-    presharded: bool | None = None,
+    presharded: bool | Mapping[str, bool | None] | None = None,
+    expected_rows: int | Mapping[str, int | None] | None = None,
+    max_batches: int | Mapping[str, int | None] | None = None,
+    ignore_warnings: Collection[str] = (),
     progress: bool = True,
     timeout: float | None = None,
     max_exchange_bytes: int | None = None,
@@ -36,15 +41,16 @@ def validate(
     Args:
         model: A built `tf_keras` model.
         data: A batched `tf.data.Dataset` that is not distributed, a `keras.utils.Sequence`, or
-            anything that `ray_syncval.validate` takes.
+            anything that `ray_syncval.validate` takes. A dict of sets gives a dict of results.
         metrics: By name: a Keras loss, one of Keras's own metrics, a function of
-            `(y_true, y_pred)`, or `Mean`, `Sum` or `Collect` over a function of `(output, target)`.
-            In a pair `(metric, fn)`, `fn(output, target)` returns that metric's arguments.
+            `(y_true, y_pred)`, `Mean`, `Sum`, `Collect` or `Whole` over a function of
+            `(output, target)`, or `ByGroup` over any of these. In a pair `(metric, fn)`,
+            `fn(output, target)` returns that metric's arguments.
         step: `step(model, batch)` returns `(output, target)`. By default a batch is
             `(inputs, target)`, and the output is `model(inputs, training=False)`.
         presharded: True if `data` is this rank's own share. A `tf.data.Dataset` is otherwise taken
             as the whole, and must then give the same batches on every rank.
-        progress: As for `ray_syncval.validate`, like `timeout` and `max_exchange_bytes`.
+        expected_rows: As for `ray_syncval.validate`, like all the options after it.
 
     Raises:
         SyncValError: On every rank, if any rank fails or is absent, or if the set-up would give a
@@ -71,9 +77,17 @@ def validate(
         unscoped = undo.enter_context(ThreadPoolExecutor(1, "ray_syncval"))
 
         def prepare() -> Any:
-            if step is not None and not callable(step):
-                raise SetupError(f"`step` must be a function of (model, batch), not {step!r}.")
-            prepared["data"], prepared["presharded"] = batches_of(data, presharded, exchange)
+            options = PassOptions(
+                step, presharded, expected_rows=expected_rows, max_batches=max_batches
+            )
+            undo.enter_context(process_warnings.ignoring(ignore_warnings))
+            sets = {
+                name: batches_of(data if name is None else data[name], own, exchange)
+                for name, own in options.by_set(data).items()
+            }
+            for place, argument in enumerate(("data", "presharded")):
+                column = {name: pair[place] for name, pair in sets.items()}
+                prepared[argument] = column.get(None, column)
             prepared["metrics"] = translated(metrics, unscoped)
             return replica.checksums()
 
@@ -81,6 +95,8 @@ def validate(
         return validate_torch(
             torch.nn.Module(),
             step=run_step,
+            expected_rows=expected_rows,
+            max_batches=max_batches,
             progress=progress,
             timeout=timeout,
             max_exchange_bytes=max_exchange_bytes,

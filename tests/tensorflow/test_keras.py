@@ -8,6 +8,8 @@ from scipy.special import log_softmax
 from sklearn import metrics as sk
 
 from ray_syncval import Collect, Mean, Sum, SyncValError
+from ray_syncval._metrics.groups import ByGroup
+from ray_syncval._metrics.whole import Whole
 from ray_syncval.tensorflow import validate
 
 RNG = np.random.default_rng(0)
@@ -64,10 +66,50 @@ def test_every_kind_of_metric(model, data):
         "mean": (Mean(lambda o, t: tf.reduce_mean(o), weight=lambda o, t: len(t)), p.mean()),
         "sum": (Sum(lambda o, t: t), Y.sum()),
         "collect": (Collect(lambda o, t: o[:, 0]), list(p)),
+        "whole": (Whole(lambda o, t: sk.roc_auc_score(t, o)), sk.roc_auc_score(Y, p)),
     }
     scores = validate(model, data, {name: metric for name, (metric, _) in cases.items()})
     assert scores == {name: pytest.approx(value, rel=1e-5) for name, (_, value) in cases.items()}
     assert recall.false_negatives.numpy() == 2
+
+
+def test_any_metric_by_group(model):
+    p = model(X).numpy()[:, 0].astype(np.float64)
+    cases = {
+        "loss": (keras.losses.BinaryCrossentropy(), sk.log_loss),
+        "metric": (keras.metrics.RootMeanSquaredError(), sk.root_mean_squared_error),
+        "whole": (Whole(lambda o, t: sk.roc_auc_score(t, o)), sk.roc_auc_score),
+    }
+    middle = np.median(p) + 1e-6
+    metrics = {n: ByGroup(m, lambda o, t: o[:, 0] > middle) for n, (m, _) in cases.items()}
+    for name, found in validate(model, ROWS.batch(5), metrics).items():
+        groups = {str(high): (p > middle) == high for high in (False, True)}
+        expected = {group: cases[name][1](Y[rows], p[rows]) for group, rows in groups.items()}
+        assert found["groups"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_mask_that_would_be_lost_is_refused_with_advice_that_works():
+    tokens = np.array([[1, 2, 0], [3, 0, 0], [4, 4, 4]])
+    model = keras.Sequential([keras.layers.Embedding(5, 1, mask_zero=True)])
+    data = tf.data.Dataset.from_tensor_slices((tokens, tokens)).batch(2)
+    mean = Whole(lambda output, target: tf.reduce_mean(output))
+    with pytest.raises(SyncValError, match="has a Keras mask"):
+        validate(model, data, {"m": mean})
+    picked = (mean, lambda output, target: (output[target > 0], target[target > 0]))
+    expected = model.get_weights()[0][tokens[tokens > 0]].mean()
+    assert validate(model, data, {"m": picked}) == {"m": pytest.approx(expected, rel=1e-5)}
+
+
+def test_several_sets_with_their_own_options(model):
+    errors = (model(X).numpy()[:, 0] - Y) ** 2
+    sets = {"all": ROWS.batch(5), "some": ROWS.batch(5).repeat()}
+    options = {"max_batches": {"some": 2}, "expected_rows": {"all": 23, "some": 10}}
+    assert validate(model, sets, MSE, **options) == {
+        "all": {"m": pytest.approx(errors.mean())},
+        "some": {"m": pytest.approx(errors[:10].mean())},
+    }
+    with pytest.raises(SyncValError, match="gave 23 rows, but expected_rows is 24"):
+        validate(model, ROWS.batch(5), MSE, expected_rows=24)
 
 
 @pytest.mark.parametrize("how", ["mask", "ignore_class"])
@@ -130,6 +172,7 @@ def test_keras_3_is_refused_by_name():
 
 def test_a_dropped_remainder_is_told(model, warnings_given):
     validate(model, ROWS.batch(5), MSE)
+    validate(model, ROWS.batch(5, drop_remainder=True), MSE, ignore_warnings=["drop-last"])
     assert not warnings_given("drop_remainder")
     validate(model, ROWS.batch(5, drop_remainder=True).prefetch(1), MSE)
     assert warnings_given("drop_remainder")

@@ -50,7 +50,7 @@ def loop(config):
     keras.utils.set_random_seed(0)
     with strategy.scope():
         model = make_model()
-        model.compile(keras.optimizers.SGD(config["lr"]), "binary_crossentropy")
+        model.compile(keras.optimizers.SGD(config["lr"]), "binary_crossentropy", ["mae"])
         metrics = make_metrics()
 
     def score(epoch, logs):
@@ -63,7 +63,9 @@ def loop(config):
         keras.callbacks.EarlyStopping("worsening", patience=1, restore_best_weights=True),
         ReportCheckpointCallback(checkpoint_on=["epoch_end", "train_end"]),
     ]
-    model.fit(batches(slice(64), 32), epochs=9, callbacks=callbacks, verbose=0)
+    # One trial also runs Keras's own validation, and reports a score that `validate` leaves.
+    own = {"validation_data": batches(slice(64))} if config["lr"] == 0.5 else {}
+    model.fit(batches(slice(64), 32), epochs=9, callbacks=callbacks, verbose=0, **own)
 
 
 def meet_the_other_trial(directory, name):
@@ -104,8 +106,10 @@ def checks(model, strategy, rank, lr):
     before = own_mean()
     uneven = batches(slice(60) if rank else slice(60, None), 7)
     found = {
-        "uneven": validate(model, uneven, make_metrics(), presharded=True),
-        "idle_root": validate(model, batches().take(-rank), make_metrics(), presharded=True),
+        "uneven": validate(model, uneven, make_metrics(), presharded=True, expected_rows=69),
+        "idle_root": validate(
+            model, batches().take(-rank), make_metrics(), presharded=True, expected_rows=69
+        ),
         "drifted": drifted(),
         "one_batch": validate(model, batches(size=99), make_metrics()),
         "order": validate(model, batches(), {"y": Collect(lambda o, t: t)})["y"],
@@ -138,6 +142,7 @@ def run(sweep, tmp_path_factory):
         scaling_config=ScalingConfig(num_workers=2),
         reduce={"rank": "sum"},
         timeout=100,
+        ignore_warnings=["weights-differ"],
     )
     space = {"lr": tune.grid_search([0.01, 0.5]), "meeting": str(tmp_path_factory.mktemp("meet"))}
     return sweep(trainer, space, [SyncValCallback("val_loss", "min")])
@@ -159,6 +164,15 @@ def test_each_checkpoint_reproduces_its_report(run):
         assert report["rank"] == 1
     lowest = min(scores["val_loss"] for scores in expected)
     assert reference(best_result(results).checkpoint.path)["val_loss"] == lowest
+
+
+def test_only_keras_own_validation_is_doubted(run, warnings_given):
+    best_result(run[0])
+    (told,) = warnings_given("ignore_warnings")
+    assert told.startswith(
+        "In 1 of 2 trials: Keras's own validation may not be exact on 2 replicas"
+    )
+    assert "2 variables" in told and "ray_syncval.tensorflow.validate(" in told
 
 
 def test_restored_weights_do_not_get_the_last_epochs_scores(run):
