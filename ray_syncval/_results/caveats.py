@@ -16,7 +16,7 @@ _PREFIX = "caveats-"
 
 
 class CaveatFile:
-    """Those of one start of a run's workers. A restart has its own, as older scores can still win."""
+    """Those of one start of a run's workers. A restart has its own: older scores still count."""
 
     def __init__(self, fs: FileSystem, directory: str, run: str) -> None:
         name = f"{_PREFIX}{run}-{uuid.uuid4().hex[:8]}.json"

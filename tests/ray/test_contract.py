@@ -1,39 +1,132 @@
 """What `ray_syncval/_ray` takes from Ray beyond its public API. Run these first on a new Ray."""
 
-import ast
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+import ray
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from ray import tune
 
 import ray_syncval._ray
+from ray_syncval import SetupError
 from ray_syncval._ray import contract
 from ray_syncval._ray.driver.attach import attach
+from tests.ray.contacts import contacts, defined_names, inherited, rays_words
 
 pytestmark = pytest.mark.contract
-SOURCES = sorted(Path(ray_syncval._ray.__file__).parent.rglob("*.py"))
+ROOT = Path(ray_syncval._ray.__file__).parent
+SOURCES = sorted(ROOT.rglob("*.py"))
+TABLES = contract.IMPORTED, contract.OVERRIDDEN, contract.PATCHED, contract.READ
+LISTED = {name for table in TABLES for names in table.values() for name in names}
+LISTED |= {name for frame in contract.FRAMES for name in frame.variables}
+# Beside the frameworks' own names, these files can reach only what is in Ray's modules for them.
+INTEGRATIONS = "train/lightning/*.py", "train/huggingface/**/*.py", "*/*/keras.py"
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
-def test_every_name_that_we_import_from_ray_exists(source):
-    for node in ast.parse(source.read_text()).body:
-        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "ray":
-            module = importlib.import_module(node.module)
-            for name in node.names:
-                assert hasattr(module, name.name) or importlib.import_module(
-                    f"{node.module}.{name.name}"
+def used_names():
+    ours = {name for path in SOURCES for name in defined_names(path.read_text())}
+    used = {}
+    for path in SOURCES:
+        if path.name != "contract.py":
+            found = contacts(path.read_text(), ours)
+            if path.parent.name == "frameworks":
+                found &= rays_words(*INTEGRATIONS)
+            else:
+                found &= rays_words(
+                    "train/**/*.py",
+                    "tune/**/*.py",
+                    "air/**/*.py",
+                    "data/**/*.py",
+                    "_private/*.py",
+                    "util/*.py",
                 )
+            module = ".".join(path.relative_to(ROOT.parents[1]).with_suffix("").parts)
+            used[module] = found | (set() if "tensorflow" in module else inherited(module))
+    return used
 
 
-def test_every_attribute_that_we_override_exists():
+def test_the_contract_lists_every_use():
+    assert {module: left for module, used in used_names().items() if (left := used - LISTED)} == {}
+
+
+def test_the_contract_lists_nothing_else():
+    sources = [path.read_text() for path in SOURCES if path.name != "contract.py"]
+    assert LISTED - set(re.findall(r"\w+", "".join(sources))) == set()
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("import ray._private.state", "ray._private.state"),
+        ("from ray.tune.utils import util_function", "util_function"),
+        ("from ray import _raylet", "_raylet"),
+        ("from ray.train._internal import session as s\ns.get_session()", "get_session"),
+        ("def f(trial):\n    return trial._runner", "_runner"),
+        ("getattr(scheduler, '_rungs', None)", "_rungs"),
+        ("manager.save = ours", "save"),
+        ("with replaced(module, Actor=ours): pass", "Actor"),
+        ("frame.f_locals['trial']", "trial"),
+        ("names = frame.f_locals\nnames['trial']", "trial"),
+    ],
+)
+def test_the_search_finds_each_kind_of_use(source, name):
+    assert contacts(source) == {name}
+
+
+def test_the_search_finds_overrides_and_patches_on_self():
+    assert {"_poll_workers", "_latest_poll_time"} <= inherited(
+        "ray_syncval._ray.controller.controller"
+    )
+
+
+def test_ray_has_all_that_is_listed():
     assert contract.missing_names() == []
+
+
+@pytest.mark.parametrize("part", contract._WHEN_IMPORTED)
+def test_rays_integrations_have_all_that_is_listed(part):
+    importlib.import_module(part)
+    assert contract.missing_names(part) == []
+
+
+class Bare:
+    pass
+
+
+@pytest.mark.parametrize(
+    ("home", "name", "lost"),
+    [
+        ("ray.train._internal.checkpoint_manager", "_CheckpointManager", "_checkpoint_results"),
+        ("ray.tune.execution.experiment_state", "_ExperimentCheckpointManager", "_sync_every_n"),
+        ("ray.tune.schedulers.pbt", "_PBTTrialState", "last_checkpoint"),
+        ("ray.train", "DataConfig", "_datasets_to_split"),
+        ("ray.train.torch", "prepare_model", "prepare_model.model"),
+    ],
+)
+def test_a_lost_attribute_of_instances_or_variable_of_a_frame_is_noticed(
+    monkeypatch, home, name, lost
+):
+    stand_in = (lambda module: module) if name == "prepare_model" else Bare
+    monkeypatch.setattr(importlib.import_module(home), name, stand_in)
+    assert any(lost in each for each in contract.missing_names())
+
+
+def test_a_renamed_method_of_a_framework_callback_is_noticed(monkeypatch):
+    from ray.train.huggingface.transformers import RayTrainReportCallback
+
+    monkeypatch.delattr(RayTrainReportCallback, "on_save")
+    contract._require.cache_clear()
+    with pytest.raises(
+        SetupError, match=rf"Ray {ray.__version__} lacks .*on_save.source_ckpt_path"
+    ):
+        contract.require()
 
 
 def test_our_report_takes_the_arguments_of_rays():
@@ -64,7 +157,7 @@ def run_python(code):
 def test_a_ray_that_lacks_a_name_gives_one_clear_error(damage):
     last = run_python(f"{damage}; from ray_syncval import SyncValTrainer").stderr.splitlines()[-1]
     assert "SetupError" in last and damage.rpartition(".")[2] in last
-    assert contract.SUPPORTED in last
+    assert contract.SUPPORTED in last and f"Ray {ray.__version__} lacks" in last
 
 
 UNCHANGED = """
