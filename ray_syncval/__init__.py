@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray_syncval._api.best import best_result
     from ray_syncval._api.callback import SyncValCallback
+    from ray_syncval._api.log import log
     from ray_syncval._api.reduce import reduce_metrics
     from ray_syncval._api.trainer import SyncValTrainer
     from ray_syncval._api.validate import validate
@@ -17,10 +18,13 @@ if TYPE_CHECKING:
         SyncValError,
     )
     from ray_syncval._metrics.collect import Collect
+    from ray_syncval._metrics.groups import ByGroup
     from ray_syncval._metrics.sums import Mean, Sum
+    from ray_syncval._metrics.whole import Whole
     from ray_syncval._reduction.rules import WeightedBy
 
 __all__ = [
+    "ByGroup",
     "Collect",
     "LimitError",
     "Mean",
@@ -32,13 +36,16 @@ __all__ = [
     "SyncValError",
     "SyncValTrainer",
     "WeightedBy",
+    "Whole",
     "best_result",
+    "log",
     "reduce_metrics",
     "validate",
 ]
 
 # Names load on first use, so that `validate` never imports Ray.
 _HOMES = {
+    "ByGroup": "_metrics.groups",
     "Collect": "_metrics.collect",
     "LimitError": "_base.errors",
     "Mean": "_metrics.sums",
@@ -50,7 +57,9 @@ _HOMES = {
     "SyncValError": "_base.errors",
     "SyncValTrainer": "_api.trainer",
     "WeightedBy": "_reduction.rules",
+    "Whole": "_metrics.whole",
     "best_result": "_api.best",
+    "log": "_api.log",
     "reduce_metrics": "_api.reduce",
     "validate": "_api.validate",
 }

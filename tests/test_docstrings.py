@@ -3,6 +3,7 @@
 import doctest
 import inspect
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,13 +13,14 @@ from torch.utils.data import DataLoader
 import ray_syncval
 
 # The names whose examples need Ray's `results`, or start workers.
-ON_A_CLUSTER = {"SyncValTrainer", "best_result", "compare", "evaluate"}
+ON_A_CLUSTER = {"SyncValTrainer", "best_result", "compare", "evaluate", "log"}
 
 
 def run_example(module, name, **scope):
     public = import_module(module)
     value = getattr(public, name)
     scope = {
+        "Path": Path,
         "torch": torch,
         "nn": nn,
         "DataLoader": DataLoader,

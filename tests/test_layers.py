@@ -14,16 +14,16 @@ TORCH = {*STORAGE, "torch"}
 RAY = {*TORCH, "pandas", "ray"}
 # A part imports only itself and the parts above it, and from outside only these packages.
 LAYERS = {
-    "_base": {"pyarrow"},
-    "_results": STORAGE,
-    "_report": STORAGE,
+    "_base": {"packaging", "pyarrow"},
+    "_results": {*STORAGE, "tensorboardX"},
+    "_report": {*STORAGE, "matplotlib"},
     "_tensors": TORCH,
     "_exchange": TORCH,
     "_metrics": {*TORCH, "torchmetrics"},
     "_sharding": TORCH,
     "_reduction": TORCH,
     "_validation": {*TORCH, "tqdm"},
-    "_checkpoints": TORCH,
+    "_checkpoints": {*TORCH, "safetensors"},
     "_evaluation": TORCH,
     "_ray": RAY,
     "_ray.frameworks": {*RAY, "transformers"},

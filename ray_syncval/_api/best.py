@@ -6,8 +6,9 @@ import ray.air
 from pyarrow.fs import FileSystem
 from ray.tune import ExperimentAnalysis, ResultGrid
 
+from ray_syncval._base.log import logger
 from ray_syncval._ray.contract import checked_imports
-from ray_syncval._results.caveats import warn_of_caveats
+from ray_syncval._results.caveats import summarize
 from ray_syncval._results.ranking import best_report, goal_of
 
 with checked_imports():
@@ -43,7 +44,9 @@ def best_result(
         (0.25, {'lr': 0.5})
     """
     found = read_results(results, storage_filesystem)
-    best = best_report(found, goal_of(found, metric, mode))
+    goal = goal_of(found, metric, mode)
+    best = best_report(found, goal)
     others = (trial for trial in found.trials if trial is not best.trial)
-    warn_of_caveats((trial.fs, trial.path) for trial in (best.trial, *others))
+    for text in summarize([(t.fs, t.path) for t in (best.trial, *others)], [goal.metric]):
+        logger.warning(text)
     return as_result(best)

@@ -1,19 +1,21 @@
 """`SyncValTrainer`."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ray.train.torch import TorchConfig, TorchTrainer
 
-from ray_syncval._base.errors import SetupError
 from ray_syncval._base.limits import Limits
-from ray_syncval._metrics.build import named_metrics
+from ray_syncval._base.log import warning_names
 from ray_syncval._ray.contract import checked_imports, require_train_v2
 from ray_syncval._reduction.rules import Rules, flatten_rules
+from ray_syncval._validation.options import PassOptions
 
 with checked_imports():
-    from ray_syncval._ray.messages import Validation, WorkerSettings
+    from ray_syncval._api.val_options import refuse_unprefixed, require_arguments, validation_of
+    from ray_syncval._ray.dataset_rows import known_rows
+    from ray_syncval._ray.messages import WorkerSettings
     from ray_syncval._ray.scaling import as_scaling
     from ray_syncval._ray.trainer.mixin import SyncValMixin
 
@@ -22,8 +24,9 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
     """A `TorchTrainer` that reduces every report over all ranks, and that a `Tuner` accepts.
 
     Every rank must call `ray.train.report` equally often. Reducing makes the ranks' numbers one
-    number. It cannot undo padding or a mean of batch means in the loop that computed them: for an
-    exact score, call `validate` in the loop, or pass `val_data` and `val_metrics`.
+    number. It cannot undo padding or a mean of batch means in the loop that computed them, and the
+    run ends with a warning if it saw either. For an exact score, pass `val_data` and `val_metrics`,
+    or call `validate` in the loop.
 
     Args:
         train_loop_per_worker: As for `TorchTrainer`, like every argument not listed here.
@@ -32,10 +35,16 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         timeout: Seconds that a rank waits for the others, 1800 by default. It is also the default
             for `validate` and `reduce_metrics` in the loop, as is `max_exchange_bytes`.
         val_data: What to validate on at each report: a loader, a function from the config to one,
-            or a name in `datasets`. The model is the one given to `prepare_model`.
-        val_metrics: The `metrics` of that pass. Its scores are added to the report. See `validate`.
-        val_step: The `step` of that pass.
-        val_presharded: The `presharded` of that pass.
+            a name in `datasets`, or a dict of these. The model is the `model=` of the report's
+            `save_checkpoint`, or else the one given to `prepare_model`.
+        val_metrics: The `metrics` of that pass. See `validate`. Its scores are added to the report,
+            and take the place of the loop's own under the same names.
+        val_step: The `step` of that pass, and likewise `val_presharded`, `val_expected_rows` and
+            `val_max_batches`.
+        data_parallel: A function from the config to `validate`'s `data_parallel`, which is called
+            on every worker. It holds for reports, and is the default for calls in the loop.
+        keep_rows: Whether passes keep what `compare` needs.
+        ignore_warnings: The names of warnings to leave out. Each warning gives its own.
         exact_datasets: The names in `datasets` to split without dropping rows. Their shards differ
             in length, so they suit validation and not training.
         max_exchange_bytes: The most that all ranks together may send in one exchange, 2 GiB by
@@ -62,7 +71,12 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         val_data: Any = None,
         val_metrics: Mapping[str, Any] | None = None,
         val_step: Callable[[Any, Any], Any] | None = None,
-        val_presharded: bool | None = None,
+        val_presharded: bool | Mapping[str, bool | None] | None = None,
+        val_expected_rows: int | Mapping[str, int | None] | None = None,
+        val_max_batches: int | Mapping[str, int | None] | None = None,
+        data_parallel: Callable[[dict[str, Any]], Any] | None = None,
+        keep_rows: bool = True,
+        ignore_warnings: Collection[str] = (),
         exact_datasets: Collection[str] = (),
         max_exchange_bytes: int | None = None,
         max_report_bytes: int | None = None,
@@ -74,38 +88,38 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
             max_exchange_bytes=max_exchange_bytes,
             max_report_bytes=max_report_bytes,
         )
+        refuse_unprefixed(trainer_options)
+        if data_parallel is not None:
+            require_arguments("data_parallel", data_parallel, "config")
+        scaling = as_scaling(scaling_config)
+        options = PassOptions(
+            step=val_step,
+            presharded=val_presharded,
+            expected_rows=val_expected_rows,
+            max_batches=val_max_batches,
+        )
+        validation = validation_of(val_data, val_metrics, options, scaling.min_workers)
         settings = WorkerSettings(
             flatten_rules(reduce),
             limits,
-            _validation(val_data, val_metrics, val_step, val_presharded),
+            validation,
+            ignored_warnings=warning_names(ignore_warnings),
+            keep_rows=keep_rows,
+            data_parallel=data_parallel,
+            dataset_rows=known_rows(trainer_options.get("datasets") or {}),
         )
         self._picks_backend = not (torch_config and torch_config.backend)
         super().__init__(  # type: ignore[call-arg]  # Ray annotates the name as V1's class.
             train_loop_per_worker,
             torch_config=copy.copy(torch_config),  # Ray writes its choice of backend into it.
-            scaling_config=as_scaling(scaling_config),
+            scaling_config=scaling,
             **trainer_options,
         )
-        self._adopt(settings, exact_datasets, val_data if isinstance(val_data, str) else None)
+        names = [exact_datasets] if isinstance(exact_datasets, str) else [*exact_datasets]
+        names += [each for each in validation.sets if isinstance(each, str)] if validation else []
+        self._adopt(settings, names)
 
     def _become_trial(self, *args: Any, **kwargs: Any) -> None:
         super()._become_trial(*args, **kwargs)
         if self._picks_backend and isinstance(self.backend_config, TorchConfig):
             self.backend_config.backend = None  # The trial's own `use_gpu` decides.
-
-
-def _validation(data: Any, metrics: Any, step: Any, presharded: bool | None) -> Validation | None:
-    if data is None and metrics is None and step is None and presharded is None:
-        return None
-    if data is None or metrics is None:
-        raise SetupError("For the trainer to validate, pass both `val_data` and `val_metrics`.")
-    if isinstance(data, Iterator):
-        raise SetupError(
-            "`val_data` is an iterator, which the first report would use up. "
-            "Pass a function from the config to a new one."
-        )
-    named = {
-        name: (metric, fn) if fn else metric
-        for name, (metric, fn) in named_metrics(metrics).items()
-    }
-    return Validation(data, named, step, presharded)

@@ -83,4 +83,5 @@ def validate(
         keep_rows,
         ignore_warnings,
     )
-    return run_validation(exchange, context.sources, model, data, metrics, options)
+    observers = context.observers(options, model)
+    return run_validation(exchange, context.sources, model, data, metrics, options, observers)

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Collection, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from ray_syncval._base.errors import SetupError
+from ray_syncval._base.patching import replaced
 
 logger = logging.getLogger("ray_syncval")
 
@@ -15,9 +16,12 @@ class Caveat(NamedTuple):
 
     name: str  # By which users turn it off. It is public, and so never changes.
     message: str
+    # Reported keys that are exact all the same. Whoever ranks by them need not hear of it.
+    spares: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.message} (To turn this warning off: ignore_warnings=[{self.name!r}].)"
+        gap = "" if self.message.endswith("\n") else " "
+        return f"{self.message}{gap}(To turn this warning off: ignore_warnings=[{self.name!r}].)"
 
 
 class Warnings:
@@ -31,10 +35,11 @@ class Warnings:
         self._given: set[Hashable] = set()
         self._caveats: list[Caveat] = []
         self.ignored = ignored
+        self._is_muted = False
 
     def is_first(self, key: Hashable) -> bool:
         """Whether `key` comes up for the first time in this run."""
-        if key in self._given:
+        if self._is_muted or key in self._given:
             return False
         self._given.add(key)
         return True
@@ -61,6 +66,10 @@ class Warnings:
             yield
         finally:
             self.ignored = before
+
+    def muted(self) -> AbstractContextManager[None]:
+        """For trying out what will warn again when it really runs."""
+        return replaced(self, _is_muted=True)
 
 
 def warning_names(given: Collection[str]) -> frozenset[str]:

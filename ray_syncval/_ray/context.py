@@ -4,12 +4,24 @@
 on what is in it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from ray_syncval._base.limits import Limits
 from ray_syncval._exchange.connection import Connection
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._ray.inputs import RaySources
+from ray_syncval._validation.observers import PassObserver
+from ray_syncval._validation.options import PassOptions
+
+
+class LoopSession(Protocol):
+    """What a loop has only under one of our trainers."""
+
+    def log(self, values: Mapping[str, Any]) -> None: ...
+
+    def observers(self, options: PassOptions, model: object) -> list[PassObserver]: ...
 
 
 @dataclass(frozen=True)
@@ -19,6 +31,10 @@ class RankContext:
     connection: Connection = field(default_factory=Connection)
     limits: Limits = field(default_factory=Limits)
     sources: RaySources = field(default_factory=RaySources)
+    session: LoopSession | None = None
+
+    def observers(self, options: PassOptions, model: object) -> list[PassObserver]:
+        return self.session.observers(options, model) if self.session else []
 
     def exchange(self, call: str, **limits: float | None) -> Exchange:
         """The exchanges of one public call, which may have limits of its own."""

@@ -32,7 +32,9 @@ _TRAINABLE = "ray.tune.trainable:FunctionTrainable"
 
 # What we import, or recognise by its name.
 IMPORTED: Table = {
-    "ray._private.state": ("state",),
+    "ray._private.ray_logging": ("stderr_deduplicator", "stdout_deduplicator"),
+    "ray._private.worker": ("print_worker_logs",),
+    "ray.air.execution": ("PlacementGroupResourceManager",),
     "ray.data.iterator": ("_IterableFromIterator",),
     f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult", "shutdown_session"),
     f"{_V1}.storage": ("_FilesystemSyncer",),
@@ -83,6 +85,7 @@ OVERRIDDEN: Table = {
         "shutdown",
     ),
     _TRAINABLE: (
+        "_trainable_func",
         "cleanup",
         "default_resource_request",
         "load_checkpoint",
@@ -110,7 +113,7 @@ OVERRIDDEN: Table = {
     ),
     f"{_RUN}.worker_group.placement_group_handle:DefaultPlacementGroupHandle": ("shutdown",),
     f"{_RUN}.worker_group.state:WorkerGroupState": ("shutdown",),
-    f"{_RUN}.worker_group.worker:RayTrainWorker": ("run_train_fn",),
+    f"{_RUN}.worker_group.worker:RayTrainWorker": ("init_train_context", "run_train_fn"),
 }
 
 # What we set on Ray's objects, and count on Ray to read.
@@ -128,6 +131,8 @@ PATCHED: Table = {
     ),
     _TRAIN_CHECKPOINTS: ("_latest_checkpoint_result", "_write_state_to_storage"),
     _TUNE_CHECKPOINTS: ("_checkpoint_config", "_checkpoint_results"),
+    "ray._private.worker:Worker": ("should_capture_child_tasks_in_placement_group",),
+    "ray.air.execution._internal.actor_manager:RayActorManager": ("_resource_manager",),
     "ray.data:DataIterator": ("_iter_batches",),
     "ray.data.iterator:_IterableFromIterator": ("iterator_gen",),
     "ray.train:DataConfig": ("_datasets_to_split",),
@@ -153,7 +158,12 @@ READ: Table = {
     _TRAINABLE: ("_storage",),
     _TRAINER: ("_register_sigint_handler",),
     _TRAIN_CHECKPOINTS: ("_current_report_index",),
+    "ray.air.execution:PlacementGroupResourceManager": ("_pg_to_request",),
+    "ray.tune.schedulers:ResourceChangingScheduler": ("_resources_allocation_function",),
+    "ray.tune:with_parameters": ("keys",),
     _TUNE: (
+        "_actor_manager",
+        "_trials_to_cache",
         "_callbacks",
         "_checkpoint_manager",
         "_mark_trial_to_checkpoint",
@@ -165,6 +175,7 @@ READ: Table = {
     "ray.data:DataContext": ("_set_current",),
     "ray.data:DataIterator._iter_batches": ("drop_last",),
     "ray.data._internal.iterator.iterator_impl:DataIteratorImpl": ("_base_dataset",),
+    "ray.data:Dataset": ("_meta_count",),
     "ray.train:DataConfig": ("_enable_shard_locality",),
     "ray.train.torch.train_loop_utils:_WrappedDataLoader": ("_dataloader",),
     f"{_V1}.storage:StorageContext": ("_timestamp",),
@@ -174,7 +185,11 @@ READ: Table = {
     f"{_RUN}.worker_group.thread_runner:ThreadRunner": ("_thread",),
     "ray.tune:ResultGrid": ("_experiment_analysis",),
     "ray.tune:Result": ("_storage_filesystem",),
-    "ray.tune.trainable.function_trainable:wrap_function": ("__mixins__", "_resources"),
+    "ray.tune.trainable.function_trainable:wrap_function": (
+        "__mixins__",
+        "_resources",
+        "train_func",
+    ),
     "ray.tune.schedulers:PopulationBasedTraining": (
         "_hyperparam_mutations",
         "_synch",
@@ -184,6 +199,9 @@ READ: Table = {
     "ray.tune.schedulers.pb2:PB2": ("_hyperparam_bounds",),
     "ray.tune.schedulers.pbt:_PBTTrialState": ("last_checkpoint",),
 }
+
+# Only Ray's C++ knows these, and it fails the call that names one that it does not know.
+IN_CORE = ("_ray_system",)
 
 AIR_KERAS_REPORT = Frame(
     "ray.air.integrations.keras:ReportCheckpointCallback._handle", ("self", "when")
@@ -199,7 +217,8 @@ TRANSFORMERS_REPORT = Frame(
     "ray.train.huggingface.transformers:RayTrainReportCallback.on_save",
     ("args", "checkpoint", "source_ckpt_path", "state", "target_ckpt_path"),
 )
-TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self",))
+TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self", "trial"))
+TUNE_RUNS = Frame("ray.tune.tune:run", ("metric", "mode", "raise_on_failed_trial"))
 TUNE_SETS_UP = Frame(f"{_TUNE}.setup_experiments", ("self",))
 FRAMES = [value for value in globals().values() if isinstance(value, Frame)]
 

@@ -10,6 +10,7 @@ from ray_syncval._base.limits import Limits
 from ray_syncval._ray.v2_types import ScalingConfig
 from ray_syncval._reduction.rules import Rule
 from ray_syncval._sharding.sources import Origin
+from ray_syncval._validation.options import PassOptions
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,11 @@ class Validation:
 
     data: Any
     metrics: Any
-    step: Callable[[Any, Any], Any] | None
-    presharded: bool | None
+    options: PassOptions
+
+    @property
+    def sets(self) -> list[Any]:
+        return list(self.data.values()) if isinstance(self.data, Mapping) else [self.data]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,11 @@ class WorkerSettings:
     # Tells this `fit()` from others under the same name.
     run: str = "trial"
     ignored_warnings: frozenset[str] = frozenset()
+    tuned_metrics: tuple[str, ...] = ()
+    keep_rows: bool = True
+    data_parallel: Callable[[dict[str, Any]], Any] | None = None
+    # The rows of each Ray Dataset, where Ray knows them without reading it.
+    dataset_rows: Mapping[str, int] = field(default_factory=dict)
     # None for a lone `fit()`.
     trial: TrialFacts | None = None
 

@@ -3,7 +3,7 @@
 import json
 import posixpath
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from pyarrow.fs import FileSystem
 
@@ -11,6 +11,8 @@ from ray_syncval._base import storage
 from ray_syncval._base.log import Caveat, logger
 
 VERSION = 1
+# It tells of a score that was put right, so only the end of the run mentions it.
+REPLACED = "replaced-score"
 _DIRECTORY = "syncval"
 _PREFIX = "caveats-"
 
@@ -47,12 +49,22 @@ def read_caveats(fs: FileSystem, directory: str, run: str = "") -> list[Caveat]:
                 fields = json.loads(storage.read(fs, posixpath.join(root, name)))
             except ValueError:  # Cut short by a kill, or being written.
                 continue
-            found += [Caveat(each["name"], each["message"]) for each in fields["caveats"]]
+            found += [
+                Caveat(c["name"], c["message"], tuple(c["spares"])) for c in fields["caveats"]
+            ]
     return found
 
 
-def summarize(trials: Iterable[tuple[FileSystem, str]], run: str = "") -> list[str]:
-    """One text for each kind of caveat in these directories. The first trial gives its figures."""
+def summarize(
+    trials: Iterable[tuple[FileSystem, str]],
+    metrics: Collection[str] = (),
+    run: str = "",
+    skip: Collection[str] = (REPLACED,),
+) -> list[str]:
+    """One text for each kind of caveat that bears on `metrics`, with the first trial's figures.
+
+    Without `metrics`, any exact score in a report is taken for the one that matters.
+    """
     messages: dict[str, dict[str, None]] = {}
     counts: dict[str, int] = {}
     total = 0
@@ -62,9 +74,11 @@ def summarize(trials: Iterable[tuple[FileSystem, str]], run: str = "") -> list[s
             own = read_caveats(fs, directory, run)
         except OSError as error:
             own = [Caveat("unread-warnings", f"A trial's warnings could not be read: {error}")]
+        own = [each for each in own if each.name not in skip and not _is_spared(each, metrics)]
         for name in dict.fromkeys(each.name for each in own):
             counts[name] = counts.get(name, 0) + 1
-            messages.setdefault(name, {each.message: None for each in own if each.name == name})
+            texts = [each.message for each in own if each.name == name]
+            messages.setdefault(name, dict.fromkeys(texts[:1] if name == REPLACED else texts))
     return [
         (f"In {counts[name]} of {total} trials: " if total > 1 else "")
         + str(Caveat(name, "\n".join(texts)))
@@ -72,6 +86,13 @@ def summarize(trials: Iterable[tuple[FileSystem, str]], run: str = "") -> list[s
     ]
 
 
-def warn_of_caveats(trials: Iterable[tuple[FileSystem, str]], run: str = "") -> None:
-    for text in summarize(trials, run):
+def _is_spared(caveat: Caveat, metrics: Collection[str]) -> bool:
+    return set(metrics) <= set(caveat.spares) if metrics else bool(caveat.spares)
+
+
+def warn_of_caveats(
+    trials: Iterable[tuple[FileSystem, str]], run: str = "", metrics: Collection[str] = ()
+) -> None:
+    """At the end of a run."""
+    for text in summarize(trials, metrics, run, skip=()):
         logger.warning(text)

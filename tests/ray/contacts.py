@@ -30,11 +30,14 @@ PUBLIC = {
     "ray.tune.search.sample",
     "ray.util",
     "ray.util.debug",
+    "ray.util.placement_group",
     "ray.util.queue",
     "ray.util.scheduling_strategies",
 }
 # Documented fields, which we set on our own copies of Ray's configs.
 PUBLIC_FIELDS = {"num_to_keep", "num_workers"}
+# Of the standard library, whose names Ray's source also has.
+STANDARD = {"__iter__", "_current_frames", "msg"}
 _NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 
 
@@ -112,9 +115,11 @@ def contacts(source, ours=frozenset()):
             if ast.unparse(node.func).endswith(".f_locals.get"):
                 found.add(node.args[0].value)
         elif isinstance(node, ast.Subscript):
-            if ast.unparse(node.value).endswith(".f_locals") or ast.unparse(node.value) in frames:
-                found.add(node.slice.value)
-    return found
+            holder = ast.unparse(node.value)
+            found |= (
+                {node.slice.value} if holder.endswith(".f_locals") or holder in frames else set()
+            )
+    return found - STANDARD
 
 
 def _may_be_ours(node):

@@ -25,13 +25,13 @@ ROOT = Path(ray_syncval._ray.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 TABLES = contract.IMPORTED, contract.OVERRIDDEN, contract.PATCHED, contract.READ
 LISTED = {name for table in TABLES for names in table.values() for name in names}
-LISTED |= {name for frame in contract.FRAMES for name in frame.variables}
+LISTED |= {name for frame in contract.FRAMES for name in frame.variables} | {*contract.IN_CORE}
 # Beside the frameworks' own names, these files can reach only what is in Ray's modules for them.
 INTEGRATIONS = "train/lightning/*.py", "train/huggingface/**/*.py", "*/*/keras.py"
 
 
 def used_names():
-    ours = {name for path in SOURCES for name in defined_names(path.read_text())}
+    ours = {name for path in ROOT.parent.rglob("*.py") for name in defined_names(path.read_text())}
     used = {}
     for path in SOURCES:
         if path.name != "contract.py":
@@ -191,7 +191,7 @@ def test_importing_the_package_changes_nothing_in_ray():
 class Probe(tune.Callback):
     def on_experiment_end(self, trials, **info):
         found = attach()
-        self.facts = found.trials == trials, found.tuned_metrics(), found.run
+        self.facts = found.trials == trials, found.tuned_metrics(), found.run.rpartition("_")[0]
 
 
 @pytest.mark.usefixtures("cluster")

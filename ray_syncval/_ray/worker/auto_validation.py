@@ -1,56 +1,84 @@
 """The pass that the trainer runs itself at each report."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray.train
+from torch import nn
 
-from ray_syncval._base.errors import SetupError
-from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._exchange.layout import Layout
+from ray_syncval._base.log import Caveat
 from ray_syncval._ray.context import RankContext
 from ray_syncval._ray.messages import Validation
 from ray_syncval._ray.worker.prepared import PreparedModels
+from ray_syncval._results.caveats import REPLACED
+from ray_syncval._results.selection import flatten
 from ray_syncval._tensors.values import plain
 from ray_syncval._validation.randomness import preserved_randomness
-from ray_syncval._validation.run import PassOptions, run_pass
+from ray_syncval._validation.run import run_validation
 
 
 class AutoValidation:
-    def __init__(self, spec: Validation, config: dict[str, Any], context: RankContext) -> None:
-        self._context = context
+    def __init__(self, spec: Validation, config: dict[str, Any], models: PreparedModels) -> None:
         self._spec = spec
         self._config = config
-        self._made: Any = None
-        self.models = PreparedModels()
+        self._models = models
+        self._made: dict[str | None, Any] = {}
 
-    def scores(self, reported: Collection[str], exchange: Exchange) -> dict[str, Any]:
-        """The scores to add to a report with the keys `reported`. Every rank must make the call."""
+    def scores(self, context: RankContext, saved: nn.Module | None) -> dict[str, Any]:
+        """Score the report's own model, or else the prepared one. Every rank must make the call."""
         spec = self._spec
         found: list[Any] = []
 
         def prepare() -> None:
-            if clash := sorted(spec.metrics.keys() & reported):
-                raise SetupError(
-                    f"{clash[0]!r} is both in the report and in `val_metrics`. Rename one of them, "
-                    "or stop reporting the loop's own number."
-                )
-            found.extend((self.models.only(), self._data()))
+            found.extend((self._models.only() if saved is None else saved, self._data(spec.data)))
 
-        exchange.all_gather(prepare)
+        context.exchange("report").all_gather(prepare)
         model, data = found
-        own = self._context.exchange("validate")
-        layout, options = Layout(own.rank, own.size), PassOptions(spec.step, spec.presharded)
-        scores = run_pass(own, layout, self._context.sources, model, data, spec.metrics, options)
+        exchange, observers = context.exchange("validate"), context.observers(spec.options, model)
+        scores = run_validation(
+            exchange, context.sources, model, data, spec.metrics, spec.options, observers
+        )
         return dict(plain(scores))
 
-    def _data(self) -> Any:
-        given = self._spec.data
+    def _data(self, given: Any, name: str | None = None) -> Any:
         if isinstance(given, str):
             return ray.train.get_dataset_shard(given)
+        if isinstance(given, Mapping):
+            return {key: self._data(each, key) for key, each in given.items()}
         if not callable(given):
             return given
-        if self._made is None or isinstance(self._made, Iterator):  # Those get used up.
+        made = self._made.get(name)
+        parts = made.values() if isinstance(made, Mapping) else [made]
+        if made is None or any(isinstance(part, Iterator) for part in parts):  # Those get used up.
             with preserved_randomness():
-                self._made = given(self._config)
-        return self._made
+                self._made[name] = given(self._config)
+        return self._made[name]
+
+
+def with_scores(
+    own: Mapping[Any, Any], scores: Mapping[str, Any], prefix: str = ""
+) -> dict[Any, Any]:
+    """The loop's report, with the exact scores in the place of any that Tune would name alike."""
+    taken = flatten(scores, prefix)
+    merged = {
+        key: value for key, value in own.items() if key in scores or f"{prefix}{key}" not in taken
+    }
+    for key, score in scores.items():
+        both = isinstance(score, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = with_scores(merged[key], score, f"{prefix}{key}/") if both else score
+    return merged
+
+
+def replacement_note(own: Mapping[Any, Any], scores: Mapping[str, Any]) -> Caveat | None:
+    before, after = flatten(own), flatten(scores)
+    pairs = [
+        f"{key!r} is {_brief(after[key])}, where the loop reported {_brief(before[key])}"
+        for key in after
+        if key in before
+    ]
+    text = "The exact scores from `val_metrics` take the place of the loop's own. At first, "
+    return Caveat(REPLACED, f"{text}{'; '.join(pairs)}.") if pairs else None
+
+
+def _brief(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)[:40]

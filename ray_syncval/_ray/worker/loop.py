@@ -25,18 +25,21 @@ class WrappedLoop:
         channel = Connection().channel()
         context = RankContext(FixedConnection(channel), self.settings.limits)
         set_context(context)
-        farewell = "has returned from the training function."
+        farewell, failed, session = "has returned from the training function.", False, None
         try:
             session = Session(context, self.settings, self.config, self.gate)
-            result = None
-            with suppress(TrialStopped):
-                result = self.loop()
-            session.finish()
-            return result
+            set_context(session.context)
+            with session.watching(), suppress(TrialStopped):
+                return self.loop()
+            return None
         except BaseException as error:
-            farewell = f"has failed with {describe(error)}"
+            farewell, failed = f"has failed with {describe(error)}", True
             raise
         finally:
             if channel is not None:
                 channel.leave(farewell)
-            self.gate.end()
+            try:
+                if session is not None:
+                    session.close(failed=failed)
+            finally:
+                self.gate.end()

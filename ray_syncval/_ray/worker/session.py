@@ -1,7 +1,9 @@
 """Stands behind `ray.train.report` and its siblings in a worker, and reduces every report."""
 
+import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,18 +16,26 @@ from ray.train.v2._internal.execution.train_fn_utils import (
 )
 from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
-from ray_syncval._base.log import Caveat, logger, process_warnings
+from ray_syncval._base.log import logger, process_warnings
 from ray_syncval._exchange import wire
 from ray_syncval._exchange.exchange import too_large
 from ray_syncval._ray.context import RankContext
 from ray_syncval._ray.frameworks.callbacks import FrameworkReports
 from ray_syncval._ray.messages import WorkerSettings
-from ray_syncval._ray.worker.auto_validation import AutoValidation
+from ray_syncval._ray.worker.after_pass import AfterPass
+from ray_syncval._ray.worker.auto_validation import AutoValidation, replacement_note, with_scores
 from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
-from ray_syncval._ray.worker.uploads import Uploads
+from ray_syncval._ray.worker.own_reads import OwnReads
+from ray_syncval._ray.worker.prepared import PreparedModels
+from ray_syncval._ray.worker.score_checks import Doubts, ScoreChecks
+from ray_syncval._ray.worker.step_log import StepLog
+from ray_syncval._ray.worker.uploads import RankCheckpoint, Uploads
 from ray_syncval._reduction.reduce import reduce_over
 from ray_syncval._results.caveats import CaveatFile
+from ray_syncval._results.log_files import LogFiles
+from ray_syncval._validation.observers import PassObserver
+from ray_syncval._validation.options import PassOptions
 
 
 class Session(DistributedTrainFnUtils):
@@ -36,32 +46,56 @@ class Session(DistributedTrainFnUtils):
         config: dict[str, Any],
         gate: ReportGate,
     ) -> None:
-        self._context = context
+        self.context = dataclasses.replace(context, session=self)
         self._settings = settings
         self._gate = gate
-        self._train = get_train_context()
-        self._validation = settings.validation and AutoValidation(
-            settings.validation, config, context
-        )
-        self._frameworks = FrameworkReports()
-        self._unused_rules = set(settings.rules)
+        self._train = train = get_train_context()
         process_warnings.reset(settings.ignored_warnings)
-        where = self._train.get_storage()
-        self._file = CaveatFile(where.storage_filesystem, where.experiment_fs_path, settings.run)
-        self._caveats: dict[Caveat, None] = {}
         if settings.trial and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1") != "0":
             os.makedirs(settings.trial.directory, exist_ok=True)
             os.chdir(settings.trial.directory)
-        self._uploads = Uploads(self._train, settings, context.exchange("the storage check"))
+        self._uploads = Uploads(train, settings, context.exchange("the storage check"))
+        fs, directory = (
+            train.get_storage().storage_filesystem,
+            train.get_storage().experiment_fs_path,
+        )
+        rank, size = train.get_world_rank(), train.get_world_size()
+        self._models = PreparedModels(keeps=settings.validation is not None)
+        self._validation = settings.validation and AutoValidation(
+            settings.validation, config, self._models
+        )
+        self._frameworks = FrameworkReports()
+        self._reads = OwnReads(self._models.all, self._frameworks.is_evaluating)
+        file = CaveatFile(fs, directory, settings.run)
+        self._checks = None if rank else ScoreChecks(file, settings.dataset_rows)
+        self._log = StepLog(rank, size, settings.rules, partial(LogFiles, fs, directory))
+        self._unused_rules = set(settings.rules)
         set_train_fn_utils(self)
         install_legacy_session(settings.trial)
 
-    def finish(self) -> None:
-        if self._unused_rules and self._train.get_world_rank() == 0:
+    def watching(self) -> AbstractContextManager[None]:
+        return self._reads.watching()
+
+    def close(self, *, failed: bool) -> None:
+        self._log.close(self._settings.limits.timeout, failed=failed)
+        if self._checks is None:
+            return
+        self._checks.store()
+        if not failed and (unused := self._unused_rules - self._log.used_rules):
             logger.warning(
-                "`reduce` has rules for %s, but no report had such a key.",
-                sorted(self._unused_rules),
+                "`reduce` has rules for %s, but no report had such a key.", sorted(unused)
             )
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self._log.log(values)
+
+    def observers(self, options: PassOptions, model: object) -> list[PassObserver]:
+        def note(scores: dict[str, Any]) -> None:
+            self._frameworks.note_exact(scores)
+            if self._checks:
+                self._checks.note_pass(model, scores)
+
+        return [AfterPass(note)]
 
     def report(
         self,
@@ -74,26 +108,19 @@ class Session(DistributedTrainFnUtils):
         validation: Any = False,
     ) -> None:
         self._gate.raise_if_stopped()
-        exchange = self._context.exchange("report")
         in_place = checkpoint_upload_mode == CheckpointUploadMode.NO_UPLOAD
         by_us = checkpoint_upload_fn is None and not in_place
         describe = partial(
             self._uploads.describe, checkpoint, checkpoint_dir_name, by_us=by_us, in_place=in_place
         )
-        reduced, brought, used = reduce_over(
-            exchange, self._frameworks.fresh_metrics(metrics), self._settings.rules, describe
+        reduced, brought = self._reduce(metrics, checkpoint, describe)
+        checkpoint_upload_fn, delete_local_checkpoint_after_upload = self._uploads.arrange(
+            self.context.exchange("report"),
+            brought,
+            checkpoint,
+            checkpoint_upload_fn,
+            delete_local_checkpoint_after_upload,
         )
-        self._unused_rules -= used
-        if self._validation:
-            reduced.update(self._validation.scores(reduced, exchange))
-        self._check_size(reduced)
-        self._caveats.update(dict.fromkeys(process_warnings.take_caveats()))
-        if exchange.rank == 0:
-            self._file.store(list(self._caveats))
-        if by_us:
-            checkpoint_upload_fn = partial(self._uploads.upload, brought)
-        if self._uploads.is_left_to_peer(brought):
-            delete_local_checkpoint_after_upload = False
         if self._settings.trial and checkpoint_upload_mode == CheckpointUploadMode.ASYNC:
             # Tune decides on a report together with its checkpoint, and the loop waits for that.
             checkpoint_upload_mode = CheckpointUploadMode.SYNC
@@ -116,6 +143,36 @@ class Session(DistributedTrainFnUtils):
             self._uploads.note(brought, reduced)
             self._gate.await_turn()
 
+    def _reduce(
+        self,
+        metrics: dict[str, Any],
+        checkpoint: Checkpoint | None,
+        describe: Callable[[], RankCheckpoint],
+    ) -> tuple[dict[str, Any], list[RankCheckpoint]]:
+        """The report as Ray will get it, and each rank's part of its checkpoint."""
+
+        def extra() -> tuple[RankCheckpoint, Doubts | None]:
+            given = process_warnings.take_caveats()
+            doubts = Doubts(given, self._frameworks.caveats(), self._reads.evaluated())
+            return describe(), doubts if any(doubts) else None
+
+        self._models.all()  # Lets go of `prepare_model`'s frame.
+        self._log.before_report()
+        fresh, exchange = self._frameworks.fresh_metrics(metrics), self.context.exchange("report")
+        reduced, extras, used = reduce_over(exchange, fresh, self._settings.rules, extra)
+        self._log.after_report()
+        self._unused_rules -= used
+        if self._validation:
+            scores = self._validation.scores(self.context, None)
+            if self._checks and (note := replacement_note(reduced, scores)):
+                self._checks.add_once(note)
+            reduced = with_scores(reduced, scores)
+        self._check_size(reduced)
+        if self._checks:
+            doubts = [each or Doubts([], [], []) for _, each in extras]
+            self._checks.report(reduced, doubts, checkpoint)
+        return reduced, [each for each, _ in extras]
+
     def _check_size(self, reduced: dict[str, Any]) -> None:
         limit = self._settings.limits.max_report_bytes
         if len(wire.dumps(reduced)) > limit:
@@ -123,8 +180,7 @@ class Session(DistributedTrainFnUtils):
             raise too_large(sizes, "max_report_bytes", limit)
 
     def get_context(self) -> Any:
-        if self._validation:
-            self._validation.models.notice()
+        self._models.notice()
         return super().get_context()
 
     def get_dataset_shard(self, dataset_info: Any) -> DataIterator:
@@ -135,7 +191,7 @@ class Session(DistributedTrainFnUtils):
                 f"Its `datasets` are {sorted(self._settings.shards)}."
             )
         shard = super().get_dataset_shard(dataset_info)
-        self._context.sources.mark(shard, origin)
+        self.context.sources.mark(shard, origin, self._reads.watch_shard)
         return shard
 
     def get_all_reported_checkpoints(self, *args: Any, **kwargs: Any) -> list[ReportedCheckpoint]:

@@ -41,12 +41,12 @@ def untouched_loop(config):
         inputs, target = (each[rank() :: 2] for each in labelled_rows())
         nn.functional.cross_entropy(model(inputs), target).backward()
         optimizer.step()
-        ray.train.report({"weight": net.weight, "bias": net.bias, "draw": torch.rand(1)})
+        own = {"val_loss": 9.0} if rank() else {}  # The exact score takes its place.
+        ray.train.report({"weight": net.weight, "bias": net.bias, "draw": torch.rand(1), **own})
 
     losses = TensorDataset(torch.tensor([10.0, 0, 0, 0, 0]), torch.zeros(5))
     padded = prepare_data_loader(DataLoader(losses, batch_size=1))
     prepared = validate(nn.Identity(), padded, {"loss": nn.L1Loss()})
-    errors["clash"] = error_of(lambda: ray.train.report({"val_loss": 1.0} if rank() else {}))
     ray.train.report({"prepared": prepared["loss"], "errors": errors})
     prepare_model(nn.Linear(1, 1))
     ray.train.report({})
@@ -89,7 +89,6 @@ def test_the_padding_of_a_prepared_loader_is_ignored(result):
 
 def test_errors_say_what_to_do(result):
     assert "Call prepare_model" in result.metrics["errors"]["none"]
-    assert "'val_loss' is both in the report and in" in result.metrics["errors"]["clash"]
     assert "2 models went through" in str(result.error)
     assert "call ray_syncval.validate" in str(result.error)
 
