@@ -43,7 +43,7 @@ class SyncValCallback(GoalCallback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._goal = Goal(state["metric"], state["mode"])
 
-    def setup(self, *args: Any, **info: Any) -> None:
+    def setup(self, *args: object, **info: object) -> None:
         monitor = attach()
         if monitor is None:
             raise SetupError(
@@ -76,7 +76,12 @@ class SyncValCallback(GoalCallback):
                 monitor.adopt(trial, path, record.metrics)
 
     def on_trial_result(
-        self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
+        self,
+        iteration: int,
+        trials: list[Trial],
+        trial: Trial,
+        result: dict[str, Any],
+        **info: object,
     ) -> None:
         if not self._monitor.runs_trainer:
             self._monitor.warnings.once(
@@ -88,7 +93,9 @@ class SyncValCallback(GoalCallback):
         if self._goal.beats(score := self._goal.score(result), self._best_reported):
             self._best_reported = score
 
-    def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
+    def on_trial_save(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: object
+    ) -> None:
         if (saved := last_saved(trial)) is None or saved.checkpoint is None:
             return
         checkpoint, metrics = saved.checkpoint, saved.metrics
@@ -106,7 +113,7 @@ class SyncValCallback(GoalCallback):
             else:
                 self._keep(record, is_stored=True)
 
-    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
+    def on_experiment_end(self, trials: list[Trial], **info: object) -> None:
         goal, best, score = self._goal, self._best, self._best_saved
         if self._best_reported is not None and goal.beats(self._best_reported, score):
             self._monitor.warnings.once(goal.unsaved_warning(self._best_reported, score))
@@ -116,16 +123,20 @@ class SyncValCallback(GoalCallback):
                 f"iteration {best.metrics.get('training_iteration')}. "
                 f"Checkpoint: {self._path(best.checkpoint)}"
             )
-            last = goal.best((goal.score(each.run_metadata.last_result), None) for each in trials)
-            if last is not None and last[0] != score:
-                print(
-                    f"Ray's best, {last[0]:.6g}, compares only each trial's last report. "
-                    "This one compares every report that has a checkpoint."
-                )
+            self._contrast_with_rays_best(trials, score)
         elif self._best_reported is None and self._names:
             self._monitor.warnings.once(
                 f"No report had a finite {goal.metric!r}, so there is no best checkpoint. "
                 f"The names reported are {reported_names(self._names, ADDED_KEYS)}."
+            )
+
+    def _contrast_with_rays_best(self, trials: list[Trial], score: float) -> None:
+        goal, tuned = self._goal, self._monitor.options
+        last = goal.best((goal.score(each.run_metadata.last_result), None) for each in trials)
+        if (tuned.metric, tuned.mode) == (goal.metric, goal.mode) and last and last[0] != score:
+            print(
+                f"Ray's best, {last[0]:.6g}, compares only each trial's last report. "
+                "This one compares every report that has a checkpoint."
             )
 
     @property

@@ -3,14 +3,20 @@
 import logging
 import os
 import sys
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 import ray.train
+from ray._private.ray_logging import stderr_deduplicator, stdout_deduplicator
+from ray._private.worker import print_worker_logs
 
 from ray_syncval._base.errors import RankError, SyncValError, describe
 
 # By their files, since some of Ray Train's loggers are not named after their modules.
 _TRAIN = os.path.join(ray.train.__path__[0], "")
+# How long a line takes from a worker to the driver, with room to spare.
+_FORWARDING_S = 0.5
 
 
 class _Quiet(logging.Filter):
@@ -36,6 +42,15 @@ def quieten_train(run_config: object, *, progress: bool) -> None:
         for handler in logging.getLogger("ray.train").handlers:
             if isinstance(handler, logging.StreamHandler):
                 handler.addFilter(_Quiet(progress))
+
+
+def print_late_lines() -> None:
+    """Ray holds back a line that several workers print, until the driver exits if need be."""
+    time.sleep(_FORWARDING_S)
+    with suppress(RuntimeError):  # Ray's own thread may add a line meanwhile.
+        for held, sink in ((stdout_deduplicator, sys.stdout), (stderr_deduplicator, sys.stderr)):
+            for batch in held.flush():
+                print_worker_logs(batch, sink)
 
 
 def cause_of(failures: Mapping[int, BaseException]) -> str:

@@ -69,6 +69,8 @@ def upload(
                 fs.open_output_stream(posixpath.join(destination, path), None) as stream,
             ):
                 while chunk := data.read_buffer(_CHUNK_BYTES):
+                    if stream.tell():  # An object store's stream would queue the whole file.
+                        stream.flush()
+                        progress()
                     stream.write(chunk)
-                    progress()
             progress()

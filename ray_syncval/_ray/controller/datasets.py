@@ -1,9 +1,12 @@
 """Splits of Ray Datasets that lose no rows."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Collection
 from typing import Any
 
+from ray.actor import ActorHandle
 from ray.data import DataIterator, Dataset
 from ray.train import DataConfig
 from ray.train.v2._internal.callbacks import DatasetsCallback
@@ -20,7 +23,7 @@ class _Splits(DataConfig):
         self,
         datasets: dict[str, Dataset],
         world_size: int,
-        worker_handles: Any,
+        worker_handles: list[ActorHandle[Any]] | None,
         worker_node_ids: list[str] | None,
         **kwargs: Any,
     ) -> list[dict[str, DataIterator]]:

@@ -8,7 +8,7 @@ from ray.tune.experiment import Trial
 
 from ray_syncval._base.errors import SyncValError
 from ray_syncval._base.log import logger
-from ray_syncval._ray.console import cause_of
+from ray_syncval._ray.console import cause_of, print_late_lines
 
 _MOST_CAUSES = 3
 
@@ -26,9 +26,12 @@ def point_to_log(error: BaseException) -> None:
 def repeat_causes(trials: Sequence[Trial], *, tune_raises: bool) -> None:
     causes = Counter(filter(None, map(_cause, trials)))
     lines = [f"{n} trial(s) failed. {cause}" for cause, n in causes.most_common(_MOST_CAUSES)]
-    if lines and tune_raises:
+    if not lines:
+        return
+    print_late_lines()
+    if tune_raises:
         logger.error("\n".join(lines))
-    elif lines:
+    else:
         _BelowTunesLastLine("\n".join(lines)).install()
 
 

@@ -51,7 +51,7 @@ class SweepMonitor(Callback):
 
     def __init__(self, controller: TuneController, options: RunOptions) -> None:
         self._controller = controller
-        self._options = options
+        self.options = options
         assert controller._storage is not None
         self.fs = controller._storage.storage_filesystem
         self._began = str(controller._storage._timestamp)
@@ -87,14 +87,14 @@ class SweepMonitor(Callback):
 
     def tuned_metrics(self) -> list[str]:
         controller = self._controller
-        found: list[str] = []
+        found: list[str | None] = []
         for metric in (
             controller._metric,
             controller.scheduler_alg.metric,
             controller.search_alg.metric,
         ):
             found += metric if isinstance(metric, list) else [metric]
-        return [metric for metric in dict.fromkeys(found) if metric not in (None, DEFAULT_METRIC)]
+        return [metric for metric in dict.fromkeys(found) if metric and metric != DEFAULT_METRIC]
 
     def admit(self, trial: Trial | None, scaling: ScalingConfig, summary: TrainerSummary) -> None:
         """Check a trainer's new trial, before Tune schedules it."""
@@ -180,14 +180,14 @@ class SweepMonitor(Callback):
     def _explain_failures(self, trials: list[Trial]) -> None:
         if (error := sys.exc_info()[1]) is not None:  # Tune ends its callbacks as it fails.
             point_to_log(error)
-        raises = error is not None or self._options.raise_on_failed_trial
+        raises = error is not None or self.options.raise_on_failed_trial
         repeat_causes(trials, tune_raises=raises)
 
     @contextmanager
     def _as_readers_need_it(self) -> Iterator[None]:
         """Prepare the trials that have changed, while Tune writes them into its snapshot."""
         changed, tuned = list(self._controller._trials_to_cache), self.tuned_metrics()
-        options = self._options
+        options = self.options
         for trial in changed:
             add_to_label(trial, {"run": self.run, "metric": options.metric, "mode": options.mode})
             if put_nans_last(checkpoints_of(trial), tuned):

@@ -97,4 +97,5 @@ def _cpus(request: ResourceRequest) -> float:
 
 def _demand_for(request: ResourceRequest) -> PlacementGroup:
     name = f"syncval_waiting_trial_{uuid.uuid4().hex}"
-    return ray.util.placement_group([*request.bundles, {"CPU": 1}], name=name)
+    group: PlacementGroup = ray.util.placement_group([*request.bundles, {"CPU": 1}], name=name)
+    return group

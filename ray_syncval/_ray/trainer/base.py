@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectorySetupCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
@@ -12,6 +12,9 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._ray.controller.datasets import NoDatasets, origins, with_exact_splits
 from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.loop import WrappedLoop
+
+if TYPE_CHECKING:
+    from ray.train.v2._internal.execution.callback import RayTrainCallback
 
 
 class ReducingTrainer(DataParallelTrainer):
@@ -61,7 +64,7 @@ class ReducingTrainer(DataParallelTrainer):
     def _get_train_func(self) -> WrappedLoop:
         return WrappedLoop(super()._get_train_func(), self._settings, self.train_loop_config or {})
 
-    def _create_default_callbacks(self) -> list[Any]:
+    def _create_default_callbacks(self) -> list["RayTrainCallback"]:
         # Tune owns a trial's placement group and working directory.
         tunes = (PlacementGroupCleanerCallback, WorkingDirectorySetupCallback)
         return [

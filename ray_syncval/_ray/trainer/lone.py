@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_syncval._base import storage
 from ray_syncval._base.log import logger
-from ray_syncval._ray.console import cause_of
+from ray_syncval._ray.console import cause_of, print_late_lines
 from ray_syncval._ray.controller.lone import LoneController
 from ray_syncval._ray.driver.pairing import warn_of_lone_run
 from ray_syncval._ray.scaling import resource_warnings
@@ -38,6 +38,7 @@ class LoneTrainer(ReducingTrainer):
                 error.worker_failures
             ):  # Ray's text ends with a traceback that it may have cut short.
                 error.args = (f"{str(error).rstrip()}\n\n{cause_of(error.worker_failures)}",)
+            print_late_lines()
             raise
         finally:
             storage.discard(where.storage_filesystem, marker)

@@ -33,7 +33,7 @@ class SyncValWorker(RayTrainWorker):
         progress = self.prints_progress and context.get_world_rank() == 0  # Reports are reduced.
         quieten_train(context.train_run_context.run_config, progress=progress)
 
-    def run_train_fn(self, train_fn_ref: ObjectRefWrapper[Any]) -> None:
+    def run_train_fn(self, train_fn_ref: "ObjectRefWrapper[Any]") -> None:
         context = get_train_context()
         self._gate = ReportGate(context.get_result_queue())
         self._runner = context.execution_context.training_thread_runner

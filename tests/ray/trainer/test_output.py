@@ -1,0 +1,88 @@
+"""What a user's script prints. Each test runs this file as one."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+import pytest
+import ray
+import ray.train
+from ray import tune
+
+from ray_syncval import SyncValTrainer, reduce_metrics
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def plain(config):
+    for step in range(config["reports"]):
+        with tempfile.TemporaryDirectory() as directory:
+            tune.report({"loss": step}, checkpoint=tune.Checkpoint.from_directory(directory))
+
+
+def loop(config):
+    rank = ray.train.get_context().get_world_rank()
+    for step in range(config["reports"]):
+        with tempfile.TemporaryDirectory() as directory:
+            checkpoint = ray.train.Checkpoint.from_directory(directory)
+            ray.train.report({"loss": step + rank}, checkpoint)
+    if config["fails"]:
+        reduce_metrics({"loss": 1}, reduce={"loss": "no such rule"})
+
+
+def main(address, storage, kind, reports, fails):
+    ray.init(address)
+    config = {"reports": int(reports), "fails": fails == "True"}
+    scaling = ray.train.ScalingConfig(num_workers=2)
+    if kind == "lone":
+        run_config = ray.train.RunConfig(storage_path=storage)
+        options = {"train_loop_config": config, "run_config": run_config}
+        SyncValTrainer(loop, scaling_config=scaling, **options).fit()
+    trainable = plain if kind == "plain" else SyncValTrainer(loop, scaling_config=scaling)
+    tune.Tuner(trainable, param_space=config, run_config=tune.RunConfig(None, storage)).fit()
+    time.sleep(0.5)  # For what the cluster's processes have printed to arrive.
+
+
+def printed(storage, kind, reports, fails=False):
+    address = ray.get_runtime_context().gcs_address
+    done = subprocess.run(
+        [sys.executable, "-u", __file__, address, storage, kind, str(reports), str(fails)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=200,
+    )
+    print(done.stdout)
+    assert done.returncode == (kind == "lone")
+    # Any actor of Tune's may print this, if the signal that ends it comes during a finalizer.
+    text = re.sub(r".*Exception ignored in(?s:.*?)SystemExit: 1", "", done.stdout)
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def without_status(lines):
+    """Tune prints its table and its warnings about slow steps by the clock."""
+    timed = ("Trial status", "Current time", "Logical resource", "╭", "│", "├", "╰", "+-", "| ")
+    return [line for line in lines if not line.startswith(timed) and "bottleneck" not in line]
+
+
+@pytest.mark.slow
+def test_a_trial_adds_at_most_five_lines_and_none_for_a_report(tmp_path):
+    plains, ours = (without_status(printed(tmp_path, kind, 30)) for kind in ("plain", "sweep"))
+    # Tune's function has a line for each checkpoint, which must not make room for one of ours.
+    plains = [line for line in plains if "Checkpoint successfully created" not in line]
+    assert any("completed after 30 iterations" in line for line in ours)
+    assert len(ours) <= len(plains) + 5
+
+
+@pytest.mark.parametrize("kind", [pytest.param("lone", marks=pytest.mark.slow), "sweep"])
+def test_our_error_from_a_worker_is_printed_last(tmp_path, kind):
+    lines = printed(tmp_path, kind, 2, fails=True)
+    assert "SetupError: `reduce_metrics` failed on ranks 0 and 1" in lines[-1]
+    assert "'no such rule'" in lines[-1]
+    assert sum("Reporting training result" in line for line in lines) == 2 * (kind == "lone")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
