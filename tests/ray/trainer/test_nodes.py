@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,10 +12,20 @@ import ray
 import ray.train
 from ray import tune
 from ray.cluster_utils import Cluster
+from ray.core.generated import autoscaler_pb2
 from ray.train import ScalingConfig
 
 from ray_syncval import SyncValCallback, SyncValTrainer, best_result
-from tests.support.scripted import eventually, load, next_step, rank, report, sweep
+from tests.support.scripted import (
+    eventually,
+    free_port,
+    load,
+    next_step,
+    rank,
+    report,
+    scripted_loop,
+    sweep,
+)
 
 SPREAD = ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
 CLONE_NEWNS = 0x20000
@@ -22,11 +33,16 @@ SMALL = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 
 
 @pytest.fixture(scope="module")
-def nodes(no_cluster):
+def client_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def nodes(no_cluster, client_port):
     cluster = Cluster(
         initialize_head=True,
         shutdown_at_exit=False,
-        head_node_args={**SMALL, "include_dashboard": False},
+        head_node_args={**SMALL, "include_dashboard": False, "ray_client_server_port": client_port},
     )
     ray.init(address=cluster.address)
     yield cluster
@@ -79,6 +95,66 @@ def test_a_trial_on_two_nodes_survives_the_loss_of_one(nodes, tmp_path):
     assert load(best_result(results).checkpoint)["score"] == 9
     for node in list(nodes.worker_nodes):
         nodes.remove_node(node)
+
+
+def preempted_loop(config):
+    start = next_step()
+    if start == 0:
+        report({"score": 1, "step": 0})
+        Path(config["signals"], f"node{rank()}").touch()
+        notice = eventually(ray.train.get_preemption_info)
+        report({"score": 9, "step": 1, "preempted": len(notice.preempted_ranks)})
+        Path(config["signals"], f"saved{rank()}").touch()
+        eventually(lambda: False, 200)
+    report({"score": 3, "step": start})
+
+
+def preempt(nodes, node, signals):
+    eventually(lambda: len(list(signals.glob("node*"))) == 2, 120)
+    reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+    deadline_ms = int(1000 * (time.time() + 120))
+    assert node.get_gcs_client().drain_node(node.node_id, reason, "a test", deadline_ms)[0]
+    eventually(lambda: len(list(signals.glob("saved*"))) == 2, 120)
+    nodes.remove_node(node, allow_graceful=False)
+    return nodes.add_node(**SMALL)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(ray.train, "get_preemption_info"), reason="needs a newer Ray")
+def test_a_trial_saves_at_the_notice_of_a_preemption_and_resumes(nodes, tmp_path):
+    run = {"failure_config": tune.FailureConfig(max_failures=2)}
+    space = {"signals": str(tmp_path)}
+    tuner = sweep(tmp_path, preempted_loop, space, trainer={"scaling_config": SPREAD}, run=run)
+    with ThreadPoolExecutor(1) as thread:
+        replaced = thread.submit(preempt, nodes, nodes.add_node(**SMALL), tmp_path)
+        results = tuner.fit()
+        nodes.remove_node(replaced.result())
+    assert not results.errors
+    assert load(results[0].checkpoint) == {"score": 3, "step": 2}
+    assert load(best_result(results).checkpoint) == {"score": 9, "step": 1, "preempted": 1}
+
+
+def through_ray_client(port, storage):
+    ray.init(f"ray://127.0.0.1:{port}")
+    halves = ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
+    keep = tune.CheckpointConfig(num_to_keep=1)
+    results = sweep(
+        storage,
+        scripted_loop,
+        {"scores": tune.grid_search([[1, 9, 2], [3, 4]])},
+        trainer={"scaling_config": halves},
+        run={"checkpoint_config": keep, "callbacks": [SyncValCallback("score", "max")]},
+    ).fit()
+    assert [result.metrics["score"] for result in results] == [2, 4]
+    assert load(best_result(results).checkpoint) == {"score": 9, "step": 1}
+
+
+@pytest.mark.slow
+def test_a_sweep_through_ray_client(nodes, client_port, tmp_path):
+    code = f"import sys, {__name__} as test; test.through_ray_client(*sys.argv[1:])"
+    subprocess.run(
+        [sys.executable, "-c", code, str(client_port), tmp_path], check=True, timeout=200
+    )
 
 
 @pytest.fixture

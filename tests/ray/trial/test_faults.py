@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,7 @@ import ray.train
 from ray import tune
 from ray.train import Checkpoint
 
-from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from ray_syncval import RankTimeoutError, SyncValCallback, SyncValTrainer, best_result
 from tests.support import scripted
 from tests.support.scripted import (
     assert_nothing_left,
@@ -137,6 +138,48 @@ def test_the_users_exception_reaches_the_result(tmp_path, pids):
     assert repr(error.worker_failures[1]) == repr(KeyError("the user's own"))
     assert load(best_result(results).checkpoint) == {"score": 1}
     assert_nothing_left(pids)
+
+
+def stuck_loop(config):
+    def never_returns(checkpoint, name):
+        time.sleep(200)
+
+    note_process(config)
+    report({"score": 1})
+    mode = ray.train.CheckpointUploadMode[config["mode"]]
+    options = {"checkpoint_upload_mode": mode, "delete_local_checkpoint_after_upload": False}
+    if rank() == 1:
+        report({"score": 2}, checkpoint_upload_fn=never_returns, **options)
+    else:
+        report({"score": 2}, save=False)
+
+
+def assert_rank_1_is_named(error):
+    assert "rank 1 to upload its checkpoint. It is in never_returns" in str(error)
+    assert isinstance(error.worker_failures[1], RankTimeoutError)
+    assert error.worker_failures[1].ranks == (1,)
+
+
+def test_a_stuck_upload_fails_its_trial_and_names_the_rank(tmp_path, pids):
+    space = {"pids": pids, "mode": "SYNC"}
+    results = sweep(tmp_path, stuck_loop, space, trainer={"timeout": 4}).fit()
+    assert_rank_1_is_named(results[0].error)
+    assert load(best_result(results).checkpoint) == {"score": 1}
+    assert_nothing_left(pids)
+
+
+@pytest.mark.slow
+def test_a_stuck_upload_in_the_background_fails_a_lone_fit(tmp_path, pids):
+    trainer = SyncValTrainer(
+        stuck_loop,
+        train_loop_config={"pids": pids, "mode": "ASYNC"},
+        scaling_config=scripted.TWO_AT_A_TIME,
+        run_config=ray.train.RunConfig(storage_path=str(tmp_path)),
+        timeout=4,
+    )
+    with pytest.raises(ray.train.WorkerGroupError) as caught:
+        trainer.fit()
+    assert_rank_1_is_named(caught.value)
 
 
 @pytest.fixture

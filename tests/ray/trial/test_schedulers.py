@@ -195,6 +195,12 @@ def frequent_reports(config):
         report({"score": config["level"], "epoch": epoch})
 
 
+def test_tunes_error_about_a_missing_metric_points_to_log(tmp_path):
+    with pytest.raises(tune.TuneError, match="did not include the specified metric") as caught:
+        sweep(tmp_path, frequent_reports, {"level": 1}).fit()
+    assert "ray_syncval.log(" in str(caught.value).splitlines()[-1]
+
+
 def test_training_loss_can_be_reported_between_scores(tmp_path, monkeypatch, warnings_given):
     monkeypatch.setenv("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")
     scheduler = ASHAScheduler(time_attr="epoch", max_t=4, grace_period=2, reduction_factor=2)

@@ -1,8 +1,12 @@
 """Ways to hand over a checkpoint other than a directory for each rank."""
 
+import ctypes
 import json
+import shutil
+import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray.train
@@ -14,6 +18,7 @@ from tests.support import scripted
 from tests.support.scripted import load, rank, sweep
 
 pytestmark = pytest.mark.usefixtures("cluster")
+CLONE_NEWNS = 0x20000
 
 
 def write_shard(directory, state):
@@ -42,6 +47,13 @@ def shared_and_deleted(state, scratch, root):
     assert not scratch.exists()
 
 
+def shared_by_two_hosts(state, scratch, root):
+    with mock.patch("socket.gethostname", return_value=f"host{rank()}"):
+        checkpoint = write_shard(scratch, state)
+        ray.train.report(state, checkpoint, delete_local_checkpoint_after_upload=True)
+    assert not scratch.exists()
+
+
 def own_upload(state, scratch, root):
     def upload(_, name):
         return write_shard(root / name / "inner", state)
@@ -64,7 +76,8 @@ def loop(config):
 
 
 def test_every_way_stores_whole_checkpoints(tmp_path):
-    ways = [late_shard, late_directory, shared_and_deleted, own_upload, no_upload]
+    ways = [late_shard, late_directory, shared_and_deleted, shared_by_two_hosts]
+    ways += [own_upload, no_upload]
     keep = tune.CheckpointConfig(num_to_keep=1, checkpoint_score_attribute="score")
     results = sweep(
         tmp_path,
@@ -76,6 +89,26 @@ def test_every_way_stores_whole_checkpoints(tmp_path):
     for result in results:
         assert load(result.checkpoint) == {"score": 1}
         assert load(best_result(result, "score", "max").checkpoint) == {"score": 3}
+
+
+def private_disk_loop(config):
+    """As in containers on the host's network, the ranks have one host name and their own disks."""
+    assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0  # For this thread alone.
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", config["disk"]], check=True)
+    scratch = Path(config["disk"], "checkpoint")
+    checkpoint = write_shard(scratch, {"score": 1})
+    ray.train.report({"score": 1}, checkpoint, delete_local_checkpoint_after_upload=True)
+    assert not scratch.exists()
+
+
+def test_one_path_on_private_disks_loses_no_shard(tmp_path):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"]).returncode:
+        pytest.skip("A mount namespace needs root on Linux.")
+    (tmp_path / "disk").mkdir()
+    results = sweep(tmp_path, private_disk_loop, {"disk": str(tmp_path / "disk")}).fit()
+    assert not results.errors
+    assert load(results[0].checkpoint) == {"score": 1}
 
 
 @pytest.mark.slow
