@@ -96,6 +96,11 @@ class SweepMonitor(Callback):
             found += metric if isinstance(metric, list) else [metric]
         return [metric for metric in dict.fromkeys(found) if metric and metric != DEFAULT_METRIC]
 
+    def _ranked_by(self) -> tuple[str, ...]:
+        callbacks = self._controller._callbacks._callbacks
+        own = [each._goal.metric for each in callbacks if isinstance(each, GoalCallback)]
+        return tuple(dict.fromkeys([*self.tuned_metrics(), *own]))
+
     def admit(self, trial: Trial | None, scaling: ScalingConfig, summary: TrainerSummary) -> None:
         """Check a trainer's new trial, before Tune schedules it."""
         self._admission.check_new(scaling, summary)
@@ -107,9 +112,7 @@ class SweepMonitor(Callback):
             self._spare_cpu = SpareCpu(actors._resource_manager, self.warnings)
             actors._resource_manager = self._spare_cpu
         if trial is not None:
-            callbacks = self._controller._callbacks._callbacks
-            own = [each._goal.metric for each in callbacks if isinstance(each, GoalCallback)]
-            add_to_label(trial, {"ranked_by": tuple(dict.fromkeys([*self.tuned_metrics(), *own]))})
+            add_to_label(trial, {"ranked_by": self._ranked_by()})
 
     @contextmanager
     def harmless(self, what: str) -> Iterator[None]:
@@ -166,13 +169,14 @@ class SweepMonitor(Callback):
             self.retention.delete_orphans(self._started)
             for name in self._scratch_files():
                 storage.discard(self.fs, posixpath.join(self.experiment, name))
-        tuned = self.tuned_metrics()
+        ranked_by = self._ranked_by()
         for trial in trials:
-            put_nans_last(checkpoints_of(trial), tuned)
+            put_nans_last(checkpoints_of(trial), ranked_by)
         # This callback is the last, so these stand beside the winner that another has printed.
         with self.harmless("read the trials' warnings"):
-            warn_of_trials(trials, tuned)
-            warn_of_caveats((self.fs, str(trial.path)) for trial in trials if trial.relative_logdir)
+            warn_of_trials(trials, self.tuned_metrics())
+            places = [(self.fs, str(trial.path)) for trial in trials if trial.relative_logdir]
+            warn_of_caveats(places, metrics=ranked_by)
         if self.runs_trainer:
             with self.harmless("read the trials' errors"):
                 self._explain_failures(trials)
@@ -185,17 +189,16 @@ class SweepMonitor(Callback):
 
     @contextmanager
     def _as_readers_need_it(self) -> Iterator[None]:
-        """Prepare the trials that have changed, while Tune writes them into its snapshot."""
-        changed, tuned = list(self._controller._trials_to_cache), self.tuned_metrics()
-        options = self.options
-        for trial in changed:
+        """Prepare the trials, while Tune writes them into its snapshot."""
+        trials, ranked_by, options = self.trials, self._ranked_by(), self.options
+        for trial in trials:
             add_to_label(trial, {"run": self.run, "metric": options.metric, "mode": options.mode})
-            if put_nans_last(checkpoints_of(trial), tuned):
+            if put_nans_last(checkpoints_of(trial), ranked_by):
                 trial.run_metadata.invalidate_cache()
         try:
             yield
         finally:
-            for trial in changed:
+            for trial in trials:
                 put_back(checkpoints_of(trial))
 
     def _scratch_files(self) -> set[str]:

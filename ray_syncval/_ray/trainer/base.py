@@ -22,14 +22,8 @@ class ReducingTrainer(DataParallelTrainer):
     run_config: Any
     scaling_config: Any
 
-    def _adopt(
-        self,
-        settings: WorkerSettings,
-        exact_datasets: Collection[str],
-        val_dataset: str | None = None,
-    ) -> None:
+    def _adopt(self, settings: WorkerSettings, exact_datasets: Collection[str]) -> None:
         exact_datasets = [exact_datasets] if isinstance(exact_datasets, str) else [*exact_datasets]
-        exact_datasets += [val_dataset] if val_dataset is not None else []
         if unknown := sorted(set(exact_datasets) - set(self.datasets)):
             raise SetupError(
                 f"The trainer has no dataset {unknown[0]!r}, which `exact_datasets` or `val_data` "

@@ -1,7 +1,5 @@
 """The class that Tune gets for a trainer. Its class methods run on the driver."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 from ray.tune import PlacementGroupFactory
@@ -21,8 +19,6 @@ class SyncValTrial(TrialActor):
     """
 
     def __init_subclass__(cls) -> None:
-        if wrapper := vars(cls).get("_trainable_func"):
-            _refuse_parameters(wrapper)
         # The wrapper's methods refer to the whole trainer, which would be pickled with each.
         for name in ("_trainable_func", "default_resource_request"):
             if name in vars(cls):
@@ -40,14 +36,3 @@ class SyncValTrial(TrialActor):
         if (monitor := attach()) is not None:
             monitor.admit(trial_being_added(), scaling, cls.summary)
         return placement_of(scaling)
-
-
-def _refuse_parameters(wrapper: Callable[..., object]) -> None:
-    """`tune.with_parameters` copies the trainer's `__mixins__`, so its function is never called."""
-    given = inspect.getclosurevars(wrapper).nonlocals["train_func"]
-    if inspect.isfunction(given) and (keys := inspect.getclosurevars(given).nonlocals.get("keys")):
-        raise SetupError(
-            f"tune.with_parameters cannot pass {sorted(keys)} to a trainer's loop. Put them in its "
-            "`train_loop_config`, which goes through the object store too, and pass the trainer "
-            "itself to the Tuner."
-        )

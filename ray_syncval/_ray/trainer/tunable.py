@@ -10,12 +10,15 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
+import ray.tune
 from ray.data import DataContext
 from ray.train import CheckpointConfig, RunConfig
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError
+from ray_syncval._ray.labels import label_of
 from ray_syncval._ray.messages import TrainerSummary, TrialFacts
+from ray_syncval._ray.stack import callers
 from ray_syncval._ray.trainer.base import ReducingTrainer
 from ray_syncval._ray.trainer.trainable import SyncValTrial
 from ray_syncval._ray.trial.params import loop_config
@@ -38,6 +41,7 @@ class TunableTrainer(ReducingTrainer):
 
     @property
     def __mixins__(self) -> tuple[type]:
+        _refuse_parameters()
         if "_resources" in vars(self):
             raise SetupError(
                 "Set a trial's resources in `scaling_config`, not tune.with_resources."
@@ -53,10 +57,17 @@ class TunableTrainer(ReducingTrainer):
             storage.new_marker_name(),
             self._misplaced_settings(),
             bool(self.datasets),
-            _takes_config(self.train_loop_per_worker)
-            or bool(self._settings.validation and callable(self._settings.validation.data)),
+            self._reads_config(),
         )
         return (type(self._name, (SyncValTrial,), {"summary": summary}),)
+
+    def _reads_config(self) -> bool:
+        validation = self._settings.validation
+        return (
+            _takes_config(self.train_loop_per_worker)
+            or self._settings.data_parallel is not None
+            or bool(validation and any(map(callable, validation.sets)))
+        )
 
     def _misplaced_settings(self) -> str | None:
         config = self.run_config
@@ -92,12 +103,28 @@ class TunableTrainer(ReducingTrainer):
             checkpoint_config=None,
         )
         marker = posixpath.join(where.experiment_fs_path, marker)
-        self._settings = dataclasses.replace(self._settings, trial=facts, storage_marker=marker)
+        self._settings = dataclasses.replace(
+            self._settings,
+            trial=facts,
+            storage_marker=marker,
+            tuned_metrics=label_of(where).get("ranked_by", ()),
+        )
         self._refresh_context()
 
     def _workers_can_stay_warm(self) -> bool:
         # The threads of health probes never end.
         return getattr(self.run_config, "health_config", None) is None
+
+
+def _refuse_parameters() -> None:
+    """`tune.with_parameters` copies our `__mixins__`, so its own function would never be called."""
+    for frame in callers():
+        if frame.f_code is ray.tune.with_parameters.__code__ and frame.f_locals["kwargs"]:
+            raise SetupError(
+                f"tune.with_parameters cannot pass {sorted(frame.f_locals['kwargs'])} to a "
+                "trainer's loop. Put them in its `train_loop_config`, which goes through the "
+                "object store too, and pass the trainer itself to the Tuner."
+            )
 
 
 def _takes_config(loop: Callable[..., object]) -> bool:

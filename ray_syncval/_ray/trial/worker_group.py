@@ -13,7 +13,6 @@ from ray.train.v2._internal.execution.worker_group.placement_group_handle import
 from ray_syncval._base.log import logger
 from ray_syncval._ray.controller.worker_group import Workers
 from ray_syncval._ray.trial.warm_workers import UNWIND_S, WarmWorkers
-from ray_syncval._ray.worker.actor import SyncValWorkerOfTrial
 
 if TYPE_CHECKING:
     from ray.train.v2._internal.execution.worker_group.worker import Worker
@@ -26,7 +25,6 @@ class _Borrowed(DefaultPlacementGroupHandle):
 
 class TrialWorkers(Workers):
     warm: WarmWorkers | None  # None if workers may not be used again.
-    _worker_cls = SyncValWorkerOfTrial
     _unwound = False
 
     def _create_placement_group(self, *args: object, **kwargs: object) -> _Borrowed:

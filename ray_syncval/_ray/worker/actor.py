@@ -25,14 +25,6 @@ SIDE_THREAD = "_ray_system"
 
 
 class SyncValWorker(RayTrainWorker):
-    prints_progress = True
-
-    def init_train_context(self, *args: Any, **kwargs: Any) -> None:
-        super().init_train_context(*args, **kwargs)
-        context = get_train_context()
-        progress = self.prints_progress and context.get_world_rank() == 0  # Reports are reduced.
-        quieten_train(context.train_run_context.run_config, progress=progress)
-
     def run_train_fn(self, train_fn_ref: "ObjectRefWrapper[Any]") -> None:
         context = get_train_context()
         self._gate = ReportGate(context.get_result_queue())
@@ -40,6 +32,9 @@ class SyncValWorker(RayTrainWorker):
 
         def with_gate() -> WrappedLoop:
             loop: WrappedLoop = train_fn_ref.get()
+            # Tune prints a trial's progress, and all ranks have the same reports.
+            progress = loop.settings.trial is None and context.get_world_rank() == 0
+            quieten_train(context.train_run_context.run_config, progress=progress)
             return dataclasses.replace(loop, gate=self._gate)
 
         gated: Any = SimpleNamespace(get=with_gate)
@@ -77,7 +72,3 @@ class SyncValWorker(RayTrainWorker):
     def _join(self, timeout: float) -> None:
         if (thread := self._runner._thread) is not None:
             thread.join(timeout)
-
-
-class SyncValWorkerOfTrial(SyncValWorker):
-    prints_progress = False  # Tune does.

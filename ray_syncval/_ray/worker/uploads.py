@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import posixpath
-import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -37,7 +36,7 @@ class RankCheckpoint(NamedTuple):
     name: str
     files: list[str] | None = None  # None if it has no checkpoint, and empty if it uploads itself.
     stored_at: str | None = None  # The path of a checkpoint that is already in its place.
-    source: tuple[str, str] | None = None  # The host and path of a directory for us to upload.
+    source: str | None = None  # The path of a directory for us to upload.
 
 
 class Uploads:
@@ -78,7 +77,7 @@ class Uploads:
             return RankCheckpoint(name, [], checkpoint.path if in_place else None)
         there = storage.exists(checkpoint.filesystem, checkpoint.path)  # A peer may yet make it.
         listing = files.contents(checkpoint.filesystem, checkpoint.path) if there else []
-        return RankCheckpoint(name, listing, source=(socket.gethostname(), checkpoint.path))
+        return RankCheckpoint(name, listing, source=checkpoint.path)
 
     def arrange(
         self,
@@ -92,18 +91,18 @@ class Uploads:
 
         A directory that several ranks have reported is left to the lowest of them.
         """
-        paths = [each.source[1] for each in brought if each.source]
+        paths = [each.source for each in brought if each.source]
         source, sharers = brought[self._rank].source, list(range(len(brought)))
         if len(set(paths)) < len(paths):
             place = None
-            if checkpoint and source and paths.count(source[1]) > 1:
+            if checkpoint and source and paths.count(source) > 1:
                 place = checkpoint.filesystem, checkpoint.path
             sharers = find_sharers(exchange, place)
         if source is None:
             return upload_fn and partial(self._upload_by_user, upload_fn), delete
         if sharers[self._rank] != self._rank:
             return lambda _, name: self._named(name), False
-        return partial(self.upload, brought, sharers=sharers), delete
+        return partial(self._upload, brought, sharers), delete
 
     def _upload_by_user(self, upload_fn: UploadFn, checkpoint: Checkpoint, name: str) -> Checkpoint:
         with UploadLimit(self._rank, self._timeout, self._end_run):
@@ -115,11 +114,6 @@ class Uploads:
         except Exception:  # Ray takes the text from the exception that is being handled.
             errors = self._context.execution_context.training_thread_runner.get_exception_queue()
             errors.put(construct_user_exception_with_traceback(error))
-
-    def is_left_to_peer(self, brought: Sequence[RankCheckpoint]) -> bool:
-        """Whether a lower rank reported this very directory, and so uploads and deletes it."""
-        source = brought[self._rank].source
-        return source is not None and any(each.source == source for each in brought[: self._rank])
 
     def _own_files(
         self, brought: Sequence[RankCheckpoint], sharers: Sequence[int], checkpoint: Checkpoint
@@ -136,18 +130,14 @@ class Uploads:
                 own.update(path for path in unseen if storage.exists(fs, f"{root}/{path}"))
         return files.owned_by(1, [taken, own])
 
-    def upload(
+    def _upload(
         self,
         brought: Sequence[RankCheckpoint],
+        sharers: Sequence[int],
         checkpoint: Checkpoint,
         name: str,
-        sharers: Sequence[int] | None = None,
     ) -> Checkpoint:
         stored = self._named(name)
-        if sharers is None:
-            if self.is_left_to_peer(brought):
-                return stored
-            sharers = range(len(brought))
         with UploadLimit(self._rank, self._timeout, self._end_run) as limit:
             mine = self._own_files(brought, sharers, checkpoint)
             self._copy(checkpoint, mine, stored, limit.progress)

@@ -92,11 +92,9 @@ def test_resources_belong_in_the_scaling_config(tmp_path):
         tune.run(trainer, storage_path=str(tmp_path))
 
 
-@pytest.mark.usefixtures("cluster")
-def test_parameters_that_would_not_reach_the_loop(tmp_path):
-    trainer = tune.with_parameters(SyncValTrainer(scripted_loop), table=[1])
+def test_parameters_that_would_not_reach_the_loop():
     with pytest.raises(SyncValError, match=r"cannot pass \['table'\].*`train_loop_config`"):
-        tune.Tuner(trainer, run_config=tune.RunConfig(storage_path=str(tmp_path))).fit()
+        tune.with_parameters(SyncValTrainer(scripted_loop), table=[1])
 
 
 def test_merging_leaves_the_trainers_config_alone():

@@ -18,6 +18,7 @@ from ray.air import session
 from ray.air.integrations.wandb import WandbLoggerCallback
 from ray.train import Checkpoint, CheckpointUploadMode, ScalingConfig
 from ray.train.torch import TorchConfig
+from ray.train.v2._internal.execution.train_fn_utils import get_train_fn_utils
 from tensorboardX.proto.event_pb2 import Event
 
 from ray_syncval import SyncValCallback, SyncValTrainer, best_result
@@ -50,6 +51,7 @@ def loop(config):
         "cwd_is_trial_dir": os.getcwd() == session.get_trial_dir(),
         "resources": session.get_trial_resources().bundles,
         "saved": [each.checkpoint.path for each in ray.train.get_all_reported_checkpoints()],
+        "ranked_by": get_train_fn_utils()._settings.tuned_metrics,
         "resumes_from": session.get_checkpoint().path,
     }
     Path(config["facts"], f"{config['losses'][0]}-{rank()}").write_text(json.dumps(facts))
@@ -162,6 +164,7 @@ def test_the_loop_gets_true_answers_about_its_trial(results, root):
     known, trial_id = facts(root, 3, 1), results[1].metrics["trial_id"]
     assert known["trial"] == [trial_id, f"SyncValTrainer_{trial_id}", "sweep"]
     assert known["cwd_is_trial_dir"]
+    assert known["ranked_by"] == ["loss"]
     assert known["resources"] == [{"GPU": 1}, {"GPU": 1}]
     assert known["saved"] == [known["resumes_from"]] == [results[1].checkpoint.path]
 
