@@ -13,7 +13,12 @@ from ray_syncval._reduction.rules import Rules, flatten_rules
 from ray_syncval._validation.options import PassOptions
 
 with checked_imports():
-    from ray_syncval._api.val_options import refuse_unprefixed, require_arguments, validation_of
+    from ray_syncval._api.val_options import (
+        refuse_unprefixed,
+        require_arguments,
+        require_step_for_datasets,
+        validation_of,
+    )
     from ray_syncval._ray.dataset_rows import known_rows
     from ray_syncval._ray.messages import WorkerSettings
     from ray_syncval._ray.scaling import as_scaling
@@ -118,6 +123,8 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         names = [exact_datasets] if isinstance(exact_datasets, str) else [*exact_datasets]
         names += [each for each in validation.sets if isinstance(each, str)] if validation else []
         self._adopt(settings, names)
+        if validation:
+            require_step_for_datasets(validation)
 
     def _become_trial(self, *args: Any, **kwargs: Any) -> None:
         super()._become_trial(*args, **kwargs)

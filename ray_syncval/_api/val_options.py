@@ -38,12 +38,21 @@ def validation_of(data: Any, metrics: Any, options: PassOptions, workers: int) -
         Scorer(named, None)
     if not callable(data):  # A function may return several sets.
         for name, own in options.by_set(data).items():
-            _check_set(data if name is None else data[name], own, options.step, workers)
+            _check_set(data if name is None else data[name], own, workers)
     else:
         require_arguments("val_data", data, "config")
     if options.step is not None:
         require_arguments("val_step", options.step, "model", "batch")
     return Validation(data, named, options)
+
+
+def require_step_for_datasets(validation: Validation) -> None:
+    names = [each for each in validation.sets if isinstance(each, str)]
+    if names and validation.options.step is None:
+        raise SetupError(
+            f"The batches of the dataset {names[0]!r} are dicts of columns, so pass `val_step`, "
+            'as in val_step=lambda model, batch: (model(batch["x"]), batch["y"]).'
+        )
 
 
 def require_arguments(option: str, function: Callable[..., Any], *names: str) -> None:
@@ -57,18 +66,13 @@ def require_arguments(option: str, function: Callable[..., Any], *names: str) ->
         ) from None
 
 
-def _check_set(data: Any, options: DataOptions, step: object, workers: int) -> None:
+def _check_set(data: Any, options: DataOptions, workers: int) -> None:
     if isinstance(data, Iterator):
         raise SetupError(
             "`val_data` is an iterator, which the first report would use up. "
             "Pass a function from the config to a new one."
         )
     if isinstance(data, str):
-        if step is None:
-            raise SetupError(
-                f"The batches of the dataset {data!r} are dicts of columns, so pass `val_step`, "
-                'as in val_step=lambda model, batch: (model(batch["x"]), batch["y"]).'
-            )
         return
     if callable(data):
         require_arguments("val_data", data, "config")

@@ -34,7 +34,6 @@ _TRAINABLE = "ray.tune.trainable:FunctionTrainable"
 IMPORTED: Table = {
     "ray._private.ray_logging": ("stderr_deduplicator", "stdout_deduplicator"),
     "ray._private.worker": ("print_worker_logs",),
-    "ray.air.execution": ("PlacementGroupResourceManager",),
     "ray.data.iterator": ("_IterableFromIterator",),
     f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult", "shutdown_session"),
     f"{_V1}.storage": ("_FilesystemSyncer",),
@@ -113,7 +112,7 @@ OVERRIDDEN: Table = {
     ),
     f"{_RUN}.worker_group.placement_group_handle:DefaultPlacementGroupHandle": ("shutdown",),
     f"{_RUN}.worker_group.state:WorkerGroupState": ("shutdown",),
-    f"{_RUN}.worker_group.worker:RayTrainWorker": ("init_train_context", "run_train_fn"),
+    f"{_RUN}.worker_group.worker:RayTrainWorker": ("run_train_fn"),
 }
 
 # What we set on Ray's objects, and count on Ray to read.
@@ -158,12 +157,9 @@ READ: Table = {
     _TRAINABLE: ("_storage",),
     _TRAINER: ("_register_sigint_handler",),
     _TRAIN_CHECKPOINTS: ("_current_report_index",),
-    "ray.air.execution:PlacementGroupResourceManager": ("_pg_to_request",),
     "ray.tune.schedulers:ResourceChangingScheduler": ("_resources_allocation_function",),
-    "ray.tune:with_parameters": ("keys",),
     _TUNE: (
         "_actor_manager",
-        "_trials_to_cache",
         "_callbacks",
         "_checkpoint_manager",
         "_mark_trial_to_checkpoint",
@@ -188,7 +184,6 @@ READ: Table = {
     "ray.tune.trainable.function_trainable:wrap_function": (
         "__mixins__",
         "_resources",
-        "train_func",
     ),
     "ray.tune.schedulers:PopulationBasedTraining": (
         "_hyperparam_mutations",
@@ -218,6 +213,7 @@ TRANSFORMERS_REPORT = Frame(
     ("args", "checkpoint", "source_ckpt_path", "state", "target_ckpt_path"),
 )
 TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self", "trial"))
+TUNE_BINDS = Frame("ray.tune:with_parameters", ("kwargs",))
 TUNE_RUNS = Frame("ray.tune.tune:run", ("metric", "mode", "raise_on_failed_trial"))
 TUNE_SETS_UP = Frame(f"{_TUNE}.setup_experiments", ("self",))
 FRAMES = [value for value in globals().values() if isinstance(value, Frame)]

@@ -30,7 +30,7 @@ def trainer(**options):
         ({"val_data": STREAM}, "val_presharded"),
         ({"val_data": lambda: None}, r"`val_data` must be a function of \(config\)"),
         ({"val_data": {"val": iter([])}}, "iterator"),
-        ({"val_data": "val"}, "pass `val_step`"),
+        ({"val_data": "val", "datasets": {"val": list}}, "pass `val_step`"),
         ({"val_data": "val", "val_step": lambda model, batch: batch}, "no dataset 'val'"),
         ({"val_step": lambda batch: batch}, r"function of \(model, batch\)"),
         ({"val_metrics": [torch.nn.L1Loss()]}, "must be a dict"),
