@@ -117,7 +117,9 @@ class OwnReads:
             reading.use.trains = True
 
     def _has_model_in_eval_mode(self) -> bool:
-        nearby = (value for frame in islice(callers(), _DEPTH) for value in variables(frame))
+        nearby: Iterator[Any] = (
+            value for frame in islice(callers(), _DEPTH) for value in variables(frame)
+        )
         models = [*self._models(), *(v for v in nearby if issubclass(type(v), nn.Module))]
         return any(map(_is_in_eval_mode, models))
 
@@ -152,14 +154,14 @@ class OwnReads:
         use.read = read
         is_watched = not (use.trains or is_elsewhere)
         if is_watched and not hasattr(iterator, _READING):
-            iterator.__class__ = _watched(type(iterator))
+            iterator.__class__ = _watched(iterator.__class__)
         if hasattr(iterator, _READING):  # Persistent workers come with the same iterator each time.
             setattr(
                 iterator, _READING, _Reading(self, use, -(-rows // size)) if is_watched else None
             )
 
 
-def _loader_classes(kind: type) -> set[Any]:
+def _loader_classes(kind: Any) -> set[Any]:
     """`kind` and those of its subclasses that iterate in their own way."""
     below = {found for child in kind.__subclasses__() for found in _loader_classes(child)}
     return below | {kind} if "__iter__" in vars(kind) else below

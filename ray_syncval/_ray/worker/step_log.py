@@ -153,7 +153,7 @@ class StepLog:
             with self._lock if lock else nullcontext():
                 yield
         except Exception as error:
-            if process_warnings.is_first((StepLog, type(error))):
+            if process_warnings.is_first(("log", type(error).__name__)):
                 logger.warning("`log` could not store its values: %s", describe(error))
 
 
