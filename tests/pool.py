@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -121,6 +122,15 @@ class Pool:
             return Died(process.exitcode)
 
 
+def _forget_meshes():
+    """DTensor caches its plans by mesh, and takes an equal mesh of a later group for the same."""
+    if (tensor := sys.modules.get("torch.distributed.tensor")) is not None:
+        tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        tensor._redistribute._gen_transform_infos.cache_clear()
+        getattr(tensor._redistribute, "clear_redistribute_planner_cache", bool)()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()
+
+
 def _serve(pipe):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     multiprocessing.set_start_method("fork", force=True)  # For loader workers.
@@ -134,6 +144,7 @@ def _serve(pipe):
         # Only now, since the other ranks may have needed this one until their own jobs ended.
         if dist.is_initialized():
             dist.destroy_process_group()
+            _forget_meshes()
             gc.collect()  # A forked loader worker would hang on an old group that DDP still holds.
         patience = timedelta(seconds=30)
         if rank == 0:

@@ -42,9 +42,9 @@ def validate(
         data: A DataLoader, an iterable of batches, or a Ray Data shard. A loader's shuffling and
             padding are ignored. A dict of these gives a dict of scores for each set, and then
             `presharded`, `expected_rows` and `max_batches` may be dicts by set too.
-        metrics: By name: a torch loss, a torchmetrics metric or collection, `Mean`, `Sum`,
-            `Collect`, or a function, which is taken as a `Mean`. In a pair `(metric, fn)`,
-            `fn(output, target)` returns that metric's arguments, as a tuple or a dict.
+        metrics: By name: a torch loss, a metric of torchmetrics, torcheval or MONAI, `Mean`, `Sum`,
+            `Collect`, `Whole`, `ByGroup`, or a function, which is taken as a `Mean`. In a pair
+            `(metric, fn)`, `fn(output, target)` returns its arguments, as a tuple or a dict.
         step: `step(model, batch)` returns `(output, target)`. It gets the module inside DDP, and
             the batch on the model's device. By default a batch is `(inputs, target)`. If it
             returns None, the batch is skipped.

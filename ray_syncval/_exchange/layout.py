@@ -1,6 +1,20 @@
 """Which ranks get different data."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from ray_syncval._base.errors import SetupError, by_rank, name_ranks
+from ray_syncval._base.optional import is_instance
+
+T = TypeVar("T")
+Ranks = tuple[int, ...]
+GROUP_ADVICE = (
+    "data_parallel=, the ranks that get different data, as a 1-D DeviceMesh or a ProcessGroup"
+)
 
 
 @dataclass(frozen=True)
@@ -9,3 +23,124 @@ class Layout:
 
     seat: int
     seats: int
+    seat_of: Ranks = ()  # Each rank's seat. Empty if that is the rank itself.
+
+    @cached_property
+    def members(self) -> list[list[int]]:
+        """The ranks on each seat."""
+        members: list[list[int]] = [[] for _ in range(self.seats)]
+        for rank, seat in enumerate(self.seat_of or range(self.seats)):
+            members[seat].append(rank)
+        return members
+
+    @property
+    def shared(self) -> bool:
+        """Whether any ranks get the same batch."""
+        return len(self.seat_of) > self.seats
+
+    def by_seat(self, by_rank: Sequence[T]) -> list[T]:
+        """The entry of each seat's first rank."""
+        return [by_rank[ranks[0]] for ranks in self.members] if self.seat_of else list(by_rank)
+
+    def seats_among(self, ranks: Iterable[int]) -> int:
+        return len({self.seat_of[rank] if self.seat_of else rank for rank in ranks})
+
+
+class Ties(NamedTuple):
+    """The groups that one rank is in."""
+
+    split: tuple[Ranks, ...] = ()  # Each holds a part of a layer, and so needs the same batch.
+    mirrored: tuple[Ranks, ...] = ()  # Their DTensors are replicated, and no wrapper says why.
+    wrapped: tuple[Ranks, ...] = ()  # DDP's and FSDP's, which work with any batches.
+    given: Ranks | None = None  # `data_parallel`.
+
+    @property
+    def plain(self) -> bool:
+        return not self.split and not self.mirrored and self.given is None
+
+
+class RunLayout:
+    """What a trainer's run knows of its layout: the trainer's option, or else its last pass."""
+
+    def __init__(self, make_group: Callable[[], Any] | None = None) -> None:
+        self._make_group = make_group
+        self.last: Layout | None = None
+
+    @cached_property
+    def data_parallel(self) -> Any:
+        return self._make_group() if self._make_group else None
+
+
+def given_ranks(data_parallel: Any, run: RunLayout | None = None) -> Ranks | None:
+    """The ranks of a call's `data_parallel` option, or else of the trainer's."""
+    if data_parallel is None and run is not None:
+        data_parallel = run.data_parallel
+    if data_parallel is None:
+        return None
+    if is_instance(data_parallel, "torch.distributed.device_mesh", "DeviceMesh"):
+        if data_parallel.ndim != 1:
+            raise SetupError(
+                f"`data_parallel` is a mesh of {data_parallel.ndim} dimensions. Pass only the one "
+                "along which the data differs, as in mesh['dp']."
+            )
+        ranks = tuple(data_parallel.mesh.tolist())
+    elif isinstance(data_parallel, dist.ProcessGroup):
+        ranks = tuple(dist.get_process_group_ranks(data_parallel))
+    else:
+        raise SetupError(
+            "`data_parallel` must be a 1-D DeviceMesh or a ProcessGroup that this rank is in, "
+            f"not {data_parallel!r}."
+        )
+    if dist.get_rank() not in ranks:
+        raise SetupError(f"`data_parallel` holds {name_ranks(ranks)}. Pass this rank's own group.")
+    return ranks
+
+
+def layout_of(ties: Sequence[Ties], rank: int) -> Layout:
+    """The layout that all ranks' groups imply. It refuses on all ranks or on none."""
+    if any(each.given is not None for each in ties):
+        seat_of = _given_seats(ties)
+    else:
+        same = (group for each in ties for group in each.split + each.mirrored)
+        seat_of = joined(same, len(ties))
+    return Layout(seat_of[rank], max(seat_of) + 1, seat_of)
+
+
+def joined(groups: Iterable[Ranks], size: int) -> Ranks:
+    """A number for each rank, which is the same for ranks that a chain of groups links."""
+    parent = list(range(size))
+
+    def root(rank: int) -> int:
+        while parent[rank] != rank:
+            rank = parent[rank]
+        return rank
+
+    for group in set(groups):
+        roots = {root(rank) for rank in group}
+        lowest = min(roots)
+        for each in roots:
+            parent[each] = lowest
+    numbers: dict[int, int] = {}
+    return tuple(numbers.setdefault(root(rank), len(numbers)) for rank in range(size))
+
+
+def _given_seats(ties: Sequence[Ties]) -> Ranks:
+    groups = [each.given or () for each in ties]
+    whole = all(groups[member] == group for group in set(groups) for member in group)
+    if not whole or len(set(map(len, groups))) > 1:
+        found = by_rank([str(list(group)) if group else "none" for group in groups])
+        raise SetupError(
+            f"The ranks' `data_parallel` groups do not fit together ({found}). Every rank must "
+            "pass its own group along the same axis, as in mesh['dp']."
+        )
+    seat_of = tuple(group.index(rank) for rank, group in enumerate(groups))
+    for each in ties:
+        for group in each.split:
+            if len({seat_of[rank] for rank in group}) > 1:
+                raise SetupError(
+                    f"`data_parallel` gives {name_ranks(group)} different data, but a layer is "
+                    "split between them, so they need the same batch. Pass the axis along which "
+                    "the data differs, or leave `data_parallel` out if the model shows every axis.",
+                    ranks=group,
+                )
+    return seat_of

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from ray_syncval._base.errors import SetupError, by_rank, odd_ranks
-from ray_syncval._base.log import logger, process_warnings
+from ray_syncval._base.log import caveat, logger, process_warnings
 from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._exchange.layout import Ranks, RunLayout, Ties, given_ranks, layout_of
 from ray_syncval._reduction.rules import Merge, Rule, Rules, WeightedBy, flatten_rules
 from ray_syncval._tensors.values import plain
 
@@ -17,22 +18,34 @@ T = TypeVar("T")
 
 
 def reduce_over(
-    exchange: Exchange, values: Mapping[str, Any], rules: Rules | None, extra: Callable[[], T]
+    exchange: Exchange,
+    values: Mapping[str, Any],
+    rules: Rules | None,
+    extra: Callable[[], T],
+    *,
+    data_parallel: Any = None,
+    run_layout: RunLayout | None = None,
 ) -> tuple[dict[str, Any], list[T], set[str]]:
     """The reduced values, every rank's `extra()` from the same exchange, and the rules used."""
     exchange.require_group()
     own: dict[str, Rule] = {}
 
-    def message() -> tuple[dict[str, Any], bytes, T]:
+    def message() -> tuple[dict[str, Any], bytes, Ranks | None, T]:
         report = _as_report(values)
         own.update(flatten_rules(rules))
-        return report, _packed(own), extra()
+        return report, _packed(own), given_ranks(data_parallel, run_layout), extra()
 
-    reports, packed, extras = zip(*exchange.all_gather(message, lambda sent: sent[0]), strict=True)
+    sent = exchange.all_gather(message, lambda sent: sent[0])
+    reports, packed, groups, extras = zip(*sent, strict=True)
     if packed.count(packed[0]) != len(packed):
         _require_same_rules(packed)
+    layout = run_layout.last if run_layout else None
+    if any(groups):
+        layout = layout_of([Ties(given=group) for group in groups], exchange.rank)
     merge = Merge(own)
-    reduced = merge(reports)
+    reduced = merge(
+        merge.without_copies(reports, layout.members) if layout and layout.shared else reports
+    )
     if exchange.rank == 0:
         _tell(merge)
     return reduced, list(extras), merge.used_rules
@@ -82,7 +95,9 @@ def _tell(merge: Merge) -> None:
         (
             merge.averaged,
             "%s differed between ranks and had no rule in `reduce`, so the plain mean was taken. "
-            "It is exact only if every rank saw as many rows: see WeightedBy and validate.",
+            "That may not be the score of the whole data: no rule can undo rows that a sampler "
+            "padded, or a mean of batch means. For a validation score use `validate`, or the "
+            "trainer's `val_data`.",
         ),
         (
             merge.picked,
@@ -98,3 +113,9 @@ def _tell(merge: Merge) -> None:
     ):
         if new := [key for key in keys if process_warnings.is_first((message, key))]:
             logger.warning(message, ", ".join(map(repr, new)))
+    if new := [key for key in merge.unlike_copies if process_warnings.is_first(("copies", key))]:
+        caveat(
+            "copies-differ",
+            f"{', '.join(map(repr, new))} differed between ranks that share a batch, so the lowest "
+            "rank's value was taken. Report the whole batch's value there, or None.",
+        )

@@ -70,10 +70,34 @@ class Merge:
     picked: list[str] = field(default_factory=list)
     filler: list[str] = field(default_factory=list)
     weightless: list[str] = field(default_factory=list)
+    unlike_copies: list[str] = field(default_factory=list)
     used_rules: set[str] = field(default_factory=set)
 
     def __call__(self, reports: Sequence[dict[Any, Any]]) -> dict[Any, Any]:
         return self._dicts((reports,), "", None)
+
+    def without_copies(
+        self, reports: Sequence[dict[Any, Any]], seats: Sequence[Sequence[int]]
+    ) -> list[dict[Any, Any]]:
+        """Move the values of ranks that share a batch to the first of them, each value once."""
+        kept: list[dict[Any, Any]] = [{} for _ in reports]
+        for ranks in seats:
+            kept[ranks[0]] = self._one_copy([reports[rank] for rank in ranks], "", None)
+        return kept
+
+    def _one_copy(self, column: Sequence[Any], path: str, rule: Rule | None) -> Any:
+        values = [value for value in column if value is not None]
+        if values and all(type(value) is dict for value in values):
+            copy = {}
+            for key, inner in zip(*_columns(values), strict=True):
+                at = f"{path}/{key}" if path else str(key)
+                copy[key] = self._one_copy(inner, at, self.rules.get(at, rule))
+            return copy
+        if values and rule in ("min", "max"):
+            return _combine(values, str(rule), None, path)
+        if values and rule != "rank0" and not _all_equal([*map(_comparable, values)]):
+            self.unlike_copies.append(path)
+        return values[0] if values else None
 
     def _dicts(self, scopes: _Scopes, prefix: str, inherited: Rule | None) -> dict[Any, Any]:
         keys, columns = _columns(scopes[0])
@@ -198,6 +222,10 @@ def _all_equal(values: list[Any]) -> bool:
         return values.count(values[0]) == len(values)
     except Exception:  # Some objects, such as data frames, have no plain answer to ==.
         return False
+
+
+def _comparable(value: Any) -> Any:
+    return "nan" if isinstance(value, float) and math.isnan(value) else value
 
 
 def _mean(values: Sequence[Any], weights: Sequence[float] | None) -> float:

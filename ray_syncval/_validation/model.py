@@ -1,7 +1,7 @@
 """The model under its wrappers, and the state that a pass must leave as it found it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -11,62 +11,60 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.optional import is_instance
-
-
-def is_spread(tensor: torch.Tensor) -> bool:
-    """Whether each rank holds only a part of the tensor."""
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+from ray_syncval._base.patching import replaced
+from ray_syncval._exchange.layout import Ties
+from ray_syncval._validation.meshes import Meshes, is_spread, local_part, ranks_of, spec_of
 
 
 class Model:
     def __init__(self, given: Any) -> None:
         if not isinstance(given, nn.Module):
-            raise SetupError(f"The model must be a torch.nn.Module, not {type(given).__name__}.")
+            exported = is_instance(given, "torch.export", "ExportedProgram")
+            raise SetupError(
+                f"The model must be a torch.nn.Module, not {type(given).__name__}."
+                + (" Pass its .module()." if exported else "")
+            )
         self.modules = list(given.modules())
         self.replicas = [m for m in self.modules if isinstance(m, DistributedDataParallel)]
         self._fsdp2 = self._of_fsdp("FSDPModule")
-        self._fsdp1 = self._of_fsdp("FullyShardedDataParallel")
-        # A sharded model communicates inside `forward`, so all ranks must call it equally often.
-        self.sharded = bool(self._fsdp1 or self._fsdp2)
+        self.fsdp1 = self._of_fsdp("FullyShardedDataParallel")
         self.inner = _inside_ddp(given)
-        self._reshard()
+        self.reshard()
+        self._tensors = list(chain(self.inner.parameters(), self.inner.buffers()))
+        if self.replicas and self.inner._forward_pre_hooks:
+            # torch's hook for DDP over tensor parallelism turns parameters into plain attributes.
+            self._tensors += [v for m in self.modules for v in vars(m).values() if is_spread(v)]
+        self._specs = [spec for tensor in self._tensors if (spec := spec_of(tensor)) is not None]
+        # A sharded model communicates inside `forward`, so all ranks must call it equally often.
+        self.sharded = bool(self.fsdp1 or self._fsdp2 or self._specs)
+        self.meshes = Meshes()
         self.device = self._find_device()
 
     def _of_fsdp(self, kind: str) -> list[Any]:
         return [m for m in self.modules if is_instance(m, "torch.distributed.fsdp", kind)]
 
     def _find_device(self) -> torch.device | None:
-        """Where inputs go. Refuses a model that is split in a way that needs the same batch."""
-        meshes = []
-        parameter: Any
-        for name, parameter in self.inner.named_parameters():
-            if is_spread(parameter):
-                *outer, last = parameter.placements
-                if not (self._fsdp2 and last.is_shard() and all(p.is_replicate() for p in outer)):
-                    raise SetupError(
-                        f"The parameter {name!r} is split by something other than FSDP, such as "
-                        "tensor parallelism, where ranks must see the same batch. `validate` gives "
-                        "each rank its own, so it takes plain, DDP and FSDP models only."
-                    )
-                meshes.append(parameter.device_mesh)
-        if meshes:  # The shards themselves may be offloaded to the CPU.
-            return torch.empty(0, device=meshes[0].device_type).device
-        if self._fsdp1:
-            return torch.device(self._fsdp1[0].compute_device)
-        first = next(chain(self.inner.parameters(), self.inner.buffers()), None)
-        return None if first is None else first.device
+        """Where inputs go."""
+        if self._specs:  # The shards themselves may be offloaded to the CPU.
+            return torch.empty(0, device=self._specs[0].mesh.device_type).device
+        if self.fsdp1:
+            return torch.device(self.fsdp1[0].compute_device)
+        return self._tensors[0].device if self._tensors else None
 
-    def whole_parameters(self) -> dict[str, torch.Tensor]:
-        """The parameters of which each rank should hold a full and equal copy."""
-        if self._fsdp1:  # Its shards are plain tensors.
-            return {}
-        return {name: p for name, p in self.inner.named_parameters() if not is_spread(p)}
+    def ties(self) -> Ties:
+        """The groups of ranks that this rank's model is spread or copied over."""
+        groups = [module.process_group for module in chain(self.replicas, self.fsdp1)]
+        groups += [g for module in self.fsdp1 if (g := getattr(module, "_inter_node_pg", None))]
+        wrapped = set(map(ranks_of, set(groups)))
+        if not self.sharded:
+            return Ties(wrapped=tuple(sorted(wrapped)))
+        return self.meshes.ties(self._tensors, self._fsdp2, wrapped)
 
-    def _reshard(self) -> None:
+    def reshard(self) -> None:
         """Free what a forward left gathered: FSDP would use it even after an optimizer's step."""
         for module in self._fsdp2:
             module.reshard()
-        for module in self._fsdp1:
+        for module in self.fsdp1:
             handle = module._handle if module._is_root is not None else None  # None: never run.
             if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
                 from torch.distributed.fsdp._runtime_utils import _reshard
@@ -76,7 +74,7 @@ class Model:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode without gradients. Afterwards modes and buffers are as before."""
-        modes = [(module, module.training) for module in self.modules]
+        modes = [(module, module.training) for module in self.modules if _has_mode(module)]
         syncs = [(ddp, ddp.require_forward_param_sync) for ddp in self.replicas]
         buffers = [
             (module, name, buffer, buffer.detach().clone())
@@ -84,35 +82,64 @@ class Model:
             for name, buffer in module._buffers.items()
             if buffer is not None and not nn.parameter.is_lazy(buffer)
         ]
+        localized = [
+            (module, name, parameter)
+            for module in (self.modules if self._specs else ())
+            for name, parameter in module._parameters.items()
+            if hasattr(parameter, "_st_info")
+        ]
         try:
             torch.clear_autocast_cache()  # It may hold weights from before the optimizer's step.
-            self.inner.eval()
+            with self._traces_fixed():
+                self.inner.eval()
             for ddp in self.replicas:  # One deeper in the model would broadcast its buffers.
                 ddp.require_forward_param_sync = False
             with torch.no_grad():
                 yield
         finally:
-            for module, training in modes:
-                if module.training != training:
-                    module.train(training)  # An override may have work to undo, as LoRA's has.
+            with self._traces_fixed():
+                for module, training in modes:
+                    if module.training != training:
+                        module.train(training)  # An override may have work to undo, as LoRA's has.
             for module, training in modes:
                 if module.training != training:  # A module with two parents was switched again.
                     module.training = training
+            for module, name, parameter in localized:  # Their stand-ins would get no gradients.
+                setattr(module, name, parameter)
             for ddp, sync in syncs:
                 ddp.require_forward_param_sync = sync
             for module, name, buffer, saved in buffers:
                 # A module that replaced a buffer, to grow a cache, may also have noted its size.
-                current = module._buffers.get(name)
+                current = module._buffers[name] if name in module._buffers else None  # noqa: SIM401
                 if current is not None and current.shape == saved.shape:
                     overwrite(buffer, saved)
                     module._buffers[name] = buffer
-            self._reshard()
+            self.reshard()
             # Autocast caches weights that it cast without gradients, and training would reuse them.
             torch.clear_autocast_cache()
+
+    def _traces_fixed(self) -> ExitStack:
+        """Frozen and exported modules keep the mode that they were traced in."""
+        undo = ExitStack()
+        for module in self.modules:
+            exported = "train" in vars(module) and is_instance(module, "torch.fx", "GraphModule")
+            if exported or not _has_mode(module):
+                undo.enter_context(replaced(module, train=_stay, eval=_stay))
+        return undo
+
+
+def _stay(mode: bool = True) -> None:
+    pass
+
+
+def _has_mode(module: nn.Module) -> bool:
+    return hasattr(module, "training")  # A frozen one has none.
 
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Set a tensor's values without telling autograd, as the old ones will be back in time."""
+    if is_spread(tensor) and is_spread(values):
+        tensor, values = local_part(tensor), local_part(values)
     with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
         if tensor.layout != torch.strided:
             tensor.copy_(values)

@@ -1,9 +1,9 @@
 """A pass: an opening exchange to agree on the data, the batches, and a closing exchange."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -15,22 +15,33 @@ from ray_syncval._base.errors import (
     name_ranks,
     odd_ranks,
 )
-from ray_syncval._base.log import process_warnings
+from ray_syncval._base.log import caveat, process_warnings
+from ray_syncval._base.patching import replaced
 from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._exchange.layout import Layout
+from ray_syncval._exchange.layout import (
+    GROUP_ADVICE,
+    Layout,
+    RunLayout,
+    Ties,
+    given_ranks,
+    layout_of,
+)
 from ray_syncval._metrics.scorer import Scorer
+from ray_syncval._sharding.base import Share
 from ray_syncval._sharding.choose import share_of
-from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.sources import Sources
+from ray_syncval._validation.interception import Interceptor
+from ray_syncval._validation.isolation import Broadcasts, Isolation, require_same_broadcasts
+from ray_syncval._validation.lockstep import Lockstep
 from ray_syncval._validation.loop import Loop, default_step
 from ray_syncval._validation.model import Model
 from ray_syncval._validation.observers import PassObserver
 from ray_syncval._validation.options import PassOptions
 from ray_syncval._validation.progress import Progress
 from ray_syncval._validation.randomness import preserved_randomness
-from ray_syncval._validation.weights import Weights
+from ray_syncval._validation.weights import Summary, Weights
 
-__all__ = ["PassOptions", "run_pass", "run_validation"]
+T = TypeVar("T")
 
 
 def run_validation(
@@ -41,6 +52,7 @@ def run_validation(
     metrics: Any,
     options: PassOptions,
     observers: Sequence[PassObserver] = (),
+    run_layout: RunLayout | None = None,
 ) -> dict[str, Any]:
     """All of `validate`: a pass over each set of `data`. Every rank must make the call."""
     try:
@@ -49,24 +61,28 @@ def run_validation(
         # The other ranks are at their opening exchange, and hear of it there.
         exchange.all_gather(lambda: options.by_set(data))
         raise
-    scores = {}
+    scores, names = {}, sorted(sets, key=str)
     with process_warnings.ignoring(options.ignore_warnings):
-        for name in sets if None in sets else sorted(sets, key=str):
+        for name in names:
             if sets[name].presharded:
                 exchange.require_group()
-            with ExitStack() as undo, _naming(name):
-                one = _Pass(exchange, options, sets[name], observers, undo)
-                own = data if name is None else data[name]
-                opening = partial(one.open, model, own, metrics, sources, sorted(sets, key=str))
-                one.agree(exchange.all_gather(opening, read_only=True))
-                scores[name] = one.run()
+            own = data if name is None else data[name]
+            share = partial(share_of, own, sources=sources, options=sets[name])
+            with ExitStack() as undo:
+                one = _Pass(exchange, options, observers, share, undo)
+                opening = partial(one.open, model, own, metrics, names, run_layout)
+                openings = exchange.all_gather(_naming(name)(opening), read_only=True)
+                _require_same(
+                    "passed different sets", [o and o.sets for o in openings], _sets_in_words
+                )
+                with _naming(name):
+                    one.agree(openings)
+                    scores[name] = one.run()
+            if run_layout is not None:
+                run_layout.last = one.layout
             for observer in observers:
                 observer.finish(exchange, name, scores[name])
     return scores[None] if None in scores else {str(name): scores[name] for name in sets}
-
-
-def run_pass(exchange: Exchange, layout: Layout, *arguments: Any) -> dict[str, Any]:
-    return run_validation(exchange, *arguments)
 
 
 @contextmanager
@@ -82,9 +98,18 @@ def _naming(name: str | None) -> Iterator[None]:
 class _Opening(NamedTuple):
     sets: list[str | None]
     metrics: dict[str, str]
-    data: dict[str, str]
-    weights: list[int]
+    data: dict[str, str] | None  # None until the layout is known.
+    weights: Summary
     sharded: bool
+
+
+class _Closing(NamedTuple):
+    states: list[Any]
+    scored: int
+    evidence: Any
+    moved: list[str]
+    mixing: str | None
+    broadcasts: Broadcasts | None
 
 
 class _Pass:
@@ -92,99 +117,184 @@ class _Pass:
         self,
         exchange: Exchange,
         options: PassOptions,
-        data_options: DataOptions,
         observers: Sequence[PassObserver],
+        share: Callable[[Layout], Share],
         undo: ExitStack,
     ) -> None:
-        self._layout = Layout(exchange.rank, exchange.size)
-        self._data_options = data_options
-        self._observers = observers
-        self._options = options
         self._exchange = exchange
+        self._options = options
+        self._observers = observers
+        self._make_share = share
         self._undo = undo
+        self.layout = Layout(exchange.rank, exchange.size)
 
     def open(
-        self, model: Any, data: Any, metrics: Any, sources: Sources, sets: list[str | None]
-    ) -> _Opening:
-        self._step = self._options.step or default_step
+        self, model: Any, data: Any, metrics: Any, sets: list[str | None], run: RunLayout | None
+    ) -> _Opening | None:
+        """What the ranks must agree on. None for a process that is alone."""
+        exchange = self._exchange
+        self._given = given_ranks(self._options.data_parallel, run)
         self._model = Model(model)
         self._undo.enter_context(preserved_randomness(data, self._model.device))
-        self._scorer = Scorer(metrics, self._model.device)
-        self._share = share_of(data, self._layout, sources, self._data_options)
+        self._metrics = metrics
+        self._scorer = Scorer(metrics, self._model.device, warns=exchange.rank == 0)
+        self._names = self._scorer.names()
+        ties = self._model.ties()._replace(given=self._given) if exchange.size > 1 else Ties()
+        # The usual layout is known without asking, which saves an exchange.
+        facts = self._open_share() if ties.plain else None
+        self._undo.enter_context(self._model.evaluating())
+        self._weights = Weights(self._model)
+        if exchange.size == 1:
+            return None
+        weights = self._weights.checksums(ties)
+        return _Opening(sets, self._scorer.kinds(), facts, weights, self._model.sharded)
+
+    def _open_share(self) -> dict[str, str]:
+        with self._one_voice():
+            self._share = self._make_share(self.layout)
         for observer in self._observers:
             observer.start(self._scorer, self._share)
-        self._weights = Weights(self._model)
-        self._undo.enter_context(self._model.evaluating())
-        if self._exchange.size == 1:
-            return _Opening(sets, {}, {}, [], False)
-        checksums = self._weights.checksums()
-        return _Opening(
-            sets, self._scorer.kinds(), self._share.facts(), checksums, self._model.sharded
-        )
+        return self._share.facts() if self._exchange.size > 1 else {}
 
-    def agree(self, openings: Sequence[_Opening]) -> None:
-        sets, kinds, facts, checksums, sharded = zip(*openings, strict=True)
-        if sets.count(sets[0]) != len(sets):
-            found = ["one set" if names == [None] else str(names) for names in sets]
+    def agree(self, openings: Sequence[Any]) -> None:
+        exchange = self._exchange
+        if exchange.size == 1:
+            self._share.settle([{}], self._gather)
+            return
+        _, kinds, facts, weights, sharded = zip(*openings, strict=True)
+        _require_same("passed different metrics", kinds, _in_words)
+        self._names = list(kinds[0])
+        if None in facts:
+            self.layout = layout_of([each.ties for each in weights], exchange.rank)
+            facts = tuple(self._gather(self._open_share))
+        if self._given is None and len(set(sharded)) > 1:
             raise SetupError(
-                f"The ranks passed different sets ({by_rank(found)}).", ranks=odd_ranks(sets)
-            )
-        if kinds.count(kinds[0]) != len(kinds):
-            found = [", ".join(f"{n} ({kind})" for n, kind in sorted(k.items())) for k in kinds]
-            raise SetupError(
-                f"The ranks passed different metrics ({by_rank(found)}).", ranks=odd_ranks(kinds)
-            )
-        if len(set(sharded)) > 1:
-            raise SetupError(
-                f"The model is sharded on some ranks only ({by_rank([*map(str, sharded)])}).",
+                f"The model is sharded on some ranks only ({by_rank([*map(str, sharded)])}). "
+                f"If the ranks hold parts of one model, pass {GROUP_ADVICE}.",
                 ranks=odd_ranks(sharded),
             )
-        self._names = list(kinds[0] or self._scorer.names())
-        self._share.settle(facts, self._exchange.all_gather)
-        self._undo.enter_context(self._weights.of_rank_zero(checksums, self._exchange))
+        self._in_lockstep = any(sharded) or self.layout.shared
+        with self._one_voice():
+            self._share.settle(facts, self._gather)
+        self._undo.enter_context(self._weights.of_rank_zero(weights, exchange))
+
+    def _gather(self, make: Callable[[], T]) -> list[T]:
+        return self.layout.by_seat(self._exchange.all_gather(make))
+
+    def _one_voice(self) -> AbstractContextManager[None]:
+        """A share warns on seat 0, which may have several ranks."""
+        if self.layout.shared and self.layout.members[self.layout.seat][0] != self._exchange.rank:
+            return replaced(process_warnings, is_first=lambda key: False)
+        return nullcontext()
 
     def run(self) -> dict[str, Any]:
-        exchange, scorer, share = self._exchange, self._scorer, self._share
+        exchange, scorer, share, layout = self._exchange, self._scorer, self._share, self.layout
+        interceptor, isolation = Interceptor(), None
+        if exchange.size > 1:
+            self._undo.enter_context(interceptor.installed())
+            isolation = Isolation(interceptor, self._metrics, self._model.device)
+        alone: Any = isolation.compute if isolation else lambda compute, *args: compute(*args)
         progress = Progress(share.length, self._options.progress and exchange.rank == 0)
-        loop = Loop(self._model, self._step, scorer, share, self._observers, exchange, progress)
+        step = self._options.step or default_step
+        loop = Loop(
+            self._model, step, scorer, share, layout, exchange, isolation, self._observers, progress
+        )
         batches: Any = iter(share)
         self._undo.callback(batches.close)
         self._undo.callback(loop.close)
-        lockstep = self._model.sharded and exchange.size > 1
+        lockstep = exchange.size > 1 and self._in_lockstep
+        mixing = None
         if lockstep:
-            loop.run_in_lockstep(batches)
+            together = Lockstep(loop, interceptor, declared=self._given is not None)
+            together.run(batches)
+            mixing = together.mixing
         bulky: dict[str, Any] = {}
 
         # The ranks have agreed on the names, so the states travel in that order without them.
         names = [name for name in self._names if not scorer.is_at_root(name)]
 
-        def finish() -> tuple[list[Any], int | None, Any]:
+        def finish() -> _Closing | None:
             if not lockstep and not loop.run(batches):
-                return [], None, None
-            bulky.update(scorer.states(at_root=True))
-            own = scorer.states(at_root=False)
-            return [own[name] for name in names], loop.scored, share.evidence()
+                return None
+            bulky.update(alone(lambda: scorer.states(at_root=True)))
+            own = alone(lambda: scorer.states(at_root=False))
+            return _Closing(
+                [own[name] for name in names],
+                loop.scored,
+                share.evidence(),
+                self._weights.moved()[:4] if layout.seats > 1 else [],
+                mixing,
+                isolation.broadcasts() if isolation else None,
+            )
 
-        closings = exchange.all_gather(finish, lambda sent: dict(zip(names, sent[0], strict=False)))
-        states, counts, evidence = zip(*closings, strict=True)
-        if None in counts:
-            stopped = [rank for rank, count in enumerate(counts) if count is None]
+        closings = self._verified(
+            exchange.all_gather(
+                finish, lambda sent: dict(zip(names, sent.states, strict=True)) if sent else {}
+            )
+        )
+        device_type = self._model.device.type if self._model.device else "cpu"
+        with torch.autocast(device_type, enabled=False):
+            # The last exchange comes first, so that a rank that fails below leaves none waiting.
+            results = exchange.at_root(bulky, partial(alone, scorer.compute)) if bulky else {}
+            for number, name in enumerate(names):
+                results[name] = alone(scorer.result, name, [c.states[number] for c in closings])
+        return {name: results[name] for name in self._names}
+
+    def _verified(self, sent: Sequence[_Closing | None]) -> list[_Closing]:
+        if stopped := [rank for rank, each in enumerate(sent) if each is None]:
             raise RankError(
                 f"`validate` stopped early on {name_ranks(stopped)}, which lost the process "
                 "group's store. The launcher or process that hosts the store has exited or was "
                 "killed.",
                 ranks=stopped,
             )
-        if not any(counts):
+        closings = [each for each in sent if each is not None]
+        if not any(each.scored for each in closings):
             raise SetupError(
                 "The validation data has no batch on any rank, so there is no score. It may be "
-                "empty, shorter than one batch with drop_last=True, or an iterator that is used up."
+                "empty, shorter than one batch with drop_last=True, or an iterator that is used "
+                "up, or `step` returned None for every batch."
             )
-        share.verify(evidence, exchange.all_gather)
-        device_type = self._model.device.type if self._model.device else "cpu"
-        with torch.autocast(device_type, enabled=False):
-            # The last exchange comes first, so that a rank that fails below leaves none waiting.
-            results = exchange.at_root(bulky, scorer.compute) if bulky else {}
-            for name, column in zip(names, zip(*states, strict=True), strict=True):
-                results[name] = scorer.result(name, column)
-        return {name: results[name] for name in self._names}
+        require_same_broadcasts([each.broadcasts for each in closings])
+        # In a pipeline, only the stage that scores has seen the targets.
+        seats = ([closings[rank] for rank in ranks] for ranks in self.layout.members)
+        evidence = [max(seat, key=lambda each: each.scored).evidence for seat in seats]
+        with self._one_voice():
+            self._share.verify(evidence, self._gather)
+        if self._exchange.rank == 0:
+            _warn(closings)
+        return closings
+
+
+def _warn(closings: Sequence[_Closing]) -> None:
+    moved = next((each.moved for each in closings if each.moved), None)
+    if moved and any(each.scored for each in closings[1:]):
+        caveat(
+            "state-moves",
+            f"The model's state changed during the pass, as in {', '.join(map(repr, moved))}. "
+            "Each rank sees only its own batches, so if the output depends on that state, the "
+            "score depends on the number of ranks. For the score of one process, pass "
+            "presharded=True with a list of all batches on rank 0, and an empty one elsewhere.",
+        )
+    if mixing := next((each.mixing for each in closings if each.mixing), None):
+        caveat(
+            "step-communicates",
+            f"The model or `step` exchanges values through {mixing}, between ranks that got "
+            "different batches. If a row's result depends on other ranks' rows, the score is "
+            "wrong: skip that call in evaluation mode. If those ranks should share one batch, "
+            f"pass {GROUP_ADVICE}.",
+        )
+
+
+def _require_same(complaint: str, values: Sequence[T], words: Callable[[T], str]) -> None:
+    if values.count(values[0]) != len(values):
+        found = by_rank([words(value) for value in values])
+        raise SetupError(f"The ranks {complaint} ({found}).", ranks=odd_ranks(values))
+
+
+def _sets_in_words(names: Any) -> str:
+    return "one set" if None in names else str(names)
+
+
+def _in_words(kinds: dict[str, str]) -> str:
+    return ", ".join(f"{name} ({kind})" for name, kind in sorted(kinds.items()))

@@ -1,111 +1,211 @@
 """Makes sure that every rank scores the model that rank 0 would save."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.log import warn_once
+from ray_syncval._base.log import caveat
 from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._tensors.values import raw_bytes
-from ray_syncval._validation.model import Model, is_spread, overwrite
+from ray_syncval._exchange.layout import GROUP_ADVICE, Ties, joined
+from ray_syncval._tensors.values import map_tensors
+from ray_syncval._validation.checksums import checksums
+from ray_syncval._validation.meshes import Piece
+from ray_syncval._validation.model import Model, overwrite
+from ray_syncval._validation.state import State
 
-_STRIPE = 1024
+
+class Summary(NamedTuple):
+    """One rank's model, for the ranks to compare."""
+
+    tensors: list[int]
+    parameters: int  # How many of the tensors, from the start, are parameters.
+    pieces: dict[int, Piece]
+    extras: dict[str, int]
+    ties: Ties
+
+
+class _Loan(NamedTuple):
+    lender: int
+    borrower: int
+    item: int | str  # The number of a tensor, or the name of an extra.
 
 
 class Weights:
-    """The tensors of a model that each rank holds whole, and that a checkpoint would hold."""
+    """Compares each part of a model's state between the ranks that should hold the same one."""
 
     def __init__(self, model: Model) -> None:
-        self._wrapped = bool(model.replicas) or model.sharded
-        found = model.whole_parameters()
-        self._parameters = set(found)
-        self._tensors: dict[str, Tensor] = dict(found)
-        for path, module in model.inner.named_modules():
-            for name, buffer in module._buffers.items():
-                saved = name not in module._non_persistent_buffers_set
-                if saved and buffer is not None and not is_spread(buffer):
-                    self._tensors[f"{path}.{name}".lstrip(".")] = buffer
-        if lazy := [name for name, t in self._tensors.items() if nn.parameter.is_lazy(t)]:
-            raise SetupError(f"{lazy[0]!r} has no values yet. Run the lazy model once first.")
+        self._model = model
+        self._state = State(model)
+        self._extras: dict[str, Any] = {}
+        self._start: dict[str, tuple[Any, int]] = {}
 
-    def checksums(self) -> list[int]:
-        """One number a tensor. A device is waited for once, not for each."""
-        sums = [_checksum(tensor) for tensor in self._tensors.values()]
-        if not sums:
-            return []
-        return torch.stack([each.to(sums[0].device) for each in sums]).tolist()
+    def checksums(self, ties: Ties | None = None) -> Summary:
+        state = self._state
+        self._extras = state.extras()
+        self._start = _marks(state, self._extras)
+        return Summary(
+            [self._start[name][1] for name in state.tensors],
+            len(state.parameters),
+            {n: state.pieces[name] for n, name in enumerate(state.tensors) if name in state.pieces},
+            {name: self._start[name][1] for name in self._extras},
+            ties or self._model.ties(),
+        )
+
+    def moved(self) -> list[str]:
+        """What has changed since the ranks agreed. A cache that only grew is not counted."""
+        self._model.reshard()
+        state = State(self._model)
+        return [
+            name
+            for name, (shape, checksum) in _marks(state, state.extras()).items()
+            if (before := self._start.get(name))
+            and checksum != before[1]
+            and (shape == before[0] or name not in state.unsaved)
+        ]
 
     @contextmanager
-    def of_rank_zero(self, checksums: Sequence[list[int]], exchange: Exchange) -> Iterator[None]:
-        """Lend each rank those of rank 0's tensors that differ from its own."""
-        others = [rank for rank, sums in enumerate(checksums) if sums != checksums[0]]
-        if not others:
+    def of_rank_zero(self, summaries: Sequence[Summary], exchange: Exchange) -> Iterator[None]:
+        """Lend each rank what differs from its own, from the lowest rank that should hold it."""
+        with ExitStack() as undo:
+            if self._extras:
+                with suppress(Exception):
+                    undo.callback(
+                        self._restore, copy.deepcopy(self._extras), summaries[exchange.rank]
+                    )
+            if loans := _loans(summaries):
+                self._lend(loans, summaries, exchange, undo)
             yield
-            return
-        names = self._differing(checksums, others, exchange.rank)
-        lent = exchange.from_root(lambda: [self._tensors[name] for name in names])
-        saved: list[tuple[Tensor, Tensor]] = []
 
-        def borrow() -> None:
-            for name, values in zip(names, lent if exchange.rank else (), strict=False):
-                tensor = self._tensors[name]
-                if tensor.shape != values.shape:
-                    raise SetupError(f"The model's {name!r} has another shape than on rank 0.")
-                saved.append((tensor, tensor.detach().to("cpu", copy=True)))
-                overwrite(tensor, values)
-            torch.clear_autocast_cache()
-
-        try:
-            exchange.all_gather(borrow)
-            yield
-        finally:
-            for tensor, values in saved:
-                overwrite(tensor, values)
-
-    def _differing(self, checksums: Sequence[list[int]], others: list[int], rank: int) -> list[str]:
-        if len(set(map(len, checksums))) > 1:
-            raise SetupError(
-                f"The model on {name_ranks(others)} has other layers than rank 0's.", ranks=others
-            )
-        names = [
-            name
-            for name, sums in zip(self._tensors, zip(*checksums, strict=True), strict=True)
-            if len(set(sums)) > 1
+    def _lend(
+        self, loans: list[_Loan], summaries: Sequence[Summary], exchange: Exchange, undo: ExitStack
+    ) -> None:
+        rank, names = exchange.rank, list(self._state.tensors)
+        drifted = [
+            loan
+            for loan in loans
+            if isinstance(loan.item, int) and loan.item < summaries[loan.lender].parameters
         ]
-        if drifted := [name for name in names if name in self._parameters]:
-            found = (
-                f"The weights on {name_ranks(others)} differ from rank 0's, as in {drifted[0]!r}"
+        if drifted:
+            lender, _, item = drifted[0]
+            name = exchange.all_gather(lambda: names[int(item)] if rank == lender else "")[lender]
+            _judge(drifted, name, [each.ties for each in summaries], rank)
+        own = self._extras | dict(enumerate(self._state.tensors.values()))
+        lent = exchange.all_gather(
+            lambda: {
+                item: map_tensors(own[item], torch.clone)  # Sending fixes a storage's size.
+                for item in {loan.item for loan in loans if loan.lender == rank}
+            }
+        )
+
+        def borrow() -> list[str]:
+            wanted = {}
+            for lender, _, item in (loan for loan in loans if loan.borrower == rank):
+                values = lent[lender][item]
+                if isinstance(item, str):
+                    wanted[item] = values
+                    continue
+                if own[item].shape != values.shape:
+                    raise SetupError(
+                        f"The model's {names[item]!r} has another shape than on rank {lender}."
+                    )
+                undo.callback(overwrite, own[item], own[item].detach().to("cpu", copy=True))
+                overwrite(own[item], values)
+            if wanted:
+                with suppress(Exception):  # Then they still differ below.
+                    self._state.load_extras(self._extras | wanted)
+            torch.clear_autocast_cache()
+            self._start = _marks(self._state, self._state.extras())
+            expected = zip(wanted, checksums(wanted.values()), strict=True)
+            return [name for name, mark in expected if self._start.get(name, (0, 0))[1] != mark]
+
+        stuck = {r: found for r, found in enumerate(exchange.all_gather(borrow)) if found}
+        if stuck and rank == 0:
+            caveat(
+                "state-differs",
+                f"The model's {next(iter(stuck.values()))[0]!r} on {name_ranks(stuck)} differs "
+                "from rank 0's, and `load_state_dict` does not set it. If the output depends on "
+                "it, the score mixes the ranks' models. Build the same model on every rank.",
             )
-            if not self._wrapped:
-                raise SetupError(
-                    f"{found}, so the ranks are not training one model. Wrap it with "
-                    "ray.train.torch.prepare_model or DistributedDataParallel, and pass the "
-                    "wrapped model.",
-                    ranks=others,
-                )
-            if rank == 0:
-                warn_once(
-                    f"{found}, though the model is wrapped. Rank 0's weights are scored. "
-                    "Check that every rank loads the same checkpoint and steps the same optimizer."
-                )
-        return names
+
+    def _restore(self, extras: dict[str, Any], before: Summary) -> None:
+        now = self._state.extras()
+        if dict(zip(now, checksums(now.values()), strict=True)) != before.extras:
+            with suppress(Exception):  # What cannot be set was not lent either.
+                self._state.load_extras(extras)
 
 
-def _checksum(tensor: Tensor) -> Tensor:
-    """A wrapping integer sum of a tensor's bits: exact on any device, and as fast as reading it."""
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
-    elif tensor.is_quantized or type(tensor.data) is not Tensor:
-        tensor = tensor.dequantize()
-    data = raw_bytes(tensor)
-    aligned = len(data) % 4 == 0 and data.storage_offset() % 4 == 0
-    words = data.view(torch.int32) if aligned and len(data) else data.int()
-    if len(words) > _STRIPE:
-        whole = len(words) // _STRIPE * _STRIPE
-        stripes = words[:whole].view(-1, _STRIPE).sum(1, dtype=torch.int32)
-        words = torch.cat([stripes, words[whole:]])
-    # Each word counts by its position, so that swapped values change the sum.
-    return (words * torch.arange(1, len(words) + 1, device=words.device)).sum()
+def _marks(state: State, extras: dict[str, Any]) -> dict[str, tuple[Any, int]]:
+    values = state.tensors | extras | state.unsaved
+    shapes = (getattr(value, "shape", None) for value in values.values())
+    return dict(zip(values, zip(shapes, checksums(values.values()), strict=True), strict=True))
+
+
+def _loans(summaries: Sequence[Summary]) -> list[_Loan]:
+    if summaries.count(summaries[0]) == len(summaries):
+        return []
+    loans = []
+    # With `data_parallel`, the ranks of one seat may each hold another part of the model.
+    for peers in sorted({each.ties.given or tuple(range(len(summaries))) for each in summaries}):
+        first = min(peers)
+        if odd := [r for r in peers if _outline(summaries[r]) != _outline(summaries[first])]:
+            raise SetupError(
+                f"The model on {name_ranks(odd)} has other layers than rank {first}'s. If the "
+                f"ranks hold parts of one model, as in a pipeline, pass {GROUP_ADVICE}.",
+                ranks=odd,
+            )
+        holders: dict[Any, tuple[int, int]] = {}
+        for rank in sorted(peers):
+            own = summaries[rank]
+            items: list[tuple[Any, int]] = [*enumerate(own.tensors), *own.extras.items()]
+            for item, checksum in items:
+                lender, wanted = holders.setdefault((item, own.pieces.get(item)), (rank, checksum))
+                if checksum != wanted:
+                    loans.append(_Loan(lender, rank, item))
+    return loans
+
+
+def _outline(summary: Summary) -> Any:
+    cuts = {item: [length for _, length in piece] for item, piece in summary.pieces.items()}
+    return len(summary.tensors), {item: lengths for item, lengths in cuts.items() if lengths}
+
+
+def _judge(drifted: list[_Loan], name: str, ties: Sequence[Ties], rank: int) -> None:
+    """Refuse parameters that differ between ranks that nothing keeps in step."""
+    groups = [group for each in ties for group in each.split + each.mirrored + each.wrapped]
+    team = joined(groups, len(ties))
+    apart = [loan for loan in drifted if team[loan.lender] != team[loan.borrower]]
+    lender = (apart or drifted)[0].lender
+    others = sorted({loan.borrower for loan in apart or drifted})
+    found = f"The weights on {name_ranks(others)} differ from rank {lender}'s, as in {name!r}"
+    if not apart:
+        if rank == 0:
+            caveat(
+                "weights-differ",
+                f"{found}, though the model is wrapped. Rank {lender}'s weights are scored. "
+                "Check that every rank loads the same checkpoint and steps the same optimizer.",
+            )
+        return
+    if ties[0].given is not None:
+        fix = (
+            "though `data_parallel` says that they hold the same part of one model. Pass the axis "
+            "along which the data differs, and build that part alike along it."
+        )
+    elif groups:
+        fix = (
+            "and the model is wrapped over a part of the ranks only, so the layout is ambiguous. "
+            f"If the groups hold parts of one model, pass {GROUP_ADVICE}. If each has a model of "
+            "its own, score one at a time: load its weights into a copy on every rank."
+        )
+    else:
+        fix = (
+            "so the ranks do not hold one model. If every rank trains it, wrap it with "
+            "ray.train.torch.prepare_model or DistributedDataParallel, and pass the wrapped model. "
+            "If only rank 0 keeps it up to date, as with a moving average, send it first: "
+            "for p in model.parameters(): torch.distributed.broadcast(p.data, 0). "
+            f"If the ranks hold parts of one model, pass {GROUP_ADVICE}."
+        )
+    raise SetupError(f"{found}, {fix}", ranks=others)

@@ -238,15 +238,17 @@ def test_autocast_applies_to_the_model_and_not_to_the_totals(ranks):
     assert ranks.agreed(2, job) == pytest.approx({"loss": expected}, rel=1e-6)
 
 
-def test_tensor_parallelism_is_refused(ranks):
+@pytest.mark.parametrize("skipped", [{0}, {1}, {0, 1}, {2}, {1, 2, 4}])
+def test_fsdp_with_a_step_that_skips_batches_without_calling_the_model(ranks, skipped):
+    def step(model, batch):
+        number, (inputs, target) = batch
+        return None if number in skipped else (model(inputs), target)
+
     def job(rank):
-        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+        return validate(sharded(network()), list(enumerate(class_loader(20))), LOSS, step=step)
 
-        mesh = dist.init_device_mesh("cpu", (2,))
-        model = parallelize_module(network(), mesh, {"0": ColwiseParallel()})
-        return validate(model, class_loader(8), LOSS)
-
-    assert "tensor parallelism" in ranks.refusal(2, job)
+    kept = TensorDataset(*labelled(20)[[row for row in range(20) if row // 4 not in skipped]])
+    assert ranks.agreed(2, job) == pytest.approx({"loss": loss_of(network(), kept)})
 
 
 def test_a_metric_s_error_beside_fsdp_leaves_the_group_usable(ranks):

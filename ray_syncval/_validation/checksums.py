@@ -1,0 +1,86 @@
+"""Checksums of a model's state, in which every bit and its place count."""
+
+import io
+import pickle
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_syncval._tensors.values import leaves, raw_bytes
+
+_ROW = 2**15  # Words that add up to one number.
+_ROWS_ON_DEVICE = 256  # A CPU takes one row at a time, which stays in its cache.
+
+
+def checksums(values: Iterable[Any]) -> list[int]:
+    """One number a value, the same on any device. A device is waited for once, not for each."""
+    parts = [list(_parts(value)) for value in values]
+    pending = [part for each in parts for part in each if isinstance(part, Tensor)]
+    if pending:
+        joined = torch.cat([part.to(pending[0].device) for part in pending]).cpu()
+        fetched = iter(joined.split([len(part) for part in pending]))
+    found = []
+    for each in parts:
+        checksum = 0
+        for part in each:
+            data = next(fetched).numpy() if isinstance(part, Tensor) else part
+            checksum = zlib.crc32(data, checksum)
+        found.append(checksum)
+    return found
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    for leaf in (value,) if isinstance(value, Tensor) else leaves(value):
+        if isinstance(leaf, Tensor):
+            yield from _row_sums(leaf)
+        elif isinstance(leaf, set | frozenset):
+            yield repr(sorted(map(repr, leaf))).encode()
+        elif isinstance(leaf, io.BytesIO):
+            yield leaf.getvalue()
+        else:
+            with suppress(Exception):  # No checkpoint holds what cannot be pickled.
+                packed = isinstance(leaf, torch.ScriptObject)
+                yield from _parts(leaf.__getstate__()) if packed else [pickle.dumps(leaf)]
+
+
+def _row_sums(tensor: Tensor) -> Iterator[Any]:
+    if tensor.is_meta:
+        return
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    elif tensor.is_quantized or type(tensor.data) is not Tensor:
+        tensor = tensor.dequantize()
+    data = raw_bytes(tensor)
+    if not len(data):
+        return
+    if len(data) % 8 or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
+    # NumPy starts an operation sooner than torch, which is what counts for small tensors.
+    # `Tensor.numpy` would fix the storage's size for good, which FSDP and observers change.
+    words: Any = np.from_dlpack(data).view(np.int64) if data.is_cpu else data.view(torch.int64)
+    weights = _weights(None if data.is_cpu else data.device)
+    whole, block = len(words) // _ROW * _ROW, _ROW * (1 if data.is_cpu else _ROWS_ON_DEVICE)
+    for start in range(0, whole, block):
+        yield _weighted(words[start : min(start + block, whole)].reshape(-1, _ROW), weights)
+    if whole < len(words):
+        yield _weighted(words[None, whole:], weights[: len(words) - whole])
+
+
+def _weighted(rows: Any, weights: Any) -> Any:
+    # A product keeps only low bits, and round floats such as a mask's differ only in high ones.
+    mixed = rows >> 29
+    mixed ^= rows
+    mixed *= weights
+    return mixed.sum(1)
+
+
+@cache
+def _weights(device: torch.device | None) -> Any:
+    odd = np.random.PCG64(0).random_raw(_ROW).view(np.int64) | 1
+    return odd if device is None else torch.from_numpy(odd).to(device)

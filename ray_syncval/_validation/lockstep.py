@@ -1,0 +1,181 @@
+"""Runs a model that communicates: all ranks take each step together."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from ray_syncval._base.errors import RankError, SetupError, describe, name_ranks
+from ray_syncval._exchange.layout import GROUP_ADVICE
+from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._sharding.sketch import alike, sketch
+from ray_syncval._tensors.values import leaves
+from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, origin_of
+from ray_syncval._validation.loop import Batches, Loop, default_step
+from ray_syncval._validation.meshes import ranks_of
+from ray_syncval._validation.stand_ins import reduction_of
+
+_FSDP = ("torch.distributed.fsdp", "torch.distributed._composable")
+_SUMS = ("allreduce", "all_reduce")
+_GATHERS = ("allgather", "all_gather", "_allgather")
+
+
+class _Ready(NamedTuple):
+    busy: bool  # Whether the rank has a new batch.
+    supplied: bool  # Whether it has any, for a replay.
+    batch: Any  # Its sketch, where ranks share a seat.
+
+
+class Lockstep:
+    """A rank that has no batch to score replays one, and discards the result."""
+
+    def __init__(self, loop: Loop, interceptor: Interceptor, declared: bool) -> None:
+        self._loop = loop
+        self._interceptor = interceptor
+        self._exchange, self._layout = loop.exchange, loop.layout
+        # FSDP waits for a rank whose step skips its batch without calling the model. A pipeline's
+        # stages cannot tell of that, as they wait for each other first.
+        self._may_skip = loop.step is not default_step and not (declared and loop.layout.shared)
+        self._position: BatchPosition | None = None
+        self._batch: Any = None
+        self._result: Any = None
+        self._scores = True
+        self._announced = True
+        self._hidden_axis: SetupError | None = None
+        self.mixing: str | None = None  # A collective that carried values between seats.
+
+    def run(self, batches: Batches) -> None:
+        while True:
+            ready = self._exchange.all_gather(lambda: self._advance(batches))
+            if self._layout.shared:
+                self._require_same_batches(ready)
+            busy = [each.busy for each in ready]
+            if not any(busy):
+                return
+            if not all(each.supplied for each in ready):
+                lent = self._borrow(busy.index(True))
+                self._batch = lent if self._batch is None else self._batch
+            self._step()
+            if self._layout.shared:
+                self._choose_scorer()
+
+    def _advance(self, batches: Batches) -> _Ready:
+        loop = self._loop
+        self._raise_hidden_axis()
+        if self._position is not None:
+            if self._scores:
+                loop.score(self._position, self._result)
+            else:
+                loop.skip(self._result)
+            loop.due()
+        self._position = self._result = None
+        if (item := next(batches, None)) is None:
+            return _Ready(False, self._batch is not None, None)
+        self._position, self._batch = item[0], loop.placed(item[1])
+        return _Ready(True, True, sketch(item[1]) if self._layout.shared else None)
+
+    def _borrow(self, lender: int) -> Any:
+        mine = self._batch if self._exchange.rank == lender else None
+        return self._loop.placed(self._exchange.all_gather(lambda: mine)[lender])
+
+    def _step(self) -> None:
+        self._announced = not self._may_skip
+        try:
+            self._result = self._call(self._batch)
+            if not self._announced and (lent := self._announce(communicates=False)) is not None:
+                self._call(lent)
+        except Exception as error:
+            if self._hidden_axis is not None:  # All ranks meet it, and raise at the next exchange.
+                return
+            # The others may be inside the model's collectives, where no exchange reaches them.
+            reason = f"failed inside a sharded model, which is fatal: {describe(error)}"
+            self._exchange.leave(reason)
+            # This error may only be the echo of another rank's, which then comes first.
+            left = self._exchange.departures() or {self._exchange.rank: reason}
+            story = [f"Rank {rank} {why}" for rank, why in left.items()]
+            raise RankError("\n".join(story[:4]), ranks=left) from error
+
+    def _call(self, batch: Any) -> Any:
+        loop = self._loop
+        self._interceptor.handler = self._watch
+        try:
+            # A shallow copy, so that a step that pops the labels leaves them for a replay.
+            result = loop.step(loop.model.inner, copy.copy(batch))
+        finally:
+            self._interceptor.handler = None
+        return loop.model.meshes.whole(result, self._layout)
+
+    def _announce(self, *, communicates: bool) -> Any:
+        """Meet at the step's first collective, or its end. Those that had none get a batch."""
+        self._announced = True
+        found = self._exchange.all_gather(lambda: communicates)
+        return self._borrow(found.index(True)) if any(found) and not all(found) else None
+
+    def _watch(self, call: Call) -> Any:
+        if call.name in QUESTIONS:
+            return call.proceed()
+        if not self._announced:
+            self._announce(communicates=True)
+        seats = self._layout.seats_among(ranks_of(call.group))
+        if seats > 1 and _carries_values(call):
+            origin = origin_of(call)
+            if not origin.module.startswith(_FSDP):
+                if seats < self._layout.seats and call.name.startswith(_SUMS + _GATHERS):
+                    self._hidden_axis = SetupError(
+                        f"The model or `step` combines values through {origin}, in a group that "
+                        "the model does not show and whose ranks got different batches. "
+                        f"Pass {GROUP_ADVICE}."
+                    )
+                    raise self._hidden_axis
+                self.mixing = self.mixing or str(origin)
+        return call.proceed()
+
+    def _raise_hidden_axis(self) -> None:
+        if self._hidden_axis is not None:
+            raise self._hidden_axis
+
+    def _require_same_batches(self, ready: Sequence[_Ready]) -> None:
+        for ranks in self._layout.members:
+            first = ready[ranks[0]]
+            if any(
+                ready[rank].busy != first.busy
+                or (first.busy and not alike(ready[rank].batch, first.batch))
+                for rank in ranks
+            ):
+                raise SetupError(
+                    f"The batches differ between {name_ranks(ranks)}, which share one copy of the "
+                    "model. Give them the same data, and the same seed for random transforms. "
+                    "Split presharded data by the place on the data-parallel axis, not by rank.",
+                    ranks=ranks,
+                )
+
+    def _choose_scorer(self) -> None:
+        """A seat's batch is scored by its first rank that has a result. All results must agree."""
+
+        def look() -> Any:
+            self._raise_hidden_axis()
+            return None if self._position is None or self._result is None else sketch(self._result)
+
+        results = self._exchange.all_gather(look)
+        for seat, ranks in enumerate(self._layout.members):
+            have = [rank for rank in ranks if results[rank] is not None]
+            if any(not alike(results[rank], results[have[0]]) for rank in have):
+                raise SetupError(
+                    f"`step` returned different results on {name_ranks(have)}, which share one "
+                    "batch. It must return the whole output or None on each. Gather a split "
+                    "output, or leave it a DTensor, as use_local_output=False does.",
+                    ranks=have,
+                )
+            if seat == self._layout.seat:
+                self._scores = not have or have[0] == self._exchange.rank
+
+
+def _carries_values(call: Call) -> bool:
+    """Whether it may carry a batch's values, and not only sizes or a flag that all are done."""
+    floats = [t for t in leaves(call.args) if isinstance(t, Tensor) and t.is_floating_point()]
+    if floats and call.name.startswith(_SUMS) and floats[0].numel() == 1:
+        is_sum = any(reduction_of(call) == each for each in (ReduceOp.SUM, ReduceOp.AVG))
+        return is_sum and floats[0].item() not in (0, 1)
+    return bool(floats)

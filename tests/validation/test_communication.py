@@ -1,0 +1,246 @@
+"""Users' code that communicates gives its one-process answer, or is refused on every rank."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.distributed import all_reduce
+from torch.nn.functional import cross_entropy
+from torchmetrics.classification import BinaryAUROC
+
+from ray_syncval import Collect, Mean, Sum, validate
+from tests.helpers import LOSS, class_loader, labelled, logged, loss_of, network
+from tests.validation.test_models import sharded
+
+EXPECTED = pytest.approx({"loss": loss_of(network(), labelled(9))})
+
+
+def summed(values):
+    all_reduce(values := values.clone())
+    return values
+
+
+def gathered(values):
+    parts = [torch.empty_like(values) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, values)
+    return torch.cat(parts)
+
+
+def gathered_objects(values):
+    dist.all_gather_object(parts := [None] * dist.get_world_size(), values)
+    return torch.cat(parts)
+
+
+def gathered_into_one(values, size=2):
+    dist.all_gather_into_tensor(whole := torch.empty(size * len(values), 3), values)
+    return whole
+
+
+def broadcast(values):
+    dist.broadcast(values := values.clone(), 0)
+    return values
+
+
+def sent(values):
+    (dist.recv if dist.get_rank() else dist.send)(values, 1 - dist.get_rank())
+    return values
+
+
+def in_a_thread(values):
+    found = []
+    thread = threading.Thread(target=lambda: found.append(summed(values)))
+    thread.start()
+    thread.join()
+    return found[0]
+
+
+def in_a_pool(values):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(summed, values).result()
+
+
+def with_flag(values):
+    dist.all_reduce(done := torch.tensor(1), dist.ReduceOp.MIN, async_op=True).wait()
+    return values * done
+
+
+def on_batches(change, **options):
+    """A job with 2 batches on rank 0 and 1 on rank 1, so that a real collective would hang."""
+
+    def step(model, batch):
+        return change(model(batch[0])), batch[1]
+
+    return lambda rank: validate(network(), class_loader(9), LOSS, step=step, **options)
+
+
+HARMLESS = {
+    "barrier": lambda x: (dist.barrier(), x)[1],
+    "sum for a log": lambda x: (summed(x), x)[1],
+    "gather for a log": lambda x: (gathered_objects(x), gathered_into_one(x), x)[2],
+    "broadcast for a log": lambda x: (broadcast(x), x)[1],
+    "broadcast of a constant": lambda x: x * broadcast(torch.tensor(1.0)),
+    "flag": with_flag,
+    "mean over ranks": lambda x: summed(x) / dist.get_world_size(),
+    "ratio of sums": lambda x: summed(x) / summed(torch.tensor(1)),
+    "own part of a gather": lambda x: gathered(x).chunk(dist.get_world_size())[dist.get_rank()],
+    "functional mean": lambda x: functional.all_reduce(x, "avg", dist.group.WORLD),
+    "with random numbers": lambda x: (summed(x), x + torch.rand(len(x), 1))[1],
+}
+MIXING = {
+    "all_reduce": summed,
+    "all_gather": lambda x: x - gathered(x).sum(0),
+    "all_gather_object": lambda x: x - gathered_objects(x).sum(0),
+    "all_gather_": lambda x: x - gathered_into_one(x).sum(0),
+    "broadcast": broadcast,
+    "send": sent,
+    "all_reduce ": lambda x: functional.all_reduce(x, "sum", dist.group.WORLD),
+    "all_reduce  ": in_a_thread,
+    "all_reduce (": in_a_pool,
+}
+
+
+@pytest.mark.parametrize("change", HARMLESS.values(), ids=HARMLESS)
+def test_a_step_whose_result_does_not_depend_on_other_ranks_gives_the_reference(ranks, change):
+    assert ranks.agreed(2, on_batches(change)) == EXPECTED
+
+
+@pytest.mark.parametrize(("name", "change"), MIXING.items(), ids=range(len(MIXING)))
+def test_a_step_that_mixes_batches_is_refused_by_name(ranks, name, change):
+    message = ranks.refusal(2, on_batches(change))
+    assert f"torch.distributed's {name.strip()}" in message and "data_parallel" in message
+    assert "test_communication.py" in message or "<dynamic-code>" in message
+
+
+def test_a_batch_that_is_summed_in_place_is_not_taken_for_harmless(ranks):
+    def step(model, batch):
+        dist.all_reduce(batch[0])
+        return batch
+
+    metrics = {"sum": Sum(lambda output, _: output)}
+    message = ranks.refusal(2, lambda _: validate(network(), class_loader(9), metrics, step=step))
+    assert "all_reduce" in message
+
+
+def test_the_advice_to_skip_the_call_in_evaluation_mode_gives_the_reference(ranks):
+    class Summing(nn.Module):
+        def forward(self, values):
+            return summed(values) if self.training else values
+
+    assert (
+        ranks.agreed(2, lambda _: validate(network(Summing()), class_loader(9), LOSS)) == EXPECTED
+    )
+
+
+def test_sync_batch_norm_is_scored(ranks):
+    found = ranks.agreed(2, lambda _: validate(network(nn.SyncBatchNorm(8)), class_loader(9), LOSS))
+    assert found == pytest.approx({"loss": loss_of(network(nn.BatchNorm1d(8)), labelled(9))})
+
+
+def test_a_compiled_model_is_refused_and_still_communicates_afterwards(ranks):
+    class Summing(nn.Module):
+        def forward(self, values):
+            return functional.all_reduce(values, "sum", dist.group.WORLD) + 0
+
+    def job(rank):
+        model = torch.compile(Summing(), backend="aot_eager")
+        with pytest.raises(RuntimeError, match="all_reduce"):
+            validate(model, [(torch.ones(2), None)] * 3, {"sum": Sum(lambda output, _: output)})
+        with torch.no_grad():
+            return model.eval()(torch.ones(2) * rank + 1).tolist()
+
+    assert ranks.agreed(2, job) == [3.0, 3.0]
+
+
+def test_a_loss_that_averages_over_ranks_gives_the_reference(ranks):
+    def loss(output, target):
+        return summed(cross_entropy(output, target)) / dist.get_world_size()
+
+    metrics = {"loss": Mean(loss, weight=lambda _, target: len(target))}
+    assert ranks.agreed(3, lambda _: validate(network(), class_loader(9), metrics)) == EXPECTED
+
+
+def test_a_contrastive_loss_that_gathers_is_refused_until_that_is_turned_off(ranks):
+    def job(gather):
+        def loss(output, _):
+            others = gathered(output) if gather else output
+            return cross_entropy(output @ others.T, torch.arange(len(output)), reduction="none")
+
+        return lambda rank: validate(network(), class_loader(8), LOSS | {"contrast": Mean(loss)})
+
+    message = ranks.refusal(2, job(True))
+    assert "Metric 'contrast' communicates" in message and "all_gather" in message
+    outputs = network()(labelled(8).tensors[0]).split(4)
+    expected = sum(cross_entropy(o @ o.T, torch.arange(4)).item() for o in outputs) / 2
+    assert ranks.agreed(2, job(False))["contrast"] == pytest.approx(expected)
+
+
+def test_torchmetrics_inside_compute_gives_the_reference(ranks):
+    from sklearn.metrics import roc_auc_score
+
+    def auroc(items):
+        metric = BinaryAUROC()
+        scores, labels = map(torch.tensor, zip(*items, strict=True))
+        metric.update(scores, labels)
+        return metric.compute()
+
+    def pairs(output, target):
+        return list(zip(output[:, 0].sigmoid().tolist(), (target == 0).tolist(), strict=True))
+
+    metrics = {"auroc": Collect(pairs, compute=auroc)}
+    inputs, target = labelled(23).tensors
+    expected = roc_auc_score(target == 0, network()(inputs)[:, 0].detach())
+    found = ranks.agreed(2, lambda _: validate(network(), class_loader(23), metrics))
+    assert found == pytest.approx({"auroc": expected})
+
+
+def test_a_compute_that_divides_by_a_noted_world_size_is_refused(ranks):
+    metrics = {
+        "n": Collect(lambda _, t: t, compute=lambda rows: summed(torch.tensor(len(rows))) / 2)
+    }
+    message = ranks.refusal(2, lambda _: validate(network(), class_loader(9), metrics))
+    assert "`compute` communicates" in message
+
+
+def test_code_that_does_not_communicate_sees_its_real_rank(ranks):
+    metrics = {"ranks": Collect(lambda *_: [(dist.get_rank(), dist.get_world_size())])}
+    found = ranks.agreed(2, lambda _: validate(network(), class_loader(8), metrics))
+    assert [tuple(pair) for pair in found["ranks"]] == [(0, 2), (1, 2)]
+
+
+def test_another_thread_communicates_meanwhile_and_all_is_restored(ranks):
+    def job(rank):
+        before = dict(vars(dist.ProcessGroup)), threading.Thread.start
+        go, found = threading.Event(), []
+        saver = threading.Thread(
+            target=lambda: go.wait() and found.append(summed(torch.tensor(rank)))
+        )
+        saver.start()
+
+        def step(model, batch):
+            go.set()
+            saver.join()
+            return model(batch[0]), batch[1]
+
+        scores = validate(network(), class_loader(9), LOSS, step=step)
+        return scores, int(found[0]), before == (vars(dist.ProcessGroup), threading.Thread.start)
+
+    assert ranks.agreed(2, job) == (EXPECTED, 1, True)
+
+
+@pytest.mark.parametrize(("change", "warned"), [(with_flag, 0), (lambda x: (summed(x), x)[1], 1)])
+def test_beside_fsdp_a_step_that_exchanges_values_gets_a_warning(ranks, change, warned):
+    def job(rank):
+        with logged() as messages:
+            scores = validate(
+                sharded(network()),
+                class_loader(9, 3),
+                LOSS,
+                step=lambda m, b: (change(m(b[0])), b[1]),
+            )
+        return scores, sum("step-communicates" in message for message in messages), len(messages)
+
+    assert ranks.run(2, job) == [(EXPECTED, warned, warned), (EXPECTED, 0, 0)]
