@@ -1,7 +1,7 @@
 """Tune a Lightning module on handwritten digits with two workers a trial, and check the winner.
 
-One small callback logs exact scores, which EarlyStopping, ModelCheckpoint and Ray's callback then
-read. The script reloads the best checkpoint in this process, scores it with scikit-learn, and fails
+The module validates as on one device, and one call makes its values exact for EarlyStopping and
+Tune. The script reloads the best checkpoint in this process, scores it with scikit-learn, and fails
 if that is not the reported score.
 
 Needs, in a clone: pip install '.[lightning,examples]'
@@ -21,13 +21,16 @@ from sklearn.metrics import accuracy_score, log_loss
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import Mean, SyncValCallback, SyncValTrainer, best_result, validate
+from ray_syncval import SyncValCallback, SyncValTrainer, best_result
 
 try:
     import lightning.pytorch as pl
 except ModuleNotFoundError:
     sys.exit("This example needs Lightning: pip install 'ray-syncval[lightning]'.")
 from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment, RayTrainReportCallback
+from torchmetrics import Accuracy
+
+from ray_syncval.lightning import with_exact_validation
 
 EPOCHS = 4
 VALIDATION_ROWS = 301
@@ -51,6 +54,7 @@ class Classifier(pl.LightningModule):
         self.net = nn.Sequential(
             nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10)
         )
+        self.accuracy = Accuracy("multiclass", num_classes=10)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.net(x)
@@ -58,40 +62,31 @@ class Classifier(pl.LightningModule):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
+    def validation_step(self, batch: list[torch.Tensor]) -> None:
+        logits = self(batch[0])
+        self.accuracy.update(logits, batch[1])
+        self.log("val_loss", nn.functional.cross_entropy(logits, batch[1]))
+        self.log("val_accuracy", self.accuracy)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=self.hparams.lr, momentum=0.9)
 
 
 def train_loop(config: dict) -> None:
     pl.seed_everything(0, verbose=False)
-    val_loader = DataLoader(config["val_set"], batch_size=32)
-    metrics = {
-        "val_loss": nn.CrossEntropyLoss(),
-        "val_accuracy": Mean(lambda output, target: output.argmax(1) == target),
-    }
-
-    class Validate(pl.Callback):
-        def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-            for name, score in validate(trainer.model, val_loader, metrics).items():
-                # Lightning would round a Python float to 32 bits.
-                module.log(name, torch.tensor(score, dtype=torch.float64))
-
     trainer = pl.Trainer(
         max_epochs=EPOCHS,
         accelerator="cpu",
         strategy=RayDDPStrategy(),
         plugins=[RayLightningEnvironment()],
-        callbacks=[
-            Validate(),  # Before Ray's callback, which reports what has been logged so far.
-            RayTrainReportCallback(),
-            pl.callbacks.EarlyStopping("val_loss", patience=2),
-            pl.callbacks.ModelCheckpoint(monitor="val_loss"),
-        ],
+        callbacks=[RayTrainReportCallback(), pl.callbacks.EarlyStopping("val_loss", patience=2)],
+        enable_checkpointing=False,
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Classifier(config["lr"]), DataLoader(config["train_set"], batch_size=32))
+    loaders = [DataLoader(config[name], batch_size=32) for name in ("train_set", "val_set")]
+    with_exact_validation(trainer).fit(Classifier(config["lr"]), *loaders)
 
 
 def score_in_one_process(checkpoint: Checkpoint, val_set: TensorDataset) -> tuple[float, float]:
@@ -120,19 +115,14 @@ def main() -> int:
             ),
         ).fit()
         best = best_result(results)
-        loss, accuracy = score_in_one_process(best.checkpoint, val_set)
+        checked = score_in_one_process(best.checkpoint, val_set)
     ray.shutdown()
 
-    reported = best.metrics
-    print(f"\nBest: lr={best.config['lr']}, epoch {reported['training_iteration']}")
-    print(f"  val_loss reported           {reported['val_loss']:.6f}")
-    print(f"  checkpoint, scikit-learn    {loss:.6f}")
-    print(f"  accuracy reported           {reported['val_accuracy']:.6f}")
-    print(f"  checkpoint, scikit-learn    {accuracy:.6f}")
-    same = np.allclose(
-        [reported["val_loss"], reported["val_accuracy"]], [loss, accuracy], rtol=1e-5
-    )
-    if results.errors or not same:
+    reported = [best.metrics["val_loss"], best.metrics["val_accuracy"]]
+    print(f"\nBest: lr={best.config['lr']}, epoch {best.metrics['training_iteration']}")
+    print("  reported                  loss {:.6f}, accuracy {:.6f}".format(*reported))
+    print("  checkpoint, scikit-learn  loss {:.6f}, accuracy {:.6f}".format(*checked))
+    if results.errors or not np.allclose(reported, checked, rtol=1e-5):
         print("FAILED: a trial failed, or the checkpoint does not reproduce the reported score.")
         return 1
     print("The checkpoint reproduces the reported score.")

@@ -96,19 +96,14 @@ def main() -> int:
             ),
         ).fit()
         best = best_result(results)
-        loss, accuracy = score_in_one_process(best.checkpoint, val)
+        checked = score_in_one_process(best.checkpoint, val)
     ray.shutdown()
 
-    reported = best.metrics
-    print(f"\nBest: lr={best.config['lr']}, epoch {reported['training_iteration']}")
-    print(f"  val_loss reported           {reported['val_loss']:.6f}")
-    print(f"  checkpoint, scikit-learn    {loss:.6f}")
-    print(f"  accuracy reported           {reported['val_accuracy']:.6f}")
-    print(f"  checkpoint, scikit-learn    {accuracy:.6f}")
-    same = np.allclose(
-        [reported["val_loss"], reported["val_accuracy"]], [loss, accuracy], rtol=1e-5
-    )
-    if results.errors or not same:
+    reported = [best.metrics["val_loss"], best.metrics["val_accuracy"]]
+    print(f"\nBest: lr={best.config['lr']}, epoch {best.metrics['training_iteration']}")
+    print("  reported                  loss {:.6f}, accuracy {:.6f}".format(*reported))
+    print("  checkpoint, scikit-learn  loss {:.6f}, accuracy {:.6f}".format(*checked))
+    if results.errors or not np.allclose(reported, checked, rtol=1e-5):
         print("FAILED: a trial failed, or the checkpoint does not reproduce the reported score.")
         return 1
     print("The checkpoint reproduces the reported score.")
