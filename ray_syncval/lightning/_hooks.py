@@ -51,8 +51,7 @@ class KeptState:
 def _mark(value: Any, depth: int) -> Any:
     """Something that changes when rows are added to `value`, or None."""
     if isinstance(value, torch.Tensor):
-        is_small = type(value) is torch.Tensor and value.numel() <= _READ_ELEMENTS
-        return repr(value.sum().item()) if is_small and not value.is_meta else id(value)
+        return repr(value.sum().item()) if _is_counter(value) else id(value)
     if isinstance(value, Number):
         return repr(value)
     if isinstance(value, list | set | deque):
@@ -62,6 +61,14 @@ def _mark(value: Any, depth: int) -> Any:
         return None
     items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     return {name: _mark(item, depth - 1) for name, item in items.items()} or None
+
+
+def _is_counter(tensor: torch.Tensor) -> bool:
+    """Whether it is small and can be read. FSDP leaves views of storage that it has freed."""
+    is_plain = (
+        type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    )
+    return is_plain and tensor.numel() <= min(_READ_ELEMENTS, tensor.untyped_storage().nbytes())
 
 
 def gather_rows(tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:

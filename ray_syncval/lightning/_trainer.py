@@ -1,7 +1,7 @@
 """`with_exact_validation`."""
 
 from collections.abc import Collection, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import warning_names
@@ -38,15 +38,13 @@ def with_exact_validation(
         SyncValError: If the trainer is set up in a way that would give a wrong number or hang.
 
     Example:
-        >>> import lightning.pytorch as pl
-        >>> from ray_syncval.lightning import with_exact_validation
-        >>> trainer = with_exact_validation(pl.Trainer(max_epochs=10, logger=False))
+        >>> trainer = with_exact_validation(Trainer(max_epochs=10, logger=False))
     """
     package = package_of(trainer)
     if package is None:
         raise SetupError(f"Pass a Lightning Trainer, not {type(trainer).__name__}.")
     strategies = f"{package}.pytorch" if package == "lightning" else package
-    strategy = vars(trainer)["_accelerator_connector"].strategy
+    strategy = cast(Any, trainer).strategy
     if is_instance(strategy, f"{strategies}.strategies", "DeepSpeedStrategy", "XLAStrategy"):
         raise SetupError(
             "Exact validation gives each rank its own batches, so it takes DDP and FSDP only, not "

@@ -163,6 +163,24 @@ def test_fit_with_a_sanity_check_and_callbacks_in_any_order(ranks, tmp_path):
     assert as_on_one_device(ranks, 4, job)[1] == 3
 
 
+def test_a_fit_resumes_from_a_checkpoint_saved_inside_an_epoch(ranks, tmp_path):
+    def job():
+        def end(self):
+            losses.append(float(self.trainer.callback_metrics["loss"]))
+
+        losses, directory = [], tmp_path / str(dist.is_initialized())
+        options = {"val_check_interval": 2, "use_distributed_sampler": False}
+        for epochs, start in [(1, None), (2, directory / "step=2.ckpt")]:
+            saving = pl.callbacks.ModelCheckpoint(directory, "{step}", "loss", save_top_k=-1)
+            trainer = trainer_of(
+                pl, callbacks=[saving], enable_checkpointing=True, max_epochs=epochs, **options
+            )
+            exact(trainer).fit(module_of(pl, log_loss, end), loader(16), loader(), ckpt_path=start)
+        return losses
+
+    as_on_one_device(ranks, 2, job)
+
+
 def test_a_metric_that_training_shares_counts_each_row_once(ranks):
     def job():
         def step(self, logits, target, batch_idx):
@@ -216,8 +234,8 @@ def fsdp_2(module):
 
 @pytest.mark.parametrize("shard", [fsdp_1, fsdp_2])
 def test_fsdp_with_unequal_shares_and_an_idle_rank(ranks, shard):
-    if shard is fsdp_2 and not hasattr(pl.strategies, "ModelParallelStrategy"):
-        pytest.skip("This Lightning has no strategy for fully_shard.")
+    if not hasattr(pl.strategies, "ModelParallelStrategy"):
+        pytest.skip("Lightning before 2.3 cannot shard a model on the CPU.")
 
     def job():
         module = rich_module()

@@ -317,6 +317,8 @@ def test_void_pixels_are_not_counted(tmp_path):
     labels[0, 1:] = 255
     rows = [{"pixel_values": p, "labels": each} for p, each in zip(pixels, labels, strict=True)]
     expected = cross_entropy(model(pixels).logits, labels, ignore_index=255).item()
-    arguments = hf.TrainingArguments(str(tmp_path), use_cpu=True, per_device_eval_batch_size=1)
+    arguments = hf.TrainingArguments(
+        str(tmp_path), use_cpu=True, per_device_eval_batch_size=1, report_to="none"
+    )
     trainer = with_exact_evaluation(hf.Trainer(model, arguments, eval_dataset=rows))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-6)

@@ -5,18 +5,20 @@ Callbacks and trainers are found on the stack, so nothing is patched and no fram
 
 import sys
 from collections.abc import Callable, Mapping
+from numbers import Real
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from ray_syncval._base.log import Caveat
+from ray_syncval._base.errors import describe
+from ray_syncval._base.log import Caveat, warn_once
 from ray_syncval._ray import contract
 from ray_syncval._ray.frameworks import keras, lightning, transformers
 from ray_syncval._ray.frameworks.inexact import INEXACT, Doubt
 from ray_syncval._ray.frameworks.stale import Metrics
-from ray_syncval._ray.stack import callers
-from ray_syncval._tensors.values import leaves
+from ray_syncval._ray.stack import callers, variables
+from ray_syncval._tensors.values import plain
 
 _Judge = Callable[[Any], Doubt | None]
 # By module and class: the method that is a framework's evaluation loop, and what judges the object.
@@ -69,10 +71,9 @@ class FrameworkReports:
         watched = _imported()
         for frame in callers() if watched else ():
             for kind, (method, judge) in watched.items():
-                if frame.f_code.co_name == method:
-                    holder = frame.f_locals.get("self")
-                    if isinstance(holder, kind):
-                        self._pending[id(holder)] = judge(holder)
+                for holder in variables(frame) if frame.f_code.co_name == method else ():
+                    if issubclass(type(holder), kind):
+                        self._pending[id(holder)] = _judged(judge, holder)
                         return True
         return False
 
@@ -85,15 +86,15 @@ class FrameworkReports:
         watched = _imported()
         if not watched or not isinstance(metrics, Mapping):
             return
-        held = {id(value): value for frame in callers() for value in frame.f_locals.values()}
+        held = {id(value): value for frame in callers() for value in variables(frame)}
         doubts, self._pending = self._pending, {}
         for key, value in held.items():
             for kind, (_, judge) in watched.items():
                 if issubclass(type(value), kind):
-                    doubts[key] = judge(value)
+                    doubts[key] = _judged(judge, value)
         for doubt in filter(None, reversed(doubts.values())):
             # With no exact score in the run, a report rests on these under whatever names.
-            reported = _rounded([metrics[key] for key in doubt.keys if key in metrics])
+            reported = _rounded({key: metrics[key] for key in doubt.keys if key in metrics})
             if not self._exact_scores or reported - self._exact_scores:
                 self._caveats.setdefault(doubt.framework, Caveat(INEXACT, doubt.message))
 
@@ -106,8 +107,25 @@ def _imported() -> dict[type, tuple[str | None, _Judge]]:
     }
 
 
-def _rounded(values: Any) -> set[float]:
-    """The numbers in `values` in 32 bits, in which a framework may have logged them."""
-    numbers = (leaf for leaf in leaves(values) if getattr(leaf, "ndim", 0) == 0)
-    with np.errstate(over="ignore"):
-        return {float(np.float32(float(n))) for n in numbers if hasattr(n, "__float__")}
+def _judged(judge: _Judge, holder: Any) -> Doubt | None:
+    """A judge reads a framework's private state. If that has moved, the report still counts."""
+    try:
+        return judge(holder)
+    except Exception as error:
+        warn_once(
+            f"Whether the validation of this {type(holder).__name__} is exact could not be "
+            f"checked: {describe(error)}"
+        )
+        return None
+
+
+def _rounded(scores: Mapping[str, Any]) -> set[float]:
+    """The single numbers among `scores` in 32 bits, in which a framework may have logged them."""
+    found: set[float] = set()
+    for score in scores.values():
+        if isinstance(score, Mapping):
+            found |= _rounded(score)
+        elif isinstance(number := plain(score) if getattr(score, "ndim", 1) == 0 else score, Real):
+            with np.errstate(over="ignore"):
+                found.add(float(np.float32(float(number))))
+    return found

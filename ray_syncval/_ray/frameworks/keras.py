@@ -33,8 +33,7 @@ def doubt_of_model(model: Any) -> Doubt | None:
     replicas = model.distribute_strategy.num_replicas_in_sync
     if replicas == 1:
         return None
-    own = [weight for weight in model.weights if weight.synchronization.name == "ON_READ"]
-    own = [weight for weight in own if "moving_" in weight.name]
+    own = [weight for weight in model.weights if "moving_" in getattr(weight, "name", "")]
     fault = (
         f"each scores with its own values of {len(own)} variables, such as {own[0].name!r}, while "
         "a checkpoint holds their mean"
