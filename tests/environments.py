@@ -4,12 +4,14 @@
 
 installs                   A wheel and a git URL each run the main job with no extra installed.
 examples                   Every example, and the manual's code, runs from an installed wheel.
+floors                     The frameworks run on a cluster at the floors of pyproject.toml.
 ray==2.55.0                The contract tests and the main job run on that Ray.
 python3.10[,torch==2.6.0]  The tests without Ray run on that interpreter and that torch.
 
 Each runs outside the checkout. The prefix goes before everything that starts Ray.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -17,10 +19,36 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 ROOT = Path(__file__).resolve().parents[1]
 PINS = ["--constraint", ROOT / "constraints.txt"]
 MAIN_JOB = "tune_digits.py"
 CORE = ["exchange", "metrics", "reduction", "results", "sharding", "validation"]
+FRAMEWORKS = ["lightning", "pytorch-lightning", "tensorflow", "torchmetrics", "transformers"]
+FLOOR_TESTS = [
+    "tests/lightning/test_exact_validation.py",
+    "tests/lightning/test_quick_start.py",
+    "tests/metrics/test_custom_metrics.py",
+    "tests/tensorflow",
+    "tests/transformers",
+]
+
+
+def floors():
+    """What the frameworks' extras name, pinned to the lowest version that they allow."""
+    import tomllib  # Not in Python 3.10, on which the other checks run.
+
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    return [
+        f"{requirement.name}=={bound.version}"
+        for extra in FRAMEWORKS
+        for requirement in map(Requirement, extras[extra])
+        for bound in requirement.specifier
+        if bound.operator == ">="
+    ]
 
 
 class Environment:
@@ -55,8 +83,8 @@ class Environment:
         self.call(*self.prefix, self.python, *launcher, f"examples/{name}", timeout=400)
 
     def pytest(self, *paths):
-        shutil.copytree(ROOT / "tests", self.directory / "tests")
-        shutil.copytree(ROOT / "docs", self.directory / "docs")
+        shutil.copytree(ROOT / "tests", self.directory / "tests", dirs_exist_ok=True)
+        shutil.copytree(ROOT / "docs", self.directory / "docs", dirs_exist_ok=True)
         for name in ("pyproject.toml", "README.md"):
             shutil.copy(ROOT / name, self.directory)
         self.call(*self.prefix, self.python, "-m", "pytest", "--quiet", *paths)
@@ -77,6 +105,20 @@ def check(what, directory, prefix):
         for path in sorted((ROOT / "examples").glob("*.py")):
             env.example(path.name)
         env.pytest("tests/test_docs.py")
+    elif what == "floors":
+        env.borrow_dependencies()
+        env.install("--no-deps", "--ignore-installed", env.wheel())
+        # Lightning before 2.3 imports pkg_resources, which setuptools has dropped.
+        env.install("--no-compile", *PINS, *floors(), "setuptools<81")
+        # The borrowed datasets needs a newer huggingface_hub, and that one names a pytest plugin.
+        env.install("--no-deps", "datasets==4.1.1")
+        os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS="pytest_timeout")
+        env.pytest(*FLOOR_TESTS)
+        # Ray takes pytorch_lightning only where it finds no lightning.
+        (package,) = directory.glob("venv/lib/*/site-packages/lightning/__init__.py")
+        package.write_text("raise ModuleNotFoundError")
+        os.environ["SYNCVAL_TEST_LIGHTNING"] = "pytorch_lightning"
+        env.pytest("tests/lightning/test_quick_start.py", "-k", "swap or fix")
     elif what.startswith("ray=="):
         env.borrow_dependencies()
         env.install("--no-deps", "--ignore-installed", env.wheel())

@@ -25,6 +25,21 @@ def test_a_missing_library_names_the_extra(monkeypatch, extra, absent):
     assert isinstance(caught.value, SyncValError)
 
 
+def test_lightning_needs_one_of_its_two_packages(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lightning", None)
+    monkeypatch.setitem(sys.modules, "pytorch_lightning", None)
+    monkeypatch.delitem(sys.modules, "ray_syncval.lightning", raising=False)
+    with pytest.raises(ImportError, match=r"needs lightning\..*'ray-syncval\[lightning\]'"):
+        importlib.import_module("ray_syncval.lightning")
+
+
+def test_a_transformers_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.40.2")
+    monkeypatch.delitem(sys.modules, "ray_syncval.transformers", raising=False)
+    with pytest.raises(SyncValError, match=r"this is 4\.40\.2.*pip install 'transformers>="):
+        importlib.import_module("ray_syncval.transformers")
+
+
 def test_the_lightning_example_names_the_extra():
     example = str(Path(__file__).parents[2] / "examples" / "tune_lightning.py")
     code = f"import runpy, sys; sys.modules['lightning'] = None; runpy.run_path({example!r})"
