@@ -13,7 +13,7 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._sharding.base import Gather
 from ray_syncval._sharding.copies import seeded
 from ray_syncval._sharding.counting import WHOLE_LOADER
-from ray_syncval._sharding.plan import as_integers, digest, has_repeats, samplers_in
+from ray_syncval._sharding.plan import as_integers, digest, replaces
 from ray_syncval._sharding.sketch import Sketch, sketch, unlike_first
 
 # How many rows each rank loads to show that it holds the same dataset.
@@ -64,9 +64,6 @@ class Draw:
     takes_lists: bool  # Whether the dataset is indexed with a whole batch.
     workers: dict[str, Any]  # The DataLoader options with which the dataset can be read.
 
-    def repeats(self) -> bool:
-        return has_repeats(self.rows)
-
     def coverage(self, gather: Gather) -> Coverage | None:
         """The same on every rank. None if the ranks' datasets are plainly not one."""
         lineages = gather(self._lineage)
@@ -114,12 +111,12 @@ class Draw:
 
     def _share(self, rows: Sequence[Any], whole: int) -> tuple[Indices | None, bool, bool]:
         """The rows as numbers, or None for all; if they are indices; if repeats are by design."""
-        replaces = any(getattr(s, "replacement", None) is True for s in samplers_in(self.sampler))
+        by_design = replaces(self.sampler)
         if (numbers := as_integers(rows)) is None:
             hashes = (hashlib.blake2b(repr(row).encode(), digest_size=8).digest() for row in rows)
-            return np.frombuffer(b"".join(hashes), np.int64), False, replaces
+            return np.frombuffer(b"".join(hashes), np.int64), False, by_design
         is_all = len(numbers) == whole and np.array_equal(np.sort(numbers), np.arange(whole))
-        return None if is_all else numbers, True, replaces
+        return None if is_all else numbers, True, by_design
 
     def _compare(self, dataset: Any, rows: list[int], gather: Gather) -> tuple[bool, bool]:
         """Whether all ranks hold the same in `rows`, and whether that could hardly be chance."""

@@ -71,7 +71,7 @@ def plan_of(loader: DataLoader[Any]) -> Plan:
     if batches is None:
         return Plan(_rows(loader.sampler, loader), batched=False)
     if not _iterates_as(batches, BatchSampler):
-        with _place_kept(batches):
+        with place_kept(batches):
             return Plan([plain(list(batch)) for batch in _bounded(batches, loader)])
     rows = _rows(batches.sampler, loader)
     return Plan(rows, batches.batch_size, len(rows) % batches.batch_size * batches.drop_last)
@@ -106,7 +106,7 @@ def batches_rows(sampler: Any) -> bool:
 
 
 @contextmanager
-def _place_kept(sampler: Any) -> Iterator[None]:
+def place_kept(sampler: Any) -> Iterator[None]:
     """A sampler with a state dict is saved in checkpoints, so listing it must not move it on."""
     stateful = [each for each in samplers_in(sampler) if hasattr(each, "state_dict")]
     before = [dict(getattr(each, "__dict__", {})) for each in stateful]
@@ -143,7 +143,7 @@ def _rows(sampler: Any, loader: DataLoader[Any]) -> Sequence[Any]:
     if _iterates_as(sampler, SubsetRandomSampler):
         return in_order(plain(sampler.indices))
     # Any other sampler keeps its order, unless a second look shows that it shuffles.
-    with _place_kept(sampler):
+    with place_kept(sampler):
         rows, again = (plain(list(_bounded(sampler, loader))) for _ in range(2))
     return rows if rows == again or not again else in_order(rows)
 
@@ -204,6 +204,10 @@ def samplers_in(sampler: Any) -> list[Any]:
             if inner is not None and len(found) < _NESTED and all(inner is not s for s in found):
                 found.append(inner)
     return found
+
+
+def replaces(sampler: Any) -> bool:
+    return any(getattr(each, "replacement", None) is True for each in samplers_in(sampler))
 
 
 def generators_of(loader: Any) -> list[torch.Generator]:

@@ -164,7 +164,7 @@ class StreamShare(Share):
             self._count,
             self._rows if behind.rows is None else behind.rows,
             len(behind.draws),
-            any(draw.repeats() for draw in behind.draws),
+            behind.repeats,
             self._rows,
             {origin.split for origin in self._origins} == {"exact"},
             self._stated_rows() if self._is_split else None,
@@ -209,7 +209,7 @@ class StreamShare(Share):
         if root.loader_rows is not None and not was_padded(root.loader_rows, root.room, total):
             total = root.loader_rows
         counting.check_total(total, None, self._options, seat)
-        if seat == 0 and any(draw.repeats() for draw in behind.draws):
+        if seat == 0 and behind.repeats:
             counting.warn_of_repeats()
         elif seat == 0 and self._overran(total):
             warn_of_replays(total, self._stated_rows())

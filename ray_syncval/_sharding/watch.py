@@ -14,7 +14,15 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ray_syncval._base.patching import replaced
 from ray_syncval._sharding.counting import total_of
 from ray_syncval._sharding.overlap import Draw, worker_options
-from ray_syncval._sharding.plan import batches_rows, dropped_by, generators_of, samplers_in
+from ray_syncval._sharding.plan import (
+    batches_rows,
+    dropped_by,
+    generators_of,
+    has_repeats,
+    place_kept,
+    replaces,
+    samplers_in,
+)
 from ray_syncval._sharding.replays import Replays
 from ray_syncval._tensors.values import plain
 
@@ -30,6 +38,7 @@ class Behind(NamedTuple):
     room: int = 0  # The rows that the stream would have if all its batches were full.
     dropped: int | None = 0  # By drop_last. None if it is set, and the count is not known.
     replaying_workers: int = 0
+    repeats: bool = False
 
 
 def was_padded(drawn: int | None, room: int, scored: int | None) -> bool:
@@ -43,11 +52,13 @@ class Read:
     def __init__(self, iterator: Any) -> None:
         self.batches: int = iterator._num_yielded
         self.ended = False
+        # The batches that it, or its workers, had asked the sampler for before we saw it.
+        self._missed: int = getattr(iterator, "_send_idx", self.batches)
         self.dataset = iterator._dataset
         self.indexed = not isinstance(self.dataset, IterableDataset)
-        self._sampler = iterator._index_sampler
+        self.sampler = iterator._index_sampler
         self._collates: bool = iterator._auto_collation
-        self._batched = self._collates or batches_rows(self._sampler)
+        self._batched = self._collates or batches_rows(self.sampler)
         count = iterator._num_workers
         self._workers = worker_options(count, getattr(iterator, "_worker_init_fn", None), None)
         self.replays = Replays(0 if self.indexed else count)
@@ -65,20 +76,25 @@ class Read:
     def close(self) -> None:
         """Make up for the indices that were drawn before the pass, if the sampler repeats them."""
         seen = self._drawn = plain(self._drawn)
-        if self.indexed and len(seen) < self.batches:
-            with suppress(Exception):
-                again = [plain(each) for each in islice(self._sampler, self.batches)]
-                if again[len(again) - len(seen) :] == seen:
-                    self._drawn = again
+        if self.indexed and self._missed:
+            with suppress(Exception), place_kept(self.sampler):
+                again = [plain(each) for each in islice(self.sampler, self._missed + len(seen))]
+                if again[self._missed :] == seen:
+                    self._drawn, self._missed = again, 0
 
     def draw(self, batches: int | None = None) -> Draw | None:
         """The indices behind the batches that the loader gave, or its first so many."""
-        if not self.indexed or len(self._drawn) < self.batches:
+        if not self.indexed or self._missed or len(self._drawn) < self.batches:
             return None
-        drawn = self._drawn[: self.batches][:batches]
-        rows = [row for batch in drawn for row in batch] if self._batched else drawn
         takes_lists = self._batched and not self._collates
-        return Draw(self.dataset, rows, self._sampler, takes_lists, self._workers)
+        return Draw(self.dataset, self._seen(batches), self.sampler, takes_lists, self._workers)
+
+    def _seen(self, batches: int | None) -> list[Any]:
+        drawn = self._drawn[: self.batches][:batches]
+        return [row for batch in drawn for row in batch] if self._batched else drawn
+
+    def repeats(self, batches: int | None) -> bool:
+        return has_repeats(self._seen(batches)) or (self._missed > 0 and replaces(self.sampler))
 
     def rows(self, batches: int | None = None) -> int | None:
         draw = self.draw(batches)
@@ -93,9 +109,9 @@ class Read:
 
     def dropped(self) -> int | None:
         """How many rows drop_last has cost. None if it is set and nothing tells."""
-        if not any(getattr(each, "drop_last", None) is True for each in samplers_in(self._sampler)):
+        if not any(getattr(each, "drop_last", None) is True for each in samplers_in(self.sampler)):
             return 0
-        return dropped_by(self._sampler) if self.indexed else None
+        return dropped_by(self.sampler) if self.indexed else None
 
 
 class Watch:
@@ -118,15 +134,17 @@ class Watch:
         sources = self._sources(batches, rows, cut)
         # A wrapper that makes other batches still passes on what its loaders drop or replay.
         suspects = sources or self.reads
+        most = batches if cut else None
         replaying = [read.replays.workers for read in suspects if read.replays_reach(batches)]
         dropped = total_of(read.dropped() for read in suspects if read.ended)
-        most = batches if cut else None
+        repeats = any(read.repeats(most) for read in suspects)
+        found = Behind((), None, 0, dropped, max(replaying, default=0), repeats)
         draws = [draw for read in sources if (draw := read.draw(most))]
         if not sources or len(draws) < len(sources):
-            return Behind((), None, 0, None if dropped else dropped, max(replaying, default=0))
+            return found._replace(dropped=None if dropped else dropped)
         counted = total_of(read.rows(most) for read in sources)
         room = batches * max(read.largest_batch() for read in sources)
-        return Behind(draws, counted, room, dropped, max(replaying, default=0))
+        return found._replace(draws=draws, rows=counted, room=room)
 
     def _sources(self, batches: int, rows: int | None, cut: bool) -> list[Read]:
         """The reads that account for all of a stream's batches, or else for all of its rows."""
@@ -185,6 +203,7 @@ class Watch:
                 yield
         finally:
             for read in self.reads:
+                self._note_generators(read.sampler)
                 read.close()
             for generator, state in self._generators.values():
                 generator.set_state(state)
@@ -199,8 +218,11 @@ class Watch:
     def _begin(self, iterator: Any, loader: Any) -> None:
         self._current.pop(iterator, None)
         if self._concerns_us():
-            for generator in generators_of(loader):
-                self._generators.setdefault(id(generator), (generator, generator.get_state()))
+            self._note_generators(loader)
+
+    def _note_generators(self, holder: Any) -> None:
+        for generator in generators_of(holder):
+            self._generators.setdefault(id(generator), (generator, generator.get_state()))
 
     def _read_of(self, iterator: Any) -> Read | None:
         read = self._current.get(iterator)
