@@ -96,7 +96,7 @@ class CollectAccumulator(RowStore):
 def _packed(items: Sequence[Any]) -> tuple[Any, list[Column]]:
     """Items as a form and columns. Like tensors, also in tuples or dicts, become one tensor."""
     first = items[0] if len(items) > 1 else None
-    if (outline := _outline(first)) is None or any(_outline(item) != outline for item in items):
+    if (outline := _outline(first)) is None or len(set(map(_outline, items))) > 1:
         return _AS_GIVEN, [list(items)]
     if isinstance(first, Tensor):
         return _STACKED, [torch.stack(list(items))]
@@ -122,7 +122,11 @@ def _unpacked(form: Any, columns: Iterator[Column], tensors: bool) -> Iterable[A
     column = next(columns)
     if not tensors or (form == _AS_GIVEN and getattr(column, "ndim", None) == 1):
         return list(plain(column))
-    if isinstance(column, Tensor):
-        # Unlike a view, `data` carries no record of where it came from, which halves its size.
-        return (column[row].data for row in range(len(column)))
-    return list(column)
+    return _rows_of(column) if isinstance(column, Tensor) else list(column)
+
+
+def _rows_of(tensor: Tensor) -> Sequence[Tensor]:
+    """What `unbind` gives, without autograd's record of each view, which would double its size."""
+    if tensor.ndim > 1 and tensor.numel():
+        return tensor.flatten(0, 1).unsafe_split(tensor.shape[1])
+    return [row.data for row in tensor.unbind()]

@@ -35,7 +35,7 @@ _REPEATED = frozenset({2, 3, 4, 8, 16, 32, 64})
 
 def checked(fn: Function, make: Callable[[Function], Accumulator]) -> Accumulator:
     """`make(fn)`, watched if there is anything that `fn` could accumulate in."""
-    if metric_object_behind(fn) is None and not Snapshot(fn):
+    if metric_object_behind(fn) is None and not Snapshot(fn, enough=1):
         return make(fn)
     return _Watched(fn, make)
 
@@ -62,7 +62,11 @@ class _Calls:
         self.position = BatchPosition((0, 0))
         self.batches = 0
         self.changes = self.remembers = self.by_row = False
-        self.doubt = ""
+        uncopied = metric_object_behind(fn) if self.object is None else None
+        self.doubt = "" if uncopied is None else _doubt_about(uncopied)
+        # The function before its first call, and as that call left it.
+        self._at_first: Snapshot | None = None
+        self._left: Snapshot | None = None
         # What the values add up to, to compare with the object's own result.
         self.total, self.count = Total(), 0
 
@@ -80,33 +84,48 @@ class _Calls:
     def _examine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         call = args, kwargs
         versions = _versions(call)
+        if self._left is not None and self._left.changed():
+            self._at_first = None  # Others change it too, and it may need what they leave there.
         before = Snapshot(self._fn)
         fed = [(each, Snapshot(each)) for each in before.objects if is_metric_object(each)]
         values = as_numbers(self._fn(*args, **kwargs))
         self.by_row = has_rows(values, self.position, args)
-        self.changes = before.changed()
+        self.changes |= before.changed()
         for each, snapshot in fed:
             if snapshot.changed():
                 self.doubt = _doubt_about(each)
         if self.changes and _versions(call) == versions:  # It has left its arguments as they were.
             values = values.clone()  # It may be the function's own running total.
-            again = self._repeat(call)
-            # Two repeats from the same state differ only if the function is random.
-            if again is not None and not _same(values, again) and _same(again, self._repeat(call)):
-                if not self.by_row:
-                    raise _Accumulates
-                self.remembers = True
+            self._compare(values, call, None)
+            if self._at_first is not None and not (self.by_row or self.remembers):
+                # A running maximum gives the same again, but not what it would have at first.
+                self._compare(values, call, self._at_first)
+        self._left = None
+        if self.changes and self.batches == 1:
+            self._at_first, self._left = before, Snapshot(self._fn)
         return values
 
-    def _repeat(self, call: Any) -> Tensor | None:
+    def _compare(self, values: Tensor, call: Any, start: Snapshot | None) -> None:
+        again = self._repeat(call, start)
+        # Two repeats from the same state differ only if the function is random.
+        if again is None or _same(values, again) or not _same(again, self._repeat(call, start)):
+            return
+        # Values for each row, and counts of what is new, are right in one process.
+        if not self.by_row and again.any():
+            raise _Accumulates
+        self.remembers = True
+
+    def _repeat(self, call: Any, start: Snapshot | None) -> Tensor | None:
         """The values of one more call, which leaves no trace in the function."""
-        snapshot = Snapshot(self._fn)
+        now = Snapshot(self._fn)
         try:
+            if start is not None:
+                start.restore()
             return as_numbers(self._fn(*call[0], **call[1])).clone()
         except Exception:  # It used up something that `step` had left for it.
             return None
         finally:
-            snapshot.restore()
+            now.restore()
 
 
 class _Watched(Accumulator):
@@ -131,10 +150,15 @@ class _Watched(Accumulator):
         except SetupError as error:
             if calls.object is not None and self._has_result():
                 raise accumulates_error(calls.object) from None
-            if not calls.changes:
+            if not calls.changes and metric_object_behind(self._given) is None:
                 raise
             advice = advice_for(calls.culprit)
             raise SetupError(f"{error} Does it accumulate across calls? {advice}") from None
+        except TypeError as error:
+            owner = metric_object_behind(self._given)
+            if owner is None or callable(owner):
+                raise
+            raise accumulates_error(owner) from error  # A method that takes other arguments.
 
     def _has_result(self) -> bool:
         """Whether the calls have given the object a result that it did not have."""

@@ -36,7 +36,8 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_modules"}
 class Snapshot:
     """The contents of what `root` holds: its attributes, closure and globals, and theirs."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, enough: int = _MOST_OBJECTS) -> None:
+        """With `enough`, the search ends once it has noted that many holders."""
         # The instances of classes that were reached.
         self.objects: list[Any] = []
         self._saved: list[tuple[Any, Any]] = []
@@ -44,7 +45,7 @@ class Snapshot:
         self._variables: list[tuple[Callable[[], Any], Callable[[Any], None], Any]] = []
         seen: dict[int, Any] = {}
         waiting = deque([root])
-        while waiting and len(seen) < _MOST_OBJECTS:
+        while waiting and len(seen) < _MOST_OBJECTS and len(self._saved) < enough:
             value = waiting.popleft()
             if not isinstance(value, _CLOSED) and id(value) not in seen:
                 seen[id(value)] = value

@@ -22,7 +22,7 @@ from ray_syncval._metrics.columns import (
     count_rows,
     guess_caveats,
 )
-from ray_syncval._metrics.metric_objects import on_empty_copy
+from ray_syncval._metrics.metric_objects import accumulates_error, is_monai_metric, on_empty_copy
 from ray_syncval._metrics.row_store import Chunk, DatasetOrder, RowStore, order_caveats
 from ray_syncval._tensors.values import plain
 
@@ -58,6 +58,8 @@ class _State(NamedTuple):
 class WholeAccumulator(RowStore):
     def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__()
+        if is_monai_metric(fn):  # A call returns what it keeps for each row, not its result.
+            raise accumulates_error(fn)
         self._fn = fn
         self._splitter = Splitter()
 

@@ -10,9 +10,7 @@ from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 from torchmetrics.regression import SpearmanCorrCoef
 
-from ray_syncval import Collect, LimitError, Mean, SetupError, Sum, validate
-from ray_syncval._metrics.groups import ByGroup
-from ray_syncval._metrics.whole import Whole
+from ray_syncval import ByGroup, Collect, LimitError, Mean, SetupError, Sum, Whole, validate
 from tests.helpers import assert_close, logged
 from tests.metrics.scoring import LABELS, LOGITS, LOSSES, batches_of, dealt, on_ranks, score
 

@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from ray_syncval import Collect, SetupError
+from ray_syncval import Collect, SetupError, Whole
 from ray_syncval._metrics import row_store
-from ray_syncval._metrics.whole import Whole
 from tests.helpers import logged
 from tests.metrics.scoring import LABELS, LOGITS, batches_of, dealt, loader, on_ranks, score
 
