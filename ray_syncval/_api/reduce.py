@@ -45,7 +45,15 @@ def reduce_metrics(
         >>> reduce_metrics({"loss": torch.tensor(0.5), "rows": 3}, {"rows": "sum"})
         {'loss': 0.5, 'rows': 3}
     """
-    exchange = current_context().exchange(
+    context = current_context()
+    exchange = context.exchange(
         "reduce_metrics", timeout=timeout, max_exchange_bytes=max_exchange_bytes
     )
-    return reduce_over(exchange, values, reduce, lambda: None, data_parallel=data_parallel)[0]
+    return reduce_over(
+        exchange,
+        values,
+        reduce,
+        lambda: None,
+        data_parallel=data_parallel,
+        run_layout=context.layout,
+    )[0]

@@ -84,4 +84,13 @@ def validate(
         ignore_warnings,
     )
     observers = context.observers(options, model)
-    return run_validation(exchange, context.sources, model, data, metrics, options, observers)
+    return run_validation(
+        exchange,
+        context.sources,
+        model,
+        data,
+        metrics,
+        options,
+        observers,
+        run_layout=context.layout,
+    )

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from ray_syncval._base.limits import Limits
 from ray_syncval._exchange.connection import Connection
 from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._exchange.layout import RunLayout
 from ray_syncval._ray.inputs import RaySources
 from ray_syncval._validation.observers import PassObserver
 from ray_syncval._validation.options import PassOptions
@@ -31,6 +32,7 @@ class RankContext:
     connection: Connection = field(default_factory=Connection)
     limits: Limits = field(default_factory=Limits)
     sources: RaySources = field(default_factory=RaySources)
+    layout: RunLayout | None = None
     session: LoopSession | None = None
 
     def observers(self, options: PassOptions, model: object) -> list[PassObserver]:

@@ -36,7 +36,14 @@ class AutoValidation:
         model, data = found
         exchange, observers = context.exchange("validate"), context.observers(spec.options, model)
         scores = run_validation(
-            exchange, context.sources, model, data, spec.metrics, spec.options, observers
+            exchange,
+            context.sources,
+            model,
+            data,
+            spec.metrics,
+            spec.options,
+            observers,
+            run_layout=context.layout,
         )
         return dict(plain(scores))
 

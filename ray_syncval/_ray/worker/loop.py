@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ray_syncval._base.errors import describe
 from ray_syncval._exchange.connection import Connection, FixedConnection
+from ray_syncval._exchange.layout import RunLayout
 from ray_syncval._ray.context import RankContext, set_context
 from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.gate import ReportGate, TrialStopped
@@ -23,7 +25,9 @@ class WrappedLoop:
     def __call__(self) -> object:
         assert self.gate is not None
         channel = Connection().channel()
-        context = RankContext(FixedConnection(channel), self.settings.limits)
+        make_group = self.settings.data_parallel
+        layout = RunLayout(make_group and partial(make_group, self.config))
+        context = RankContext(FixedConnection(channel), self.settings.limits, layout=layout)
         set_context(context)
         farewell, failed, session = "has returned from the training function.", False, None
         try:

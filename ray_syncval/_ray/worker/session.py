@@ -159,7 +159,9 @@ class Session(DistributedTrainFnUtils):
         self._models.all()  # Lets go of `prepare_model`'s frame.
         self._log.before_report()
         fresh, exchange = self._frameworks.fresh_metrics(metrics), self.context.exchange("report")
-        reduced, extras, used = reduce_over(exchange, fresh, self._settings.rules, extra)
+        reduced, extras, used = reduce_over(
+            exchange, fresh, self._settings.rules, extra, run_layout=self.context.layout
+        )
         self._log.after_report()
         self._unused_rules -= used
         if self._validation:
