@@ -84,7 +84,8 @@ def unconfirmed(total: int | None, hint: str = "") -> str:
         )
     return (
         f"The presharded validation data gave {total} rows in all, and {doubt} Pass expected_rows "
-        "with the number of rows that the data should have, and any other count is refused."
+        "with the number of rows that the data should have, and any other count is refused. "
+        "To SyncValTrainer, that is val_expected_rows."
     )
 
 

@@ -122,6 +122,7 @@ class DealtLoader(_LoaderShare):
 
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
         plan, size = self._plan, self._plan.batch_size
+        rows: Sequence[Any] | None
         for number, batch in self._load(len(self._probe()) + (self.length or 0)):
             if batch is None:
                 continue

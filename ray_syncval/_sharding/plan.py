@@ -118,7 +118,8 @@ def place_kept(sampler: Any) -> Iterator[None]:
 def _bounded(sampler: Any, loader: DataLoader[Any]) -> Iterator[Any]:
     """What a sampler yields, unless that is far more than it or the dataset accounts for."""
     lengths = [0]
-    for sized in (sampler, loader.dataset):
+    holders: tuple[Any, Any] = sampler, loader.dataset
+    for sized in holders:
         with suppress(TypeError, NotImplementedError):
             lengths.append(len(sized))
     most = 10 * max(lengths) + 100_000 if len(lengths) > 1 else None

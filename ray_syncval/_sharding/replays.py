@@ -67,7 +67,9 @@ def _row_checksums(batch: Any) -> list[int]:
             count = len(value) if value.ndim else 1
             heads = raw_bytes(value.reshape(count, -1)[:, :_HEAD]).numpy().reshape(count, -1)
             before = by_length.get(count, [0] * count)
-            by_length[count] = list(map(zlib.crc32, heads, before))
+            by_length[count] = [
+                zlib.crc32(head.data, start) for head, start in zip(heads, before, strict=True)
+            ]
     return loose + [checksum for rows in by_length.values() for checksum in rows]
 
 
