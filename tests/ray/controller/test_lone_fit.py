@@ -175,7 +175,10 @@ def only_rank_zero_reports(config):
 
 @pytest.mark.parametrize(
     ("then", "message"),
-    [("backward", "timed out after 8 s waiting for rank 1"), ("return", "rank 1 has returned")],
+    [
+        pytest.param("backward", "timed out after 8 s waiting for rank 1", marks=pytest.mark.slow),
+        ("return", "rank 1 has returned"),
+    ],
 )
 def test_a_rank_that_does_not_report_is_named(tmp_path, then, message):
     trainer = SyncValTrainer(

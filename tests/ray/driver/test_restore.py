@@ -35,7 +35,11 @@ def drive(address, storage, pids):
 
 
 @pytest.mark.usefixtures("cluster")
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+@pytest.mark.parametrize(
+    "blow",
+    [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)],
+    ids=["kill", "ctrl-c"],
+)
 def test_results_from_before_the_blow_can_still_win(tmp_path, pids, monkeypatch, blow):
     monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "1000")  # The snapshot lags behind the record.
     code = f"import sys, {__name__} as test; test.drive(*sys.argv[1:])"
