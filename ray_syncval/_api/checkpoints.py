@@ -1,0 +1,112 @@
+"""`save_checkpoint` and `load_checkpoint`."""
+
+import os
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import ray.train
+from ray.train import Checkpoint
+
+from ray_syncval._base.errors import SetupError
+from ray_syncval._checkpoints import transfer
+from ray_syncval._checkpoints.pending import is_temporary
+from ray_syncval._ray.context import current_context
+
+
+def save_checkpoint(**named: Any) -> Checkpoint:
+    """Save objects with a state dict, and plain values, as a checkpoint for `report`.
+
+    Every rank must make the call, and report what it gets. Sharded tensors are saved by the ranks
+    that hold them, and all else is rank 0's. Saving changes no state. The files are temporary, and
+    go once they are uploaded.
+
+    Args:
+        named: Models (plain, DDP, compiled, FSDP or tensor-parallel), optimizers, schedulers or
+            anything else with `state_dict` and `load_state_dict`; and numbers, strings, tensors,
+            and lists and dicts of them. A trainer with `val_data` scores the one named `model`.
+
+    Raises:
+        SyncValError: On every rank, if any rank fails, or if a value could not be loaded safely.
+
+    Example:
+        >>> checkpoint = save_checkpoint(model=nn.Linear(2, 1), epoch=3)
+        >>> list(torch.load(f"{checkpoint.path}/model.pt", weights_only=True))
+        ['weight', 'bias']
+    """
+    pending = transfer.save(current_context().exchange("save_checkpoint"), named)
+    checkpoint = Checkpoint.from_directory(pending.directory)
+    pending.attach(checkpoint)
+    return checkpoint
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint | str | os.PathLike[str] | None = None,
+    *,
+    keep: Collection[str] = (),
+    **objects: Any,
+) -> dict[str, Any]:
+    """Load what `save_checkpoint` saved into `objects`, and return its plain values.
+
+    At a first start it changes nothing, and returns `{}`. Every rank must make the call. The world
+    size and the model's wrappers need not be those of the save.
+
+    Args:
+        checkpoint: A Checkpoint, or its path or URI. In a training function, the default is the
+            one that the run resumes from.
+        keep: Optimizer settings that stay as they are now, such as `["lr"]` under PBT. A schedule
+            goes on from where it was, scaled to the new rate.
+        objects: Any of the saved objects, under the same names.
+
+    Raises:
+        SyncValError: On every rank, if any rank fails, or if a name was not saved.
+
+    Example:
+        >>> checkpoint = save_checkpoint(model=nn.Linear(2, 1), epoch=3)
+        >>> load_checkpoint(checkpoint, model=nn.Linear(2, 1))
+        {'epoch': 3}
+    """
+    exchange = current_context().exchange("load_checkpoint")
+    with ExitStack() as downloads:
+
+        def find() -> Path | None:
+            found = _resumed() if checkpoint is None else as_checkpoint(checkpoint)
+            if found is None:
+                return None
+            if is_temporary(found) and (exchange.size > 1 or not os.path.isdir(found.path)):
+                raise SetupError(
+                    "What `save_checkpoint` returns is one rank's temporary part. Report it, and "
+                    "load the stored checkpoint, which ray.train.get_checkpoint() then gives."
+                )
+            return Path(downloads.enter_context(found.as_directory()))
+
+        return transfer.load(exchange, find, objects, keep)
+
+
+def as_checkpoint(given: Any) -> Checkpoint:
+    if isinstance(given, Checkpoint):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        hint = " Pass its `checkpoint`." if hasattr(given, "checkpoint") else ""
+        raise SetupError(
+            f"The first argument is a {type(given).__name__}, not a Checkpoint or its path.{hint}"
+        )
+    path = os.fspath(given)
+    if "://" in path:
+        return Checkpoint(path)
+    return Checkpoint.from_directory(os.path.abspath(os.path.expanduser(path)))
+
+
+def _resumed() -> Checkpoint | None:
+    try:
+        found: Checkpoint | None = ray.train.get_checkpoint()
+    except DeprecationWarning:  # Ray raises it in a plain Tune function.
+        from ray import tune
+
+        found = tune.get_checkpoint()
+    except RuntimeError as error:
+        raise SetupError(
+            "There is no checkpoint to load: none was passed, and this is not a training function."
+        ) from error
+    return found
