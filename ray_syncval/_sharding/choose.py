@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ray_syncval._base.errors import SetupError
 from ray_syncval._exchange.layout import Layout
 from ray_syncval._sharding.base import Share
+from ray_syncval._sharding.counting import drop_last_error
 from ray_syncval._sharding.loaders import DealtLoader, OwnLoader
 from ray_syncval._sharding.options import DataOptions
-from ray_syncval._sharding.plan import EndlessSampler, splits_itself
+from ray_syncval._sharding.plan import EndlessSampler, batches_rows, dropped_by, splits_itself
 from ray_syncval._sharding.sources import Origin, Sources
 from ray_syncval._sharding.streams import Mode, StreamShare, refuse_loss
 
@@ -20,8 +21,7 @@ from ray_syncval._sharding.streams import Mode, StreamShare, refuse_loss
 def share_of(data: Any, layout: Layout, sources: Sources, options: DataOptions) -> Share:
     options.check()
     data = sources.unwrapped(data)
-    # Not isinstance: a wrapper, such as Accelerate's, may pose as the loader that it holds.
-    if issubclass(type(data), DataLoader) and not isinstance(data.dataset, IterableDataset):
+    if _is_indexed(data):
         try:
             return _indexed_share(data, layout, options)
         except EndlessSampler:
@@ -44,6 +44,23 @@ def share_of(data: Any, layout: Layout, sources: Sources, options: DataOptions) 
         raise _which_error()
     _check_max_batches(layout, options)
     return StreamShare(data, layout, "own" if options.presharded else "dealt", sources, options)
+
+
+def check_data(data: Any, layout: Layout, sources: Sources, options: DataOptions) -> None:
+    """Refuse what `share_of` would, as far as shows without running a sampler."""
+    if not _is_indexed(data := sources.unwrapped(data)):
+        share_of(data, layout, sources, options)
+        return
+    options.check()
+    if options.presharded and layout.seats > 1 and not splits_itself(data):
+        _check_max_batches(layout, options)
+        if batches_rows(data.batch_sampler) and dropped_by(data.batch_sampler):
+            raise drop_last_error()
+
+
+def _is_indexed(data: Any) -> bool:
+    # Not isinstance: a wrapper, such as Accelerate's, may pose as the loader that it holds.
+    return issubclass(type(data), DataLoader) and not isinstance(data.dataset, IterableDataset)
 
 
 def _indexed_share(loader: DataLoader[Any], layout: Layout, options: DataOptions) -> Share:

@@ -24,9 +24,12 @@ _UNCOUNTED = (
 
 def rows_in(target: Any, batch: Any) -> int | None:
     """A batch's rows by its target's length, or by its own if `step` gave no target."""
-    if target is None:
-        return _common(_length(leaf, None) for leaf in leaves(batch) if _is_array(leaf))
-    return _length(target, batch)
+    try:
+        if target is None:
+            return _common(_length(leaf, None) for leaf in leaves(batch) if _is_array(leaf))
+        return _length(target, batch)
+    except Exception:  # Other people's array types. A count must not break a pass.
+        return None
 
 
 def _length(value: Any, batch: Any) -> int | None:

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from ray_syncval import SetupError, Sum
 from ray_syncval._exchange.layout import Layout
 from ray_syncval._ray.inputs import RaySources
-from ray_syncval._sharding.choose import share_of
+from ray_syncval._sharding.choose import check_data, share_of
 from ray_syncval._sharding.counting import rows_in
 from ray_syncval._sharding.options import DataOptions
 from tests.helpers import Stream, numbers, scores_of
@@ -245,6 +245,13 @@ class Labels:
     values: torch.Tensor
 
 
+class Ragged:
+    shape = (3, None)
+
+    def __array__(self):
+        raise TypeError
+
+
 THREE = torch.zeros(3, 2)
 
 
@@ -265,6 +272,7 @@ THREE = torch.zeros(3, 2)
         ([torch.zeros(8)] * 2, None),
         (torch.tensor(1.0), None),
         ("abc", None),
+        (Ragged(), None),
     ],
 )
 def test_a_targets_length(target, rows):
@@ -329,6 +337,19 @@ def test_an_unseeded_split_can_be_seeded_as_advised(ranks):
     assert "seed it alike" in ranks.refusal(2, lambda rank: job(rank, torch.manual_seed(rank)))
     rows = sorted(random_split(DATA, [11, 12], torch.Generator().manual_seed(0))[0].indices)
     assert outcome(ranks, 2, lambda rank: job(rank, torch.manual_seed(0))) == (scores_of(rows), [])
+
+
+def test_data_can_be_checked_without_using_up_its_sampler():
+    def check(data, **options):
+        check_data(data, Layout(0, 2), RaySources(), DataOptions(**options))
+
+    rows = iter(range(23))
+    check(DataLoader(DATA, 4, sampler=rows))
+    assert list(rows) == list(range(23))
+    with pytest.raises(SetupError, match="Set drop_last=False"):
+        check(DataLoader(DATA, 4, drop_last=True), presharded=True)
+    with pytest.raises(SetupError, match="Pass presharded"):
+        check(Holder(DataLoader(DATA, 4)))
 
 
 def identity(data, seats=1, **options):

@@ -92,6 +92,20 @@ def test_one_value_among_millions_counts_and_rounding_does_not():
         assert not alike(first, sketch(other))
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_batches_on_a_device_are_summed_without_a_wait_and_as_on_the_host():
+    generator = torch.Generator().manual_seed(0)
+    batch = torch.randn(7, 50_000, generator=generator), torch.arange(7)
+    on_device = [tensor.cuda() for tensor in batch]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        sketcher = Sketcher().add(on_device)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sketcher.result().telling and alike(sketcher.result(), sketch(batch))
+
+
 def test_scale_shape_and_the_order_of_batches_count():
     one, other = torch.tensor([0.3]), torch.tensor([0.5])
     assert not alike(sketch(one), sketch(other))
