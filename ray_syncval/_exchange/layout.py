@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from ray_syncval._base.errors import SetupError, by_rank, name_ranks
+from ray_syncval._base.log import caveat
 from ray_syncval._base.optional import is_instance
 
 T = TypeVar("T")
@@ -65,6 +66,17 @@ class RunLayout:
     def __init__(self, make_group: Callable[[], Any] | None = None) -> None:
         self._make_group = make_group
         self.last: Layout | None = None
+        self.summed_blindly = False  # Whether a "sum" was taken before anything showed the layout.
+
+    def note(self, layout: Layout, rank: int) -> None:
+        """Take the layout of a pass."""
+        if self.last is None and self.summed_blindly and layout.shared and rank == 0:
+            caveat(
+                "copies-counted",
+                'A "sum" was reduced before the first pass showed that ranks share a batch, so it '
+                "counted their copies more than once. Give the trainer `data_parallel`.",
+            )
+        self.last = layout
 
     @cached_property
     def data_parallel(self) -> Any:

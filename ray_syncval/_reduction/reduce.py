@@ -46,6 +46,8 @@ def reduce_over(
     reduced = merge(
         merge.without_copies(reports, layout.members) if layout and layout.shared else reports
     )
+    if run_layout and not layout:
+        run_layout.summed_blindly |= any(own[path] == "sum" for path in merge.used_rules)
     if exchange.rank == 0:
         _tell(merge)
     return reduced, list(extras), merge.used_rules

@@ -166,6 +166,11 @@ class Origin(NamedTuple):
     module: str  # From which it was called.
     place: str
 
+    @property
+    def is_fsdp(self) -> bool:
+        """Then it carries weights, and no batch."""
+        return self.module.startswith(("torch.distributed.fsdp", "torch.distributed._composable"))
+
     def __str__(self) -> str:
         return f"torch.distributed's {self.function} (called at {self.place})"
 

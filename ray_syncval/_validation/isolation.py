@@ -24,7 +24,7 @@ from ray_syncval._tensors.values import leaves, map_tensors
 from ray_syncval._validation.interception import Interceptor, Origin
 from ray_syncval._validation.model import overwrite
 from ray_syncval._validation.randomness import preserved_randomness
-from ray_syncval._validation.stand_ins import World
+from ray_syncval._validation.stand_ins import World, unequal_calls
 
 T = TypeVar("T")
 _STEP = "The model or `step`"
@@ -42,7 +42,9 @@ class Isolation:
         self._interceptor = interceptor
         self._metrics = metrics
         self._device = device
-        self._world = World(alone=False)
+        self.meet: Callable[[Origin], None] | None = None
+        self.unconfirmed: str | None = None  # A collective that a second run did not repeat.
+        self._world = World(self._meet, alone=False)
         self._sent: set[int] = set()
         self._assumed: dict[int, str] = {}
 
@@ -77,9 +79,14 @@ class Isolation:
     def broadcasts(self) -> Broadcasts | None:
         return (self._sent, self._assumed) if self._sent or self._assumed else None
 
+    def _meet(self, origin: Origin) -> None:
+        if self.meet is None:
+            raise unequal_calls(origin)
+        self.meet(origin)
+
     def _renew(self, inputs: Any) -> World:
         """Take the world of the last call, and undo what its collectives did to `inputs`."""
-        world, self._world = self._world, World(alone=False)
+        world, self._world = self._world, World(self._meet, alone=False)
         held = {_storage(leaf) for leaf in leaves(inputs)}
         for tensor, values in reversed(world.writes):
             if _storage(tensor) in held:
@@ -99,7 +106,7 @@ class Isolation:
             except Exception:  # One batch may be too little for a score.
                 return wire.dumps(state)
 
-        what, world = f"Metric {name!r}", World(alone=False)
+        what, world = f"Metric {name!r}", World(self._meet, alone=False)
         scorer = self._run(world, what, updated)
         if world.first is not None:
             first = self._run(World(alone=True), what, result, scorer)
@@ -112,13 +119,18 @@ class Isolation:
             with preserved_randomness(device=self._device):
                 return self._run(within, what, again, origin=world.first)
 
-        alone = repeat(World(alone=True))
+        try:
+            alone = repeat(second := World(self._meet, alone=True))
+        except SetupError:  # The code may have noted its rank earlier, and trip over rank 0.
+            alone = repeat(second := World(self._meet, alone=True, keeps_rank=True))
+        if not second.first and not second.asked_size:  # It may have kept the made-up values.
+            self.unconfirmed = str(world.first)
         # The first run drew other random numbers than the later ones do.
-        if not _alike(first, alone) and not _alike(repeat(World(alone=False)), alone):
+        if not _alike(first, alone) and not _alike(repeat(World(self._meet, alone=False)), alone):
             _refuse(what, world.first)
         self._sent |= world.sent
         if world.kept:
-            garbling = World(alone=False, garbles_broadcasts=True)
+            garbling = World(self._meet, alone=False, garbles_broadcasts=True)
             try:
                 matters = not _alike(repeat(garbling), alone)
             except SetupError:

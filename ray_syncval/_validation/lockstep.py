@@ -12,12 +12,11 @@ from ray_syncval._exchange.layout import GROUP_ADVICE
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._sharding.sketch import alike, sketch
 from ray_syncval._tensors.values import leaves
-from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, origin_of
+from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, Origin, origin_of
 from ray_syncval._validation.loop import Batches, Loop, default_step
 from ray_syncval._validation.meshes import ranks_of
-from ray_syncval._validation.stand_ins import reduction_of
+from ray_syncval._validation.stand_ins import reduction_of, unequal_calls
 
-_FSDP = ("torch.distributed.fsdp", "torch.distributed._composable")
 _SUMS = ("allreduce", "all_reduce")
 _GATHERS = ("allgather", "all_gather", "_allgather")
 
@@ -41,7 +40,7 @@ class Lockstep:
         self._position: BatchPosition | None = None
         self._batch: Any = None
         self._result: Any = None
-        self._scores = True
+        self._scores = self._all_score = True
         self._announced = True
         self._hidden_axis: SetupError | None = None
         self.mixing: str | None = None  # A collective that carried values between seats.
@@ -54,12 +53,18 @@ class Lockstep:
             busy = [each.busy for each in ready]
             if not any(busy):
                 return
+            self._all_score = all(busy) and not self._layout.shared
             if not all(each.supplied for each in ready):
                 lent = self._borrow(busy.index(True))
                 self._batch = lent if self._batch is None else self._batch
             self._step()
             if self._layout.shared:
                 self._choose_scorer()
+
+    def meet(self, origin: Origin) -> None:
+        """Let a metric run a sharded model if every rank is at that metric."""
+        if not self._all_score:
+            raise unequal_calls(origin)
 
     def _advance(self, batches: Batches) -> _Ready:
         loop = self._loop
@@ -121,7 +126,7 @@ class Lockstep:
         seats = self._layout.seats_among(ranks_of(call.group))
         if seats > 1 and _carries_values(call):
             origin = origin_of(call)
-            if not origin.module.startswith(_FSDP):
+            if not origin.is_fsdp:
                 if seats < self._layout.seats and call.name.startswith(_SUMS + _GATHERS):
                     self._hidden_axis = SetupError(
                         f"The model or `step` combines values through {origin}, in a group that "

@@ -66,9 +66,7 @@ class Meshes:
                         mirrored.add(ranks)
                 elif not _within(ranks, by_fsdp.get(id(tensor), ())):
                     split.add(ranks)
-        return Ties(
-            *(tuple(g for g in sorted(s) if len(g) > 1) for s in (split, mirrored, wrapped))
-        )
+        return Ties(_real(split), _real(mirrored), _real(wrapped))
 
     def whole(self, value: Any, layout: Layout) -> Any:
         """`value` with plain tensors that hold all of this seat's batch. It communicates."""
@@ -96,6 +94,10 @@ class Meshes:
 def piece_of(spec: Any) -> Piece:
     axes = zip(spec.mesh.get_coordinate(), spec.mesh.shape, spec.placements, strict=True)
     return tuple((at, length) for at, length, placement in axes if not placement.is_replicate())
+
+
+def _real(groups: set[Ranks]) -> tuple[Ranks, ...]:
+    return tuple(sorted(group for group in groups if len(group) > 1))
 
 
 def _within(ranks: Ranks, groups: Iterable[Ranks]) -> bool:

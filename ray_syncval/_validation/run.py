@@ -34,6 +34,7 @@ from ray_syncval._validation.interception import Interceptor
 from ray_syncval._validation.isolation import Broadcasts, Isolation, require_same_broadcasts
 from ray_syncval._validation.lockstep import Lockstep
 from ray_syncval._validation.loop import Loop, default_step
+from ray_syncval._validation.meetings import Meetings
 from ray_syncval._validation.model import Model
 from ray_syncval._validation.observers import PassObserver
 from ray_syncval._validation.options import PassOptions
@@ -79,7 +80,7 @@ def run_validation(
                     one.agree(openings)
                     scores[name] = one.run()
             if run_layout is not None:
-                run_layout.last = one.layout
+                run_layout.note(one.layout, exchange.rank)
             for observer in observers:
                 observer.finish(exchange, name, scores[name])
     return scores[None] if None in scores else {str(name): scores[name] for name in sets}
@@ -189,10 +190,11 @@ class _Pass:
 
     def run(self) -> dict[str, Any]:
         exchange, scorer, share, layout = self._exchange, self._scorer, self._share, self.layout
-        interceptor, isolation = Interceptor(), None
+        interceptor, isolation, meetings = Interceptor(), None, Meetings(exchange)
         if exchange.size > 1:
             self._undo.enter_context(interceptor.installed())
             isolation = Isolation(interceptor, self._metrics, self._model.device)
+            isolation.meet = meetings.meet
         alone: Any = isolation.compute if isolation else lambda compute, *args: compute(*args)
         progress = Progress(share.length, self._options.progress and exchange.rank == 0)
         step = self._options.step or default_step
@@ -202,12 +204,11 @@ class _Pass:
         batches: Any = iter(share)
         self._undo.callback(batches.close)
         self._undo.callback(loop.close)
-        lockstep = exchange.size > 1 and self._in_lockstep
-        mixing = None
-        if lockstep:
-            together = Lockstep(loop, interceptor, declared=self._given is not None)
-            together.run(batches)
-            mixing = together.mixing
+        lockstep = None
+        if isolation and self._in_lockstep:
+            lockstep = Lockstep(loop, interceptor, declared=self._given is not None)
+            isolation.meet = lockstep.meet
+            lockstep.run(batches)
         bulky: dict[str, Any] = {}
 
         # The ranks have agreed on the names, so the states travel in that order without them.
@@ -223,12 +224,13 @@ class _Pass:
                 loop.scored,
                 share.evidence(),
                 self._weights.moved()[:4] if layout.seats > 1 else [],
-                mixing,
+                (lockstep.mixing if lockstep else None)
+                or (isolation.unconfirmed if isolation else None),
                 isolation.broadcasts() if isolation else None,
             )
 
         closings = self._verified(
-            exchange.all_gather(
+            meetings.close(
                 finish, lambda sent: dict(zip(names, sent.states, strict=True)) if sent else {}
             )
         )

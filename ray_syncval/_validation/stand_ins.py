@@ -1,5 +1,6 @@
 """Collectives that are carried out on this rank alone, in a world that is made up."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,10 +36,22 @@ class _Done:
 
 
 class World:
-    """Either every other rank holds just what this one does, or this process is `alone`."""
+    """Either every other rank holds just what this one does, or this process is `alone`.
 
-    def __init__(self, *, alone: bool, garbles_broadcasts: bool = False) -> None:
+    FSDP's collectives are real, once `meet` has made sure that the other ranks come to them.
+    """
+
+    def __init__(
+        self,
+        meet: Callable[[Origin], None] | None = None,
+        *,
+        alone: bool,
+        keeps_rank: bool = False,
+        garbles_broadcasts: bool = False,
+    ) -> None:
+        self._meet = meet
         self._alone = alone
+        self._keeps_rank = keeps_rank
         self._garbles = garbles_broadcasts
         self.first: Origin | None = None  # The first collective that carried values.
         self.refused: Origin | None = None
@@ -49,13 +62,20 @@ class World:
 
     def __call__(self, call: Call) -> Any:
         if call.name in QUESTIONS:
+            if not self._alone or self._keeps_rank or origin_of(call).is_fsdp:
+                return call.proceed()
             self.asked_size |= call.name == "size"
-            return int(call.name == "size") if self._alone else call.proceed()
+            return int(call.name == "size")
         if call.group.size() == 1:
             return call.proceed()
         if call.name.endswith("barrier"):
             return _Done([])
         origin = origin_of(call)
+        if origin.is_fsdp:
+            if self._meet is None:
+                raise unequal_calls(origin)
+            self._meet(origin)
+            return call.proceed()
         self.first = self.first or origin
         try:
             if call.functional:
@@ -125,6 +145,14 @@ class World:
         if values is not tensor:
             self.writes.append((tensor, tensor.detach().clone()))
             tensor.detach().copy_(values.reshape(tensor.shape))
+
+
+def unequal_calls(origin: Origin | str) -> SetupError:
+    return SetupError(
+        f"A sharded model communicates through {origin}, but not every rank calls it at that "
+        "point, so the pass would hang. Call it in `step`, and make it part of the model that you "
+        "pass, as in nn.ModuleDict({'student': student, 'teacher': teacher})."
+    )
 
 
 def reduction_of(call: Call) -> Any:

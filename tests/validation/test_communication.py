@@ -244,3 +244,51 @@ def test_beside_fsdp_a_step_that_exchanges_values_gets_a_warning(ranks, change, 
         return scores, sum("step-communicates" in message for message in messages), len(messages)
 
     assert ranks.run(2, job) == [(EXPECTED, warned, warned), (EXPECTED, 0, 0)]
+
+
+@pytest.mark.parametrize("where", ["step", "metric"])
+def test_a_sharded_model_beside_the_scored_one_never_hangs(ranks, where):
+    def job(rows, advised=False):
+        def run(rank):
+            teacher = sharded(network())
+            if where == "metric" and not advised:
+                metrics = {"loss": (nn.CrossEntropyLoss(), lambda x, target: (teacher(x), target))}
+                return validate(nn.Identity(), class_loader(rows), metrics)
+            model = nn.ModuleDict({"teacher": teacher} if advised else {})
+            return validate(
+                model, class_loader(rows), LOSS, step=lambda _, b: (teacher(b[0]), b[1])
+            )
+
+        return run
+
+    assert ranks.agreed(2, job(16)) == pytest.approx({"loss": loss_of(network(), labelled(16))})
+    assert "not every rank calls it" in ranks.refusal(2, job(9))
+    assert ranks.agreed(2, job(9, advised=True)) == EXPECTED
+
+
+def test_a_gather_for_a_log_by_a_noted_rank_gives_the_reference(ranks):
+    def job(rank):
+        def log(values):
+            dist.gather_object(values.tolist(), None if rank else [None, None])
+            dist.reduce(values.sum(), 0)
+            return values
+
+        return on_batches(log)(rank)
+
+    assert ranks.agreed(2, job) == EXPECTED
+
+
+def test_a_collective_whose_result_is_cached_gets_a_warning(ranks):
+    def job(rank):
+        cache = []
+
+        def scaled(values):
+            cache.extend(() if cache else [summed(values.sum())])
+            return values * cache[0]
+
+        with logged() as messages:
+            on_batches(scaled)(rank)
+        return messages
+
+    [message], none = ranks.run(2, job)
+    assert "step-communicates" in message and "all_reduce" in message and not none

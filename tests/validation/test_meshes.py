@@ -16,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from ray_syncval import Collect, Mean, Sum, WeightedBy, reduce_metrics, validate
+from ray_syncval._exchange.layout import RunLayout
+from ray_syncval._ray.context import RankContext, current_context, set_context
 from tests.helpers import (
     LOSS,
     as_lists,
@@ -405,3 +407,21 @@ def test_a_reduction_says_if_the_ranks_of_a_seat_disagree(ranks):
 
     scores, [message] = ranks.run(4, job)[0]
     assert scores == {"n": 2} and "copies-differ" in message
+
+
+@pytest.mark.parametrize(("declared", "first", "warned"), [(False, 4, 1), (True, 2, 0)])
+def test_a_run_reduces_by_its_option_or_else_its_last_pass(ranks, declared, first, warned):
+    def job(rank):
+        before, mesh = current_context(), grid()
+        layout = RunLayout((lambda: mesh["a"]) if declared else None)
+        set_context(RankContext(before.connection, layout=layout))
+        try:
+            with logged() as messages:
+                sums = [reduce_metrics({"n": 1}, {"n": "sum"})["n"]]
+                validate(split(mesh["b"]), class_loader(3), LOSS)
+                sums.append(reduce_metrics({"n": 1}, {"n": "sum"})["n"])
+        finally:
+            set_context(before)
+        return sums, ["copies-counted" in message for message in messages]
+
+    assert ranks.run(4, job) == [([first, 2], [True] * warned)] + [([first, 2], [])] * 3

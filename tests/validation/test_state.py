@@ -197,3 +197,13 @@ def test_frozen_and_exported_modules_give_the_reference(ranks, fix):
 def test_an_exported_program_is_told_to_pass_its_module():
     with pytest.raises(SetupError, match=r"Pass its \.module\(\)"):
         validate(exported(network()), class_loader(8), LOSS)
+
+
+def test_a_lazy_model_is_scored_once_it_has_run_as_advised():
+    model = nn.LazyLinear(3)
+    with pytest.raises(SetupError, match="Run the lazy model once"):
+        validate(model, class_loader(9), LOSS)
+    model(labelled(1).tensors[0])
+    assert validate(model, class_loader(9), LOSS) == pytest.approx(
+        {"loss": loss_of(model, labelled(9))}
+    )
