@@ -11,6 +11,12 @@ from typing import Any
 import ray
 import torch.distributed as dist
 
+from ray_syncval._base.errors import RankError
+from ray_syncval._exchange import network
+from ray_syncval._exchange.background import Background
+
+# torch's own "gloo" takes no device, and would listen where the host name points.
+_BACKEND = "syncval_gloo"
 _CONNECT = timedelta(minutes=5)
 # What a worker keeps open for as long as it lives.
 _held: dict[str, Any] = {}
@@ -39,4 +45,22 @@ def open_store() -> tuple[str, int]:
 
 def join(host: str, port: int, rank: int, size: int) -> None:
     store = dist.TCPStore(host, port, timeout=_CONNECT) if rank else _held["store"]
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_CONNECT)
+    if _BACKEND not in dist.Backend.backend_list:
+        dist.Backend.register_backend(_BACKEND, _gloo, devices=["cpu"])
+    dist.init_process_group(_BACKEND, store=store, rank=rank, world_size=size, timeout=_CONNECT)
+
+
+def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    devices = network.devices_on(network.route_to(network.store_host(store)))
+    # The clock starts when all are here, however long a worker takes to import its libraries.
+    if store.add("present", 1) == size:
+        store.set("all present", "")
+    store.wait(["all present"])
+    building = Background(lambda: network.gloo_group(store, rank, size, devices, timeout))
+    if not building.ends_within(network.connect_seconds(size)):
+        raise RankError(
+            f"Rank {rank}, on {socket.gethostname()}, could not connect to the other ranks over "
+            f"gloo. {network.ADVICE}",
+            ranks=[rank],
+        )
+    return building.result()
