@@ -1,0 +1,10 @@
+"""Runs the pickled call in a file, and replaces it with its value. See `Host.submit`."""
+
+import pickle
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    function, args = pickle.loads(path.read_bytes())
+    path.write_bytes(pickle.dumps(function(*args)))
