@@ -16,7 +16,7 @@ from ray_syncval._ray.frameworks.inexact import EXACT_MARK, INEXACT
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.plan import plan_of, splits_itself
 from ray_syncval._validation.model import Model
-from ray_syncval._validation.weights import Weights
+from ray_syncval._validation.weights import Summary, Weights
 from ray_syncval.lightning._hooks import KeptState, gather_rows
 from ray_syncval.lightning._logs import Logs
 from ray_syncval.lightning._metrics import LiveMetrics
@@ -98,7 +98,7 @@ class ExactLoop:
         sets: list[tuple[int, Any, DataOptions]] = []
         found: dict[str, Any] = {}
 
-        def prepare() -> list[int]:
+        def prepare() -> Summary:
             self._refuse_unsupported(exchange)
             sets.extend(self._sets())
             self.metrics = LiveMetrics.of(trainer)

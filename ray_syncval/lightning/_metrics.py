@@ -53,7 +53,7 @@ class LiveMetrics:
         self._metrics = {path: m for path, m in found.items() if isinstance(m, Metric)}
         self._collections = [m for m in found.values() if isinstance(m, MetricCollection)]
         self._merged: set[str] = set()
-        self._results: set[float] = set()
+        self._results: set[str] = set()
         self._read_early: set[str] = set()
         self._updates: dict[str, int] = {}
         # For each state that grows: each batch's order, and the state's length after that batch.

@@ -13,13 +13,18 @@ from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._exchange.layout import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
+from ray_syncval._ray.stack import callers
 from ray_syncval._sharding.choose import share_of
 from ray_syncval._sharding.options import DataOptions
+from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, Origin
 from ray_syncval._validation.randomness import preserved_randomness
+from ray_syncval._validation.stand_ins import World
 from ray_syncval.lightning._logs import Logs, own
 from ray_syncval.lightning._metrics import LiveMetrics
 
 _Item = tuple[BatchPosition, Any]
+_SHARDING = ("torch.distributed.fsdp", "torch.distributed._composable", "torch.distributed.tensor")
+_PLUMBING = ("ray_syncval.", "torch.", "typing_extensions")
 
 
 class LoaderPass:
@@ -32,6 +37,8 @@ class LoaderPass:
         self._metrics = metrics
         self._sharded = sharded
         self._logs = Logs(loop._results, metrics)
+        self._interceptor = Interceptor()
+        self._collective: str | None = None  # The first that a step started itself.
         # The last batch that this rank ran or borrowed, as it was before the step.
         self._last: _Item | None = None
 
@@ -61,12 +68,22 @@ class LoaderPass:
             if is_trial_run:
                 most = self._loop.max_batches[self._number]
                 batches = takewhile(lambda item: item[0].order[1] < most, batches)
-            with self._logs.recording(), self._metrics.stepping(exchange.rank):
+            with (
+                self._logs.recording(),
+                self._metrics.stepping(exchange.rank),
+                self._interceptor.installed(),
+            ):
                 (self._run_in_lockstep if self._sharded else self._run_freely)(batches)
             if not is_trial_run:
                 self._share.verify(exchange.all_gather(self._share.evidence), exchange.all_gather)
         doubts = self._metrics.merge(exchange)
-        entries = exchange.all_gather(self._logs.entries)
+        sent = exchange.all_gather(lambda: (self._logs.entries(), self._collective))
+        entries, collectives = zip(*sent, strict=True)
+        if collective := next(filter(None, collectives), None):
+            doubts.add(
+                f"a step calls {collective}, though the ranks take different steps; remove that "
+                "call, as the logged values are joined without it"
+            )
         return doubts | self._logs.settle_steps(entries, trainer.strategy.root_device)
 
     def _run_freely(self, batches: Iterator[_Item]) -> None:
@@ -133,6 +150,26 @@ class LoaderPass:
         position, batch = item
         # What the strategy of one device does. Ranks take unequal numbers of steps.
         alone = dict.fromkeys(("all_gather", "barrier", "broadcast", "reduce"), own)
-        with replaced(self._loop.trainer.strategy, **alone):
-            # A shallow copy, so that a step that pops the labels leaves them for a stand-in.
-            self._loop._evaluation_step(copy.copy(batch), position.order[1], self._number, None)
+        world = World(alone=True)
+        self._interceptor.handler = self._watch if self._sharded else world
+        try:
+            with replaced(self._loop.trainer.strategy, **alone):
+                # A shallow copy, so that a step that pops the labels leaves them for a stand-in.
+                self._loop._evaluation_step(copy.copy(batch), position.order[1], self._number, None)
+        finally:
+            self._interceptor.handler = None
+        if world.first is not None:
+            self._collective = self._collective or str(world.first)
+
+    def _watch(self, call: Call) -> Any:
+        """In lockstep no collective can hang, but one of the user's may mix the ranks' batches."""
+        if call.name not in QUESTIONS and not call.name.endswith("barrier"):
+            for frame in callers():
+                module = frame.f_globals.get("__name__", "")
+                if module.startswith(_SHARDING):
+                    break
+                if not module.startswith(_PLUMBING):
+                    place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                    self._collective = self._collective or str(Origin(call.name, module, place))
+                    break
+        return call.proceed()

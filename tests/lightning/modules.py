@@ -71,19 +71,20 @@ def trainer_of(package, strategy=None, **options):
     if not dist.is_initialized():
         return package.Trainer(**{**QUIET, **options}, devices=1)
 
+    rank, size = dist.get_rank(), dist.get_world_size()
     environments = importlib.import_module(f"{package.__name__}.plugins.environments")
 
     class Launched(environments.LightningEnvironment):
         creates_processes_externally = True
-        world_size = staticmethod(dist.get_world_size)
-        global_rank = local_rank = staticmethod(dist.get_rank)
+        world_size = staticmethod(lambda: size)
+        global_rank = local_rank = staticmethod(lambda: rank)
 
         def teardown(self):
             pass
 
     return package.Trainer(
         **{**QUIET, **options},
-        devices=dist.get_world_size(),
+        devices=size,
         strategy=strategy or package.strategies.DDPStrategy(),
         plugins=[Launched()],
     )

@@ -232,11 +232,26 @@ def fsdp_2(module):
     return pl.strategies.ModelParallelStrategy(dist.get_world_size(), tensor_parallel_size=1)
 
 
+shards_on_the_cpu = pytest.mark.skipif(
+    not hasattr(pl.strategies, "ModelParallelStrategy"),
+    reason="Lightning before 2.3 cannot shard a model on the CPU.",
+)
+
+
+@shards_on_the_cpu
+def test_a_collective_of_the_users_under_fsdp_is_told(ranks):
+    def job(rank):
+        module = module_of(pl, lambda self, logits, *_: dist.all_reduce(logits.sum()))
+        with_exact_validation(trainer_of(pl, fsdp_2(module))).validate(module, loader(19))
+        return [each.message for each in caveats_given()]
+
+    (message,), others = ranks.run(2, job)
+    assert "a step calls torch.distributed's allreduce" in message and not others
+
+
+@shards_on_the_cpu
 @pytest.mark.parametrize("shard", [fsdp_1, fsdp_2])
 def test_fsdp_with_unequal_shares_and_an_idle_rank(ranks, shard):
-    if not hasattr(pl.strategies, "ModelParallelStrategy"):
-        pytest.skip("Lightning before 2.3 cannot shard a model on the CPU.")
-
     def job():
         module = rich_module()
         trainer = trainer_of(pl, shard(module) if dist.is_initialized() else None)
@@ -306,6 +321,17 @@ def test_steps_that_see_only_their_own_rank_are_told(ranks):
 
     _, (message,) = warned(ranks, 2, step)
     assert "computes self.count from its own" in message and "['first'] are logged" in message
+
+
+def test_a_collective_in_a_step_does_not_hang_and_is_told(ranks):
+    def step(self, logits, target, batch_idx):
+        loss = cross_entropy(logits, target)
+        dist.all_reduce(loss)
+        self.log("loss", loss / dist.get_world_size())
+
+    values, (message,) = warned(ranks, 2, step, data=lambda: loader(19))
+    assert values["loss"] == pytest.approx(loss_of(network(), labelled(19)))
+    assert "a step calls torch.distributed's all_reduce" in message
 
 
 class Rows(IterableDataset):
