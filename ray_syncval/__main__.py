@@ -1,0 +1,104 @@
+"""The `ray-syncval` command. It reads a sweep from storage, and starts no cluster."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ray_syncval._api.compare import read_sweep
+from ray_syncval._base.errors import SyncValError
+from ray_syncval._base.optional import require_extra
+from ray_syncval._report import tables, wording
+from ray_syncval._report.page_data import page_of
+from ray_syncval._results.caveats import summarize
+from ray_syncval._results.ranking import best_report, goal_of
+from ray_syncval._results.selection import Goal, flatten
+from ray_syncval._results.standings import checked_confidence
+from ray_syncval._results.stored import Results
+from ray_syncval._results.sweep_standings import scored_trials, standings_of_sweep
+
+_COMMANDS = {
+    "best": "print the best saved report, its config and its checkpoint",
+    "compare": "print the leaderboard, the ties and the score to expect",
+    "report": "write one HTML page about the sweep",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        print(_run(args))
+    except (SyncValError, OSError, ValueError) as error:
+        print(f"ray-syncval: {wording.printable(' '.join(str(error).split()))}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ray-syncval", description="Look at a stored sweep.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in _COMMANDS.items():
+        one = commands.add_parser(name, help=purpose, description=purpose)
+        one.add_argument("path", help="the sweep's directory or URI: <storage_path>/<name>")
+        one.add_argument("--metric", help="the key to rank by (default: the tuned one)")
+        one.add_argument("--mode", choices=["min", "max"], help="whether lower or higher is better")
+        if name != "best":
+            one.add_argument("--confidence", type=float, default=0.95, help="(default: 0.95)")
+        if name == "report":
+            one.add_argument("-o", "--output", default="report.html", help="(default: report.html)")
+        else:
+            one.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _run(args: argparse.Namespace) -> str:
+    if args.command == "report":
+        require_extra("report", "matplotlib")
+    found = read_sweep(args.path)
+    goal = goal_of(found, args.metric, args.mode)
+    if args.command == "best":
+        return _best(found, goal, args.json)
+    trials = scored_trials(found, goal)
+    standings = standings_of_sweep(trials, goal, checked_confidence(args.confidence))
+    if args.command == "compare":
+        return _dumps(tables.as_json(standings)) if args.json else tables.as_text(standings)
+
+    from ray_syncval._report.page import draw
+
+    title = os.path.basename(os.path.abspath(args.path))
+    text = draw(page_of(title, standings, trials))
+    output = Path(args.output).expanduser().absolute()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(text, encoding="utf-8", errors="backslashreplace")
+    return str(output)
+
+
+def _best(found: Results, goal: Goal, as_json: bool) -> str:
+    score, trial, report = best_report(found, goal)
+    ordered = [trial, *(other for other in found.trials if other is not trial)]
+    warnings = summarize([(each.fs, each.path) for each in ordered], [goal.metric])
+    metrics = dict(report.metrics)
+    config = metrics.pop("config", None) or {}
+    facts = {
+        "trial": trial.id or metrics.get("trial_id"),
+        "iteration": metrics.get("training_iteration"),
+        "checkpoint": report.path,
+    }
+    if as_json:
+        head = {"version": 1, "metric": goal.metric, "mode": goal.mode, "score": score}
+        return _dumps({**head, **facts, "config": config, "metrics": metrics, "warnings": warnings})
+    pairs = [(goal.metric, f"{score:.6g}"), *facts.items(), *flatten(config, "config/").items()]
+    width = max(len(key) for key, _ in pairs)
+    lines = [f"{key:{width}}  {wording.plain(value)}" for key, value in pairs if value is not None]
+    lines += [part for text in warnings for part in f"Warning: {text}".split("\n")]
+    return "\n".join(map(wording.printable, lines))
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(tables.json_value(value), indent=1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

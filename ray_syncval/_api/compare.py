@@ -1,0 +1,117 @@
+"""`compare`. For a mapping it imports neither Ray nor torch."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+from pyarrow.fs import FileSystem
+
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import logger
+from ray_syncval._report import tables
+from ray_syncval._results.ranking import goal_of
+from ray_syncval._results.selection import Goal
+from ray_syncval._results.standings import Standings, checked_confidence, standings_of_rows
+from ray_syncval._results.stored import Results
+from ray_syncval._results.sweep_standings import scored_trials, standings_of_sweep
+
+if TYPE_CHECKING:
+    import ray.air
+    from ray.tune import ExperimentAnalysis, ResultGrid
+
+
+class Comparison:
+    """What `compare` found. It prints as a leaderboard, and shows as a table in a notebook."""
+
+    def __init__(self, standings: Standings) -> None:
+        self._standings = standings
+
+    @property
+    def winner(self) -> Any:
+        """The id of the trial with the best score, or its key in the mapping."""
+        return self._standings.lines[0].name
+
+    @property
+    def tied(self) -> list[Any] | None:
+        """The names that the rows cannot tell from the best, the winner first."""
+        return self._standings.tied
+
+    @property
+    def expected(self) -> float | None:
+        """What the winner should score on fresh data, corrected for having been picked."""
+        return self._standings.expected
+
+    @property
+    def reason(self) -> str | None:
+        """Why `tied` and `expected` are None, if they are."""
+        return self._standings.why_not
+
+    @cached_property
+    def table(self) -> pa.Table:
+        """A line for each trial, the best first."""
+        return tables.as_arrow(self._standings)
+
+    def __repr__(self) -> str:
+        return tables.as_text(self._standings)
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._standings)
+
+
+def compare(
+    results: (
+        "ResultGrid | ExperimentAnalysis | ray.air.Result | str | os.PathLike[str] "
+        "| Mapping[Any, Any]"
+    ),
+    metric: str | None = None,
+    mode: str | None = None,
+    *,
+    confidence: float = 0.95,
+    storage_filesystem: FileSystem | None = None,
+) -> Comparison:
+    """Rank the trials, and say which of them the validation rows cannot tell from the best.
+
+    The result has `winner`, `tied`, `expected` and `table`, from one seeded, paired bootstrap over
+    every scored report. Where scores cannot be matched to the same rows, there are no intervals,
+    `tied` and `expected` are None, and `reason` says why.
+
+    Args:
+        results: What `best_result` takes, or a mapping from a name to one score for each row,
+            with the same rows in the same order.
+        metric: The key to rank by, as for `best_result`. With a mapping it is only a title.
+        mode: "min" or "max". A mapping has no default.
+        confidence: The chance that the truly best is among the tied, from 0.5 to 0.995.
+        storage_filesystem: The filesystem that a path is on, if the run had a custom one.
+
+    Raises:
+        SyncValError: If nothing has a finite score.
+
+    Example:
+        >>> right = {"a": [1, 1, 1, 0] * 25, "b": [0, 1, 1, 1] * 24 + [0] * 4, "c": [1, 0] * 50}
+        >>> result = compare(right, mode="max")
+        >>> result.winner, result.tied
+        ('a', ['a', 'b'])
+    """
+    confidence = checked_confidence(confidence)
+    if isinstance(results, Mapping):
+        if mode is None:
+            raise SetupError("Say whether the best score is the lowest: pass mode='min' or 'max'.")
+        standings = standings_of_rows(results, Goal(metric or "score", mode), confidence)
+    else:
+        found = read_sweep(results, storage_filesystem)
+        goal = goal_of(found, metric, mode)
+        standings = standings_of_sweep(scored_trials(found, goal), goal, confidence)
+    for note in standings.notes:
+        logger.warning(note)
+    return Comparison(standings)
+
+
+def read_sweep(source: object, filesystem: FileSystem | None = None) -> Results:
+    from ray_syncval._ray.contract import checked_imports
+
+    with checked_imports():
+        from ray_syncval._ray.driver.results import read_results
+
+    return read_results(source, filesystem)

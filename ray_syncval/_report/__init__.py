@@ -1,0 +1,1 @@
+"""The page and the terminal's tables, drawn from plain data."""

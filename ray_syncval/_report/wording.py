@@ -1,0 +1,103 @@
+"""The words and cells of a leaderboard, which the terminal, a notebook and the page share."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from ray_syncval._results.standings import Line, Standings
+
+_LONGEST_CELL = 40
+_NONE = "-"
+
+
+class Column(NamedTuple):
+    title: str
+    cells: list[str]
+    numeric: bool = False
+
+
+def plain(value: Any) -> bool | int | float | str | None:
+    """A config's value as a number or as text. A config may hold any object."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real):
+        return float(value)
+    text = value.__qualname__ if hasattr(value, "__qualname__") else str(value)
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """With control characters written out, so that they cannot move a terminal's cursor."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def cell(value: Any, longest: int = _LONGEST_CELL) -> str:
+    value = plain(value)
+    text = printable(f"{value:.4g}" if isinstance(value, float) else str(value))
+    half = (longest - 3) // 2
+    return text if len(text) <= longest else f"{text[:half]}...{text[-half:]}"
+
+
+def varying_keys(lines: Sequence[Line]) -> list[str]:
+    """The config keys in which the trials differ."""
+    keys = dict.fromkeys(key for line in lines for key in line.config)
+    known = [line for line in lines if line.config]
+    return [key for key in keys if len({repr(plain(line.config.get(key))) for line in known}) > 1]
+
+
+def verdict(found: Standings) -> list[str]:
+    """The winner, the ties and what to expect, as sentences."""
+    winner, metric = found.lines[0], printable(found.goal.metric)
+    when = "" if winner.iteration is None else f" at iteration {winner.iteration}"
+    best = f"Best {metric}: {winner.score:.6g}, from {cell(winner.name)}{when}."
+    if (tied := found.tied) is None:
+        return [best, f"No intervals. {printable(found.why_not or '')}"]
+    basis = f"{found.rows:,} rows at {100 * found.confidence:g}% confidence"
+    if len(found.lines) == 1:
+        ties = "There is no other to compare it with."
+    elif len(tied) == 1:
+        ties = f"It is a clear winner: {basis} tell it from all others."
+    else:
+        ties = f"{len(tied)} of {len(found.lines)} are tied: {basis} cannot tell them apart."
+    picked = f", allowing for its being the best of {found.candidates:,} scores"
+    return [
+        best,
+        ties,
+        f"Expect {found.expected:.4g} on fresh data{picked if found.candidates != 1 else ''}.",
+    ]
+
+
+def columns(found: Standings, shown: int, most_keys: int) -> list[Column]:
+    """The first `shown` lines of the leaderboard."""
+    lines = found.lines[:shown]
+
+    def numbers(title: str, values: list[Any], form: str) -> Column:
+        return Column(title, [_NONE if v is None else format(v, form) for v in values], True)
+
+    made = [
+        numbers("#", [None if e.score is None else n for n, e in enumerate(lines, 1)], "d"),
+        Column("name", [cell(line.name) for line in lines]),
+        numbers(cell(found.goal.metric), [line.score for line in lines], "#.5g"),
+        numbers("gap", [None, *(line.gap for line in lines[1:])], "#.3g"),
+    ]
+    if found.why_not is None:
+        ends = [None, *(line.interval for line in lines[1:])]
+        texts = [f"{each[0]:#.3g} to {each[1]:#.3g}" if each else _NONE for each in ends]
+        ties = ["best", *("tied" if line.tied else "" for line in lines[1:])]
+        made += [Column(f"{100 * found.confidence:g}% interval", texts, True), Column("", ties)]
+    if any(line.iteration is not None for line in lines):
+        made.append(numbers("iteration", [line.iteration for line in lines], "d"))
+    for key in varying_keys(found.lines)[:most_keys]:
+        values = [cell(line.config[key]) if key in line.config else _NONE for line in lines]
+        made.append(Column(cell(key), values))
+    return made
+
+
+def rest(found: Standings, shown: int) -> str | None:
+    """What a leaderboard of `shown` lines leaves out."""
+    if not (hidden := found.lines[shown:]):
+        return None
+    ties = "" if found.why_not else f", of which {sum(bool(line.tied) for line in hidden)} tied"
+    return f"... and {len(hidden)} more{ties}."

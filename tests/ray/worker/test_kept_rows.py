@@ -1,0 +1,142 @@
+"""From a pass on real ranks to stored rows and standings, without a cluster."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pyarrow.fs import LocalFileSystem
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from ray_syncval import Mean, Sum
+from ray_syncval._ray.context import current_context
+from ray_syncval._ray.worker.kept_rows import KeptRows
+from ray_syncval._results.row_files import read_rows
+from ray_syncval._results.selection import Goal
+from ray_syncval._results.standings import standings_of_rows
+from ray_syncval._results.stored import Results, TrialResults
+from ray_syncval._results.sweep_standings import closing_remark, scored_trials, standings_of_sweep
+from ray_syncval._validation.options import PassOptions
+from ray_syncval._validation.run import run_validation
+
+FS = LocalFileSystem()
+GOAL = Goal("loss", "min")
+VALUE = Mean(lambda output, target: output)
+
+
+def values(seed, rows=101):
+    return np.random.default_rng(seed).random(rows)
+
+
+def loader(scores, batch=7, labels=0):
+    targets = torch.arange(len(scores)) + labels
+    return DataLoader(TensorDataset(torch.tensor(scores), targets), batch)
+
+
+def score(kept, data, metrics=None):
+    context, metrics = current_context(), metrics or {"loss": VALUE}
+    exchange, options = context.exchange("validate"), PassOptions()
+    return run_validation(
+        exchange, context.sources, nn.Identity(), data, metrics, options, kept.observers()
+    )
+
+
+def trial(directory, loaders, metrics=None, change=dict):
+    kept, history = KeptRows(FS, str(directory), ["loss"]), []
+    for data in loaders:
+        history.append(change(score(kept, data, metrics)))
+        kept.report(history[-1], history[-1], None)
+    kept.close()
+    return TrialResults(str(directory), FS, [], pd.DataFrame(history))
+
+
+def standings(*trials):
+    return standings_of_sweep(scored_trials(Results(list(trials)), GOAL), GOAL, 0.95)
+
+
+def on_a_rank(directory, rows):
+    trial(directory, [loader(values(0, rows), 64)])
+
+
+@pytest.mark.parametrize("rows", [101, 3001])
+def test_the_sums_depend_on_neither_batch_size_nor_world_size(ranks, tmp_path, rows):
+    ranks.run(3, partial(on_a_rank, tmp_path / "three", rows))
+    trial(tmp_path / "one", [loader(values(0, rows), 50)])
+    (one,), (three,) = (read_rows(FS, str(tmp_path / n), "loss").scores for n in ("one", "three"))
+    assert three.sums.totals == pytest.approx(one.sums.totals, rel=1e-12)
+    assert three.sums.totals.sum() == pytest.approx(values(0, rows).sum())
+    assert (three.sums.rows, three.sums.weights.sum()) == (rows, rows)
+    assert (three.sums.data, three.sums.targets) == (one.sums.data, one.sums.targets)
+    if rows == 101:
+        assert list(three.sums.totals[:rows]) == list(values(0))
+
+
+def test_every_report_is_a_candidate_and_a_long_trial_leaves_few_files(tmp_path):
+    found = standings(trial(tmp_path, [loader(values(seed), 101) for seed in range(40)]))
+    by_hand = standings_of_rows({seed: values(seed) for seed in range(40)}, GOAL, 0.95)
+    assert (found.candidates, found.expected) == (40, pytest.approx(by_hand.expected))
+    assert found.expected > found.lines[0].score + 0.02
+    assert len(list(tmp_path.glob("syncval/*"))) <= 2
+
+
+@pytest.mark.parametrize("tuned", ["loss", "renamed"])
+def test_the_tuned_metric_is_kept_wherever_it_stands(tmp_path, tuned):
+    metrics = {f"m{n}": Mean(lambda output, target, n=n: output + n + 1) for n in range(12)}
+    rename = lambda scores: {k.replace(tuned, "loss"): v for k, v in scores.items()}  # noqa: E731
+    assert standings(trial(tmp_path, [loader(values(0))], {**metrics, tuned: VALUE}, rename)).tied
+    assert len(read_rows(FS, str(tmp_path), "loss").metrics) <= 9
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ({"loaders": [loader(values(1, 100))]}, "the number of rows"),
+        ({"loaders": [loader(values(1), labels=1)]}, "the rows' targets"),
+        ({"loaders": [iter(loader(values(1)))]}, "no dataset indices"),
+        ({"change": lambda scores: {"loss": round(scores["loss"], 3)}}, "the loop changed it"),
+        ({"metrics": {"loss": Sum(lambda o, t: o)}}, "not a mean over rows"),
+        (
+            {"metrics": {"loss": Mean(lambda o, t: o.mean(), weight=lambda o, t: len(t))}},
+            "a scalar for a batch",
+        ),
+    ],
+)
+def test_what_cannot_be_matched_is_never_paired(tmp_path, other, reason):
+    trials = [
+        trial(tmp_path / "a", [loader(values(0))]),
+        trial(tmp_path / "b", **{"loaders": [loader(values(1))], **other}),
+    ]
+    found = standings(*trials)
+    assert (found.tied, found.expected) == (None, None)
+    assert [line.interval for line in found.lines] == [None, None]
+    assert reason in found.why_not and "evaluate(" in found.why_not
+    assert closing_remark(lambda: Results(trials), GOAL) == ""
+
+
+def test_equal_scores_of_two_passes_keep_their_own_rows_and_none_is_carried_forward(tmp_path):
+    kept = KeptRows(FS, str(tmp_path), ["loss"])
+    first, second = (score(kept, loader(np.array(rows)))["loss"] for rows in ([1.0, 0], [0, 1.0]))
+    for name in ("fresh", "carried"):
+        kept.report({"loss": first, "ema": second}, {"loss": 0.5, "ema": 0.5}, name)
+    kept.close()
+    for metric, rows in {"loss": [1, 0], "ema": [0, 1]}.items():
+        fresh, carried = read_rows(FS, str(tmp_path), metric).scores
+        assert list(fresh.sums.totals[:2]) == rows
+        assert "carried it forward" in carried.sums
+
+
+def test_storage_that_fails_costs_only_the_intervals(tmp_path, warnings_given):
+    (tmp_path / "syncval").touch()
+    found = standings(trial(tmp_path, [loader(values(0))] * 2))
+    assert (found.lines[0].score, found.tied) == (pytest.approx(values(0).mean()), None)
+    assert len(warnings_given("not stored for `compare`")) == 1
+    assert closing_remark(lambda: 1 / 0, GOAL) == ""
+
+
+def test_a_file_that_is_being_written_hides_nothing(tmp_path):
+    stored = trial(tmp_path, [loader(values(0))])
+    (whole,) = tmp_path.glob("syncval/*")
+    whole.with_name(whole.name.replace("1.parquet", "2.parquet")).write_bytes(b"PAR1")
+    assert standings(stored).tied == [tmp_path.name]
