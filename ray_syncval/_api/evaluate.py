@@ -1,0 +1,213 @@
+"""`evaluate`."""
+
+import os
+import posixpath
+import tempfile
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+import ray.train
+import ray.train.torch
+import torch
+from pyarrow.fs import LocalFileSystem
+from ray.data import Dataset
+from ray.train import Checkpoint
+from ray.util.queue import Queue
+
+from ray_syncval._api.checkpoints import as_checkpoint
+from ray_syncval._api.trainer import SyncValTrainer
+from ray_syncval._base import storage
+from ray_syncval._base.errors import SetupError, SyncValError
+from ray_syncval._base.limits import Limits
+from ray_syncval._evaluation.destination import Destination, claimed
+from ray_syncval._evaluation.predictions import PredictionWriter
+from ray_syncval._metrics.scorer import Scorer
+from ray_syncval._ray.context import current_context
+from ray_syncval._ray.trial.params import loop_config
+from ray_syncval._validation.loop import Step
+from ray_syncval._validation.options import PassOptions
+from ray_syncval._validation.run import run_validation
+
+LoadModel = Callable[[Checkpoint, dict[str, Any]], torch.nn.Module]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What `evaluate` returns."""
+
+    metrics: dict[str, Any]
+    checkpoint: Checkpoint
+    predictions: str | None  # The absolute path, or the URI.
+
+
+def evaluate(
+    result: Any,
+    load_model: LoadModel,
+    data: Any,
+    metrics: Mapping[str, Any] | torch.nn.ModuleDict,
+    *,
+    scaling_config: Any = None,
+    predictions: str | os.PathLike[str] | None = None,
+    step: Step | None = None,
+    presharded: bool | Mapping[str, bool | None] | None = None,
+    expected_rows: int | Mapping[str, int | None] | None = None,
+    max_batches: int | Mapping[str, int | None] | None = None,
+    data_parallel: Callable[[dict[str, Any]], Any] | None = None,
+    ignore_warnings: Collection[str] = (),
+    progress: bool = True,
+    timeout: float | None = None,
+    max_exchange_bytes: int | None = None,
+) -> Evaluation:
+    """Score a checkpoint in one exact pass. The scores are in the result's `metrics`.
+
+    Call it once, on the driver. Options that are not listed here are those of `validate`.
+
+    Args:
+        result: A `Result`, such as that of `best_result`, or a `Checkpoint` or its path.
+        load_model: `load_model(checkpoint, config)` returns the model, on each worker. `config` is
+            the trial's sample of `param_space`, as its loop saw it, or `{}` for a bare checkpoint.
+        data: What `validate` takes, a Ray Dataset, a function from the config to a loader, or a
+            dict of these.
+        metrics: As for `validate`.
+        scaling_config: The Ray workers that share the pass. Without it, this process does it all.
+        predictions: The path or URI of a new directory, for Parquet files with one line for each
+            row: `index`, `output`, `target`, and the row's score under each loss and `Mean`.
+        data_parallel: A function from the config to `validate`'s `data_parallel`.
+
+    Raises:
+        SyncValError: As `validate` does. A failed run leaves no predictions.
+
+    Example:
+        >>> def load_model(checkpoint, config):
+        ...     model = nn.Linear(1, 1, bias=False)
+        ...     load_checkpoint(checkpoint, model=model)
+        ...     return model
+        >>> test_loader = DataLoader([(torch.tensor([8.0]), torch.zeros(1))])
+        >>> evaluate(best_result(results), load_model, test_loader, {"error": nn.L1Loss()}).metrics
+        {'error': 2.0}
+    """
+    checkpoint, config = _checkpoint_and_config(result)
+    if isinstance(load_model, torch.nn.Module) or not callable(load_model):
+        raise SetupError("`load_model` must be a function of (checkpoint, config), not a model.")
+    options = PassOptions(
+        step, presharded, progress, expected_rows, max_batches, ignore_warnings=ignore_warnings
+    )
+    sets = {name: data if name is None else data[name] for name in options.by_set(data)}
+    # Bad limits and metrics are refused before any worker starts.
+    limits = Limits().override(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
+    Scorer(metrics, None)
+    with ExitStack() as stack:
+        where = None if predictions is None else stack.enter_context(claimed(predictions))
+        job = _Job(checkpoint, config, load_model, metrics, options, data_parallel, limits, where)
+        if scaling_config is None:
+            scores = job.run(sets, None)
+        else:
+            scores = _on_workers(job, sets, scaling_config)
+    if where is not None and "://" not in str(predictions):
+        predictions = where.path
+    return Evaluation(scores, checkpoint, None if predictions is None else str(predictions))
+
+
+def _checkpoint_and_config(result: Any) -> tuple[Checkpoint, dict[str, Any]]:
+    if hasattr(result, "get_best_result"):
+        raise SetupError("`evaluate` scores one checkpoint. Pass best_result(results).")
+    if not hasattr(result, "checkpoint"):
+        return as_checkpoint(result), {}
+    if result.checkpoint is None:
+        raise SetupError("The result has no checkpoint. Report one: see `save_checkpoint`.")
+    frame = result.metrics_dataframe
+    # A lone run's config is on its frame, and a trial's is in its metrics.
+    config = frame.attrs.get("config") if frame is not None else None
+    sample = (result.metrics or {}).get("config", {})
+    return result.checkpoint, loop_config(config, sample)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One rank's work."""
+
+    checkpoint: Checkpoint
+    config: dict[str, Any]
+    load_model: LoadModel
+    metrics: Any
+    options: PassOptions
+    data_parallel: Callable[[dict[str, Any]], Any] | None
+    limits: Limits
+    where: Destination | None
+
+    def run(self, sets: dict[str | None, Any], device: torch.device | None) -> dict[str, Any]:
+        model = self.load_model(self.checkpoint, self.config)
+        if not isinstance(model, torch.nn.Module):
+            raise SetupError(f"`load_model` must return the model, not {type(model).__name__}.")
+        if device and device.type != "cpu" and all(p.is_cpu for p in model.parameters()):
+            model.to(device)
+        made = {n: each(self.config) if callable(each) else each for n, each in sets.items()}
+        options = self.options
+        if self.data_parallel is not None:
+            options = replace(options, data_parallel=self.data_parallel(self.config))
+        context = current_context()
+        exchange = context.exchange(
+            "evaluate",
+            timeout=self.limits.timeout,
+            max_exchange_bytes=self.limits.max_exchange_bytes,
+        )
+        with ExitStack() as stack:
+            writers = []
+            if self.where is not None:
+                writer = PredictionWriter(self.where, exchange.rank, sets)
+                writers.append(stack.enter_context(closing(writer)))
+            data = made.get(None, made)
+            return run_validation(
+                exchange, context.sources, model, data, self.metrics, options, writers
+            )
+
+
+def _on_workers(job: _Job, sets: dict[str | None, Any], scaling_config: Any) -> dict[str, Any]:
+    shards = {n: f"set{i}" for i, (n, each) in enumerate(sets.items()) if isinstance(each, Dataset)}
+    others = {name: each for name, each in sets.items() if name not in shards}
+    order = list(sets)
+    with ExitStack() as stack:
+        # The scores do not travel as a report, which is limited in size and goes into logs.
+        outbox = Queue(actor_options={"num_cpus": 0})
+        stack.callback(outbox.shutdown, force=True)
+
+        def loop() -> None:
+            own = others | {n: ray.train.get_dataset_shard(key) for n, key in shards.items()}
+            scores = job.run({name: own[name] for name in order}, ray.train.torch.get_device())
+            if ray.train.get_context().get_world_rank() == 0:
+                outbox.put(scores)
+
+        trainer = SyncValTrainer(
+            loop,
+            scaling_config=scaling_config,
+            run_config=_scratch_run(job.checkpoint, stack),
+            datasets={key: sets[name] for name, key in shards.items()},
+            exact_datasets=list(shards.values()),
+            timeout=job.limits.timeout,
+            ignore_warnings=job.options.ignore_warnings,
+            keep_rows=False,
+        )
+        try:
+            trainer.fit()
+        except ray.train.WorkerGroupError as error:
+            for failure in error.worker_failures.values():
+                if isinstance(failure, SyncValError):
+                    raise failure from error
+            raise
+        scores: dict[str, Any] = outbox.get_nowait()
+        return scores
+
+
+def _scratch_run(checkpoint: Checkpoint, stack: ExitStack) -> Any:
+    """Storage that all nodes share, for as long as the run takes."""
+    name = f"syncval-evaluate-{uuid.uuid4().hex[:8]}"
+    fs, parent = LocalFileSystem(), tempfile.gettempdir()
+    if sum(node["Alive"] for node in ray.nodes()) > 1:
+        fs, parent = checkpoint.filesystem, posixpath.dirname(checkpoint.path.rstrip("/"))
+    stack.callback(storage.discard, fs, posixpath.join(parent, name))
+    config: Any = ray.train.RunConfig
+    return config(name=name, storage_path=parent, storage_filesystem=fs)

@@ -1,0 +1,1 @@
+"""Writes a pass's predictions, one line for each row."""
