@@ -1,5 +1,6 @@
 """Checksums of a model's state, in which every bit and its place count."""
 
+import ctypes
 import io
 import pickle
 import zlib
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ray_syncval._tensors.values import leaves, raw_bytes
 
+_SMALL = 2**15  # Up to this many bytes are taken as they are, which needs the fewest operations.
 _ROW = 2**15  # Words that add up to one number.
 _ROWS_ON_DEVICE = 256  # A CPU takes one row at a time, which stays in its cache.
 
@@ -38,7 +40,7 @@ def checksums(values: Iterable[Any]) -> list[int]:
 def _parts(value: Any) -> Iterator[Any]:
     for leaf in (value,) if isinstance(value, Tensor) else leaves(value):
         if isinstance(leaf, Tensor):
-            yield from _row_sums(leaf)
+            yield from _tensor_parts(leaf)
         elif isinstance(leaf, set | frozenset):
             yield repr(sorted(map(repr, leaf))).encode()
         elif isinstance(leaf, io.BytesIO):
@@ -49,7 +51,11 @@ def _parts(value: Any) -> Iterator[Any]:
                 yield from _parts(leaf.__getstate__()) if packed else [pickle.dumps(leaf)]
 
 
-def _row_sums(tensor: Tensor) -> Iterator[Any]:
+def _tensor_parts(tensor: Tensor) -> Iterator[Any]:
+    """Bytes that stand for the tensor, on the host or still on its device."""
+    if _is_plain(tensor) and tensor.nbytes <= _SMALL:
+        yield ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+        return
     if tensor.is_meta:
         return
     if tensor.layout != torch.strided:
@@ -57,11 +63,12 @@ def _row_sums(tensor: Tensor) -> Iterator[Any]:
     elif tensor.is_quantized or type(tensor.data) is not Tensor:
         tensor = tensor.dequantize()
     data = raw_bytes(tensor)
-    if not len(data):
+    if len(data) <= _SMALL:
+        yield data
         return
     if len(data) % 8 or data.storage_offset() % 8:
         data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    # NumPy starts an operation sooner than torch, which is what counts for small tensors.
+    # NumPy takes no threads from training, and starts an operation sooner.
     # `Tensor.numpy` would fix the storage's size for good, which FSDP and observers change.
     words: Any = np.from_dlpack(data).view(np.int64) if data.is_cpu else data.view(torch.int64)
     weights = _weights(None if data.is_cpu else data.device)
@@ -72,12 +79,24 @@ def _row_sums(tensor: Tensor) -> Iterator[Any]:
         yield _weighted(words[None, whole:], weights[: len(words) - whole])
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie one after the other in host memory."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.data_ptr() != 0
+    )
+
+
 def _weighted(rows: Any, weights: Any) -> Any:
     # A product keeps only low bits, and round floats such as a mask's differ only in high ones.
     mixed = rows >> 29
     mixed ^= rows
     mixed *= weights
-    return mixed.sum(1)
+    return mixed.sum(1).view(torch.uint8 if isinstance(mixed, Tensor) else np.uint8)
 
 
 @cache

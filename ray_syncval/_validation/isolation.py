@@ -48,19 +48,37 @@ class Isolation:
         self._sent: set[int] = set()
         self._assumed: dict[int, str] = {}
 
+    # `step` and `update` run for each batch, so they spell `_run` out, to save a call.
+
     def step(self, step: Callable[[Any, Any], Any], model: Any, batch: Any) -> Any:
         # A step may pop the labels from its batch.
         spare = batch if type(batch) is list else _spare(batch)
-        result = self._run(self._world, _STEP, step, model, batch)
-        if self._world.first is None:
+        world = self._interceptor.handler = self._world
+        try:
+            result = step(model, batch)
+        except Exception as error:
+            _explain(_STEP, world, error)
+            raise
+        finally:
+            self._interceptor.handler = None
+        if world.first is None:
             return result
+        _explain(_STEP, world)
         first = _cloned(result)
-        world = self._renew(spare)
+        self._renew(spare)
         return self._confirm(_STEP, lambda: _cloned(step(model, _spare(spare))), world, first)
 
     def update(self, scorer: Scorer, position: BatchPosition, output: Any, target: Any) -> None:
-        self._run(self._world, "A metric", scorer.update, position, output, target)
-        if self._world.first is not None:
+        world = self._interceptor.handler = self._world
+        try:
+            scorer.update(position, output, target)
+        except Exception as error:
+            _explain("A metric", world, error)
+            raise
+        finally:
+            self._interceptor.handler = None
+        if world.first is not None:
+            _explain("A metric", world)
             self._renew((output, target))
             for name, (metric, pick) in named_metrics(self._metrics).items():
                 given = metric if pick is None else (metric, pick)
@@ -84,14 +102,13 @@ class Isolation:
             raise unequal_calls(origin)
         self.meet(origin)
 
-    def _renew(self, inputs: Any) -> World:
-        """Take the world of the last call, and undo what its collectives did to `inputs`."""
+    def _renew(self, inputs: Any) -> None:
+        """Leave the world of the last call, and undo what its collectives did to `inputs`."""
         world, self._world = self._world, World(self._meet, alone=False)
         held = {_storage(leaf) for leaf in leaves(inputs)}
         for tensor, values in reversed(world.writes):
             if _storage(tensor) in held:
                 overwrite(tensor, values)
-        return world
 
     def _confirm_metric(self, name: str, metric: Any, position: BatchPosition, pair: Any) -> None:
         def updated() -> Scorer:
@@ -148,17 +165,21 @@ class Isolation:
         try:
             result = fn(*args)
         except Exception as error:
-            if world.refused:
-                _refuse(what, world.refused, error)
-            if origin := world.first or origin:
-                message = f"{_refusal(what, origin)} Without the other ranks: {describe(error)}"
-                raise SetupError(message) from error
+            _explain(what, world, error, origin)
             raise
         finally:
             self._interceptor.handler = None
-        if world.refused:
-            _refuse(what, world.refused)
+        _explain(what, world)
         return result
+
+
+def _explain(what: str, world: World, error: Exception | None = None, origin: Any = None) -> None:
+    """Refuse if a collective had no stand-in, or if one may be why the code raised."""
+    if world.refused:
+        _refuse(what, world.refused, error)
+    if error is not None and (origin := world.first or origin):
+        message = f"{_refusal(what, origin)} Without the other ranks: {describe(error)}"
+        raise SetupError(message) from error
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,6 +56,8 @@ class Loop:
         self._device_type = self.model.device.type if self.model.device else "cpu"
         self._autocast = torch.is_autocast_enabled(self._device_type)
         self.scored = self.skipped = 0
+        scorer, isolation = self.scorer, self.isolation
+        self._update = partial(isolation.update, scorer) if isolation else scorer.update
 
     def run(self, batches: Batches) -> bool:
         """Score the batches. Returns False if it stopped early, as another rank has failed."""
@@ -62,8 +65,9 @@ class Loop:
         may_be_spread = "torch.distributed.tensor" in sys.modules and (
             step is not default_step or self.model.sharded
         )
+        device = self.model.device
         for position, batch in batches:
-            placed = self.placed(batch)
+            placed = batch if device is None else to_device(batch, device)
             result = isolation.step(step, inner, placed) if isolation else step(inner, placed)
             if may_be_spread:
                 result = self.model.meshes.whole(result, self.layout)
@@ -87,26 +91,21 @@ class Loop:
                 "`step` must return (output, target), or None to skip the batch, "
                 f"not {str(result)[:80]}."
             )
+        output, target = result
         if self._autocast:
             with torch.autocast(self._device_type, enabled=False):
-                self._update(position, *result)
+                self._update(position, output, target)
         else:
-            self._update(position, *result)
+            self._update(position, output, target)
+        self.share.count(target)
+        for observer in self.observers:
+            observer.batch(position, output, target)
         self.scored += 1
 
     def skip(self, result: Any) -> None:
         """Pass over a batch that has no result, or that another rank of this seat scores."""
         self.share.count(result[1] if isinstance(result, _PAIR) and len(result) == 2 else None)
         self.skipped += 1
-
-    def _update(self, position: BatchPosition, output: Any, target: Any) -> None:
-        if self.isolation:
-            self.isolation.update(self.scorer, position, output, target)
-        else:
-            self.scorer.update(position, output, target)
-        self.share.count(target)
-        for observer in self.observers:
-            observer.batch(position, output, target)
 
     def due(self) -> bool:
         """Do what needs doing only now and then, and say whether it was time."""
