@@ -45,8 +45,9 @@ class State:
             self._add_piece(name, local_part(tensor), piece_of(spec))
 
     def _add_flat_parameters(self) -> None:
+        wrappers = set(map(id, self._model.fsdp1))  # A module may define ==, as torchmetrics' do.
         for path, module in self._model.inner.named_modules():
-            if module in self._model.fsdp1 and (handle := module._handle):
+            if id(module) in wrappers and (handle := module._handle):
                 piece = ((module.rank, module.world_size),) if handle.uses_sharded_strategy else ()
                 shard = getattr(handle.flat_param, "_local_shard", handle.flat_param)
                 self._add_piece(f"{path}._flat_param".lstrip("."), shard, piece)

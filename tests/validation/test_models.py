@@ -259,3 +259,29 @@ def test_a_metric_s_error_beside_fsdp_leaves_the_group_usable(ranks):
         return validate(model, class_loader(16), LOSS)
 
     assert ranks.agreed(2, job) == pytest.approx({"loss": loss_of(network(), labelled(16))})
+
+
+def test_fsdp1_around_a_model_that_holds_a_metric(ranks):
+    from torchmetrics import MeanMetric
+
+    def job(rank):
+        model = network()
+        model[1].kept = MeanMetric()
+        return validate(fsdp1(model), class_loader(9), LOSS)
+
+    assert ranks.agreed(2, job) == pytest.approx({"loss": loss_of(network(), labelled(9))})
+
+
+@pytest.mark.parametrize("differ", [False, True])
+def test_fsdp1_on_sub_groups_is_scored_only_if_they_hold_one_model(ranks, differ):
+    def job(rank):
+        group = dist.new_subgroups(2)[0]
+        model = fsdp1(network(seed=rank // 2 * differ), process_group=group)
+        return [validate(model, class_loader(9), LOSS) for _ in range(2)]
+
+    if differ:
+        assert "ambiguous" in ranks.refusal(4, job)
+    else:
+        assert (
+            ranks.agreed(4, job) == [pytest.approx({"loss": loss_of(network(), labelled(9))})] * 2
+        )
