@@ -83,7 +83,7 @@ class DealtLoader(_LoaderShare):
 
     def __init__(self, loader: DataLoader[Any], layout: Layout, options: DataOptions) -> None:
         super().__init__(loader, layout, options)
-        self._first = Sketcher()
+        self._first = Sketcher(strict=True)
         self._earliest: int | None = None  # The first batch loaded that was not None.
 
     def facts(self) -> dict[str, str]:
@@ -159,7 +159,7 @@ class DealtLoader(_LoaderShare):
     def _compare(self, firsts: list[Sketch], earliest: Sequence[Any], gather: Gather) -> None:
         number = min((each for each in earliest if each is not None), default=0)
         if number or unlike_first(firsts):
-            # Random transforms would explain that, so look again with the same seed on all ranks.
+            # Rounding or a random transform would explain that, so look again, with one seed.
             looks = gather(lambda: self._seeded_looks(number))
             firsts = [each[0] for each in looks]
             if others := unlike_first(firsts):

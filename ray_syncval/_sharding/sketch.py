@@ -26,6 +26,7 @@ _ROUNDING = 1e-5
 # Below this part of a tensor's largest value, or of 1, the error allowed stops shrinking.
 _FLOOR = 0.01
 _DEVIATIONS = 4
+_AS_BYTES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 class Sketch(NamedTuple):
@@ -42,9 +43,13 @@ class Sketch(NamedTuple):
 
 
 class Sketcher:
-    """Takes batches in order. Sums stay on their device, so only `result` waits for one."""
+    """Takes batches in order. Sums stay on their device, so only `result` waits for one.
 
-    def __init__(self) -> None:
+    With `strict`, rounding may count as a difference too, which is quicker for a small batch.
+    """
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self._strict = strict
         self._exact = self._chunks = 0
         self._variance = 0.0
         self._floats: dict[torch.device, Tensor] = {}
@@ -82,6 +87,10 @@ class Sketcher:
 
     def _add_tensor(self, tensor: Tensor) -> None:
         self._exact = zlib.crc32(repr(tuple(tensor.shape)).encode(), self._exact)
+        if self._strict and tensor.is_cpu and tensor.dtype in _AS_BYTES:
+            values = np.ascontiguousarray(tensor.numpy(force=True))
+            self._exact = zlib.crc32(values.data, self._exact)
+            return
         flat = (tensor.detach() if tensor.requires_grad else tensor).reshape(-1)
         count = flat.shape[0]
         for start in range(0, count, _CHUNK):

@@ -73,8 +73,10 @@ def one_at(place):
 
 @pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_one_value_that_moves_is_seen(form):
-    sketches = [sketch(form(one_at(place))) for place in (7, 7, 8, 39, 1999)]
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_value_that_moves_is_seen(form, strict):
+    batches = [(form(one_at(place)), torch.zeros(2, 0)) for place in (7, 7, 8, 39, 1999)]
+    sketches = [Sketcher(strict=strict).add(batch).result() for batch in batches]
     assert all(each.telling for each in sketches)
     assert [alike(sketches[0], each) for each in sketches[1:]] == [True, False, False, False]
 
