@@ -26,6 +26,11 @@ PINS = ["--constraint", ROOT / "constraints.txt"]
 MAIN_JOB = "tune_digits.py"
 CORE = ["exchange", "metrics", "reduction", "results", "sharding", "validation"]
 FRAMEWORKS = ["lightning", "pytorch-lightning", "tensorflow", "torchmetrics", "transformers"]
+FOR_OLD_PROTOBUF = [
+    "google-api-core==2.24.0",
+    "googleapis-common-protos==1.66.0",
+    "proto-plus==1.25.0",
+]
 FLOOR_TESTS = [
     "tests/lightning/test_exact_validation.py",
     "tests/lightning/test_quick_start.py",
@@ -110,6 +115,8 @@ def check(what, directory, prefix):
         env.install("--no-deps", "--ignore-installed", env.wheel())
         # Lightning before 2.3 imports pkg_resources, which setuptools has dropped.
         env.install("--no-compile", *PINS, *floors(), "setuptools<81")
+        # Ray imports these, and the borrowed ones need a newer protobuf than that TensorFlow takes.
+        env.install("--no-deps", *FOR_OLD_PROTOBUF)
         # The borrowed datasets needs a newer huggingface_hub, and that one names a pytest plugin.
         env.install("--no-deps", "datasets==4.1.1")
         os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTEST_PLUGINS="pytest_timeout")

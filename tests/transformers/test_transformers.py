@@ -218,7 +218,7 @@ def test_predict_returns_what_one_process_does_with_the_true_loss(reports, predi
         np.testing.assert_allclose(exact.predictions, usual.predictions, 1e-5, 1e-6, strict=True)
         np.testing.assert_array_equal(exact.label_ids, usual.label_ids, strict=True)
         loss = losses.get(name, reference(tiny_gpt()))
-        assert exact.metrics.pop("test_loss", None) == pytest.approx(loss, rel=1e-6)
+        assert exact.metrics.pop("test_loss", None) == (loss and pytest.approx(loss, rel=1e-6))
         usual.metrics.pop("test_loss", None)
         assert exact.metrics == usual.metrics
 
