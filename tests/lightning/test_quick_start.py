@@ -62,6 +62,7 @@ def test_the_fix_gives_the_true_loss(sweep, warnings_given):
     assert warnings == [[], []]
 
 
+@pytest.mark.slow
 def test_a_ray_dataset_is_scored_whole_after_a_sanity_check(sweep, warnings_given):
     trainer = SyncValTrainer(
         train_loop,
