@@ -12,6 +12,7 @@ ARGS ?=
 
 .PHONY: demo check bench soak install
 .PHONY: test test-fast test-slow test-examples test-installs test-ray test-python
+.PHONY: test-ecosystem test-floors test-hosts
 
 demo: $(VENV)/.demo
 	$(RUN) $(BIN)/python examples/tune_digits.py
@@ -24,6 +25,15 @@ test-slow: install
 
 test-fast: install
 	$(RUN) $(BIN)/pytest -m "not cluster and not slow"
+
+test-ecosystem: $(VENV)/.ecosystem
+	$(RUN) $(BIN)/pytest -rs tests/ecosystem
+
+test-hosts: install
+	$(RUN) $(BIN)/pytest -rs tests/hosts
+
+test-floors: $(VENV)/.model
+	$(BIN)/python tests/environments.py floors $(RUN)
 
 test-examples: $(VENV)/.model
 	$(BIN)/python tests/environments.py examples $(RUN)
@@ -61,7 +71,14 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[dev]'
 	touch $@
 
+$(VENV)/.ecosystem: $(wildcard tests/ecosystem/requirements*.txt) $(VENV)/.dev
+	$(PIP) --requirement tests/ecosystem/requirements.txt
+	$(PIP) --no-deps --requirement tests/ecosystem/requirements-no-deps.txt
+	touch $@
+
 $(VENV)/.model: $(VENV)/.dev
 	$(BIN)/hf download distilbert/distilgpt2 config.json model.safetensors tokenizer.json \
 		tokenizer_config.json generation_config.json vocab.json merges.txt
+	$(BIN)/hf download sentence-transformers/all-MiniLM-L6-v2 config.json model.safetensors \
+		tokenizer.json tokenizer_config.json special_tokens_map.json vocab.txt
 	touch $@

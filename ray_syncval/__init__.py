@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray_syncval._api.best import best_result
     from ray_syncval._api.callback import SyncValCallback
+    from ray_syncval._api.checkpoints import load_checkpoint, save_checkpoint
+    from ray_syncval._api.compare import compare
+    from ray_syncval._api.evaluate import evaluate
     from ray_syncval._api.log import log
     from ray_syncval._api.reduce import reduce_metrics
     from ray_syncval._api.trainer import SyncValTrainer
@@ -38,8 +41,12 @@ __all__ = [
     "WeightedBy",
     "Whole",
     "best_result",
+    "compare",
+    "evaluate",
+    "load_checkpoint",
     "log",
     "reduce_metrics",
+    "save_checkpoint",
     "validate",
 ]
 
@@ -59,8 +66,12 @@ _HOMES = {
     "WeightedBy": "_reduction.rules",
     "Whole": "_metrics.whole",
     "best_result": "_api.best",
+    "compare": "_api.compare",
+    "evaluate": "_api.evaluate",
+    "load_checkpoint": "_api.checkpoints",
     "log": "_api.log",
     "reduce_metrics": "_api.reduce",
+    "save_checkpoint": "_api.checkpoints",
     "validate": "_api.validate",
 }
 

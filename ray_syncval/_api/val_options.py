@@ -12,7 +12,7 @@ from ray_syncval._metrics.build import named_metrics
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._ray.inputs import RaySources
 from ray_syncval._ray.messages import Validation
-from ray_syncval._sharding.choose import share_of
+from ray_syncval._sharding.choose import check_data
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._validation.options import PassOptions
 from ray_syncval._validation.randomness import preserved_randomness
@@ -78,7 +78,7 @@ def _check_set(data: Any, options: DataOptions, workers: int) -> None:
         require_arguments("val_data", data, "config")
         return
     with _trying("val_data"), preserved_randomness(data):
-        share_of(data, Layout(0, workers), RaySources(), options)
+        check_data(data, Layout(0, workers), RaySources(), options)
 
 
 @contextmanager

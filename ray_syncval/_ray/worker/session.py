@@ -17,6 +17,7 @@ from ray.train.v2._internal.execution.train_fn_utils import (
 from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
 from ray_syncval._base.log import logger, process_warnings
+from ray_syncval._checkpoints.pending import discard_pending, is_temporary, model_of
 from ray_syncval._exchange import wire
 from ray_syncval._exchange.exchange import too_large
 from ray_syncval._ray.context import RankContext
@@ -25,6 +26,7 @@ from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.after_pass import AfterPass
 from ray_syncval._ray.worker.auto_validation import AutoValidation, replacement_note, with_scores
 from ray_syncval._ray.worker.gate import ReportGate
+from ray_syncval._ray.worker.kept_rows import KeptRows
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
 from ray_syncval._ray.worker.own_reads import OwnReads
 from ray_syncval._ray.worker.prepared import PreparedModels
@@ -69,6 +71,7 @@ class Session(DistributedTrainFnUtils):
         file = CaveatFile(fs, directory, settings.run)
         self._checks = None if rank else ScoreChecks(file, settings.dataset_rows)
         self._log = StepLog(rank, size, settings.rules, partial(LogFiles, fs, directory))
+        self._rows = KeptRows(fs, directory, settings.tuned_metrics)
         self._unused_rules = set(settings.rules)
         set_train_fn_utils(self)
         install_legacy_session(settings.trial)
@@ -78,6 +81,9 @@ class Session(DistributedTrainFnUtils):
 
     def close(self, *, failed: bool) -> None:
         self._log.close(self._settings.limits.timeout, failed=failed)
+        self._rows.close()
+        if self._settings.trial:  # Elsewhere an upload may still be running.
+            discard_pending()
         if self._checks is None:
             return
         self._checks.store()
@@ -95,7 +101,8 @@ class Session(DistributedTrainFnUtils):
             if self._checks:
                 self._checks.note_pass(model, scores)
 
-        return [AfterPass(note)]
+        keeps = self._settings.keep_rows if options.keep_rows is None else options.keep_rows
+        return [AfterPass(note), *(self._rows.observers() if keeps else ())]
 
     def report(
         self,
@@ -114,6 +121,10 @@ class Session(DistributedTrainFnUtils):
             self._uploads.describe, checkpoint, checkpoint_dir_name, by_us=by_us, in_place=in_place
         )
         reduced, brought = self._reduce(metrics, checkpoint, describe)
+        is_ours = any(each.source for each in brought)
+        self._rows.report(metrics, reduced, brought[0].name if is_ours else None)
+        if delete_local_checkpoint_after_upload is None and by_us and is_temporary(checkpoint):
+            delete_local_checkpoint_after_upload = True
         checkpoint_upload_fn, delete_local_checkpoint_after_upload = self._uploads.arrange(
             self.context.exchange("report"),
             brought,
@@ -165,7 +176,7 @@ class Session(DistributedTrainFnUtils):
         self._log.after_report()
         self._unused_rules -= used
         if self._validation:
-            scores = self._validation.scores(self.context, None)
+            scores = self._validation.scores(self.context, model_of(checkpoint))
             if self._checks and (note := replacement_note(reduced, scores)):
                 self._checks.add_once(note)
             reduced = with_scores(reduced, scores)

@@ -1,5 +1,7 @@
 """`validate` inside Ray: prepared loaders, the trainer's own pass, and Ray Data."""
 
+import os
+
 import numpy as np
 import pytest
 import ray.data
@@ -14,7 +16,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassF1Score
 
-from ray_syncval import Collect, Mean, Sum, SyncValTrainer, validate
+from ray_syncval import (
+    Collect,
+    Mean,
+    Sum,
+    SyncValTrainer,
+    load_checkpoint,
+    save_checkpoint,
+    validate,
+)
 from tests.support.scripted import error_of, rank, sweep
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -207,3 +217,36 @@ def test_one_trial_that_leaves_ray_data_no_cpu_gets_a_warning(tmp_path, warnings
     }
     sweep(tmp_path, scaled_loop, {}, trainer=options, run={"stop": TimeoutStopper(1e-9)}).fit()
     assert len(warnings_given("can hold every CPU")) == 1
+
+
+def averaging_loop():
+    """It saves a moving average, which never met `prepare_model`, and scores two sets."""
+    prepare_model(nn.Linear(4, 3))
+    torch.manual_seed(0)
+    checkpoint = save_checkpoint(model=nn.Linear(4, 3))
+    ray.train.report({"val": {"own": 1}}, checkpoint)
+    assert not os.path.exists(checkpoint.path)
+
+
+def test_the_trainer_scores_the_saved_model_on_several_sets(tmp_path):
+    inputs, target = labelled_rows()
+    trainer = {
+        "val_data": {
+            "val": DataLoader(TensorDataset(inputs[:11], target[:11]), 4),
+            "ood": make_loader,
+        },
+        "val_metrics": {"loss": nn.CrossEntropyLoss()},
+        "val_expected_rows": {"val": 11},
+        "val_max_batches": {"ood": 3},
+    }
+    tuning = {"metric": "val/loss", "mode": "min"}
+    results = sweep(
+        tmp_path, averaging_loop, {"batch_size": 8}, trainer=trainer, tuning=tuning
+    ).fit()
+    assert not results.errors
+    model = nn.Linear(4, 3)
+    load_checkpoint(results[0].checkpoint, model=model)
+    probabilities = model(inputs).detach().double().softmax(1)
+    val, ood = (log_loss(target[:rows], probabilities[:rows]) for rows in (11, 24))
+    assert results[0].metrics["val"] == pytest.approx({"own": 1, "loss": val}, rel=1e-6)
+    assert results[0].metrics["ood"] == pytest.approx({"loss": ood}, rel=1e-6)
