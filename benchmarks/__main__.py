@@ -22,6 +22,9 @@ PARTS = {
     "ranks": "core.real_ranks",
     "simulated": "core.simulated_ranks",
     "skew": "core.skew",
+    "keeping": "comparison.keeping",
+    "compare": "comparison.large_sweep",
+    "held-out": "comparison.held_out",
     "report": "trials.report",
     "sweep": "trials.sweep",
     "pbt": "trials.pbt",
@@ -43,7 +46,7 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in PARTS]:
         parser.error(f"no benchmark is called {unknown[0]!r}. Choose from {', '.join(PARTS)}")
-    names = args.names or [n for n in PARTS if not args.quick or PARTS[n].startswith("core.")]
+    names = args.names or [n for n in PARTS if not (args.quick and PARTS[n].startswith("trials."))]
     plot = args.plot or (None if args.names or args.quick else PLOT)
 
     # torch's native logs would land between the tables.

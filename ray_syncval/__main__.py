@@ -67,7 +67,8 @@ def _run(args: argparse.Namespace) -> str:
 
     from ray_syncval._report.page import draw
 
-    title = os.path.basename(os.path.abspath(args.path))
+    where = args.path.partition("?")[0] if "://" in args.path else args.path
+    title = os.path.basename(os.path.abspath(where))
     text = draw(page_of(title, standings, trials))
     output = Path(args.output).expanduser().absolute()
     output.parent.mkdir(parents=True, exist_ok=True)

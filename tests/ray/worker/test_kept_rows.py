@@ -56,7 +56,7 @@ def standings(*trials):
     return standings_of_sweep(scored_trials(Results(list(trials)), GOAL), GOAL, 0.95)
 
 
-def on_a_rank(directory, rows):
+def on_a_rank(directory, rows, rank):
     trial(directory, [loader(values(0, rows), 64)])
 
 

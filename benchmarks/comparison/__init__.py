@@ -1,0 +1,1 @@
+"""What `compare` and its kept rows cost, and how well it predicts."""

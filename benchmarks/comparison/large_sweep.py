@@ -1,0 +1,91 @@
+"""`compare` on a stored sweep of many trials, in a process of its own with one BLAS thread."""
+
+import importlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from pyarrow.fs import LocalFileSystem
+
+from benchmarks.harness.answers import check
+from benchmarks.harness.findings import Findings, Target, duration
+from ray_syncval._api.compare import compare
+from ray_syncval._results.buckets import sums_of
+from ray_syncval._results.row_files import RowWriter, StoredScore
+
+_ROWS = 10_000
+
+
+def _store(directory: str, trials: int, reports: int) -> float:
+    """Write the files that Tune and our workers would leave, and return the best loss."""
+    from ray.train._internal.storage import StorageContext
+    from ray.tune.experiment import Trial
+
+    random, best, states = np.random.default_rng(0), np.inf, []
+    where = StorageContext(directory, "sweep")
+    for number in range(trials):
+        config = {"lr": random.random()}
+        trial = Trial("made", config=config, trial_id=f"t{number}", storage=where, stub=True)
+        trial.storage.trial_dir_name = trial.relative_logdir = trial.trial_id
+        stored, lines = [], []
+        for step in range(1, reports + 1):
+            losses = random.exponential(1, _ROWS) + 1 / step + config["lr"] / 10
+            rows = {"loss": losses, "accuracy": (losses < 1).astype(float)}
+            scores = {name: each.mean() for name, each in rows.items()}
+            stored.append([StoredScore(None, n, scores[n], sums_of(rows[n])) for n in rows])
+            added = {"training_iteration": step, "checkpoint_dir_name": None, "config": config}
+            lines.append(json.dumps({**scores, **added}))
+            best = min(best, scores["loss"])
+        RowWriter(LocalFileSystem(), trial.path).write(stored)
+        Path(trial.path, "result.json").write_text("\n".join(lines) + "\n")
+        states.append(trial.get_json_state())
+    snapshot = Path(directory, "sweep", "experiment_state-0.json")
+    snapshot.write_text(json.dumps({"trial_data": states}))
+    return best
+
+
+def _measure(path: str) -> None:
+    importlib.import_module("ray_syncval._api.best")  # Importing Ray is not timed.
+
+    start, cpu = time.perf_counter(), time.process_time()
+    result = compare(path, "loss", "min")
+    found = {
+        "wall": time.perf_counter() - start,
+        "cpu": time.process_time() - cpu,
+        "best": result.table["score"][0].as_py(),
+        "intervals": len(result.table["gap_low"].drop_null()),
+        "MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
+    }
+    print(json.dumps(found))
+
+
+def run(quick: bool) -> Findings:
+    trials, reports = (5, 2) if quick else (500, 20)
+    with tempfile.TemporaryDirectory() as directory:
+        best = _store(directory, trials, reports)
+        output = subprocess.check_output(
+            [sys.executable, "-m", __name__, f"{directory}/sweep"],
+            cwd=Path(__file__).parents[2],
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
+    found = json.loads(output.splitlines()[-1])
+    check("compare", found, {"best": best, "intervals": trials})
+    return Findings(
+        f"`compare` on {trials} trials of {reports} reports, {_ROWS:,} rows",
+        ["Time", "CPU time", "Peak memory, with Ray imported"],
+        [[duration(found["wall"]), duration(found["cpu"]), f"{found['MiB']:.0f} MiB"]],
+        [
+            Target("`compare` on a large sweep", found["wall"], 10, " s"),
+            Target("Its peak memory", found["MiB"], 1024, " MiB"),
+        ],
+    )
+
+
+if __name__ == "__main__":
+    _measure(sys.argv[1])
