@@ -43,8 +43,9 @@ class ScoredTrial:
             for row, (value, iteration, time, name) in enumerate(columns):
                 if (score := finite(value)) is not None:
                     name = name if isinstance(name, str) else None
-                    own = name in saved and self.goal.score(saved[name].metrics) == score
-                    report = saved.pop(name) if own else None
+                    report = None
+                    if name in saved and self.goal.score(saved[name].metrics) == score:
+                        report = saved.pop(name)
                     reports.append(_report(score, iteration, time, name, report, row))
         for name, each in saved.items():
             if (score := self.goal.score(each.metrics)) is not None:
