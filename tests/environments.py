@@ -99,7 +99,7 @@ def check(what, directory, prefix):
     python, *torch = what.split(",") if "python" in what else (sys.executable,)
     env = Environment(directory, prefix, python)
     if what == "installs":
-        env.install(*PINS, env.wheel(), "scikit-learn")
+        env.install(*PINS, env.wheel(), "matplotlib", "scikit-learn")
         env.example(MAIN_JOB)
         env.call(env.python, "-m", "pip", "uninstall", "--quiet", "--yes", "ray-syncval")
         env.install(*PINS, f"git+{ROOT.as_uri()}")
