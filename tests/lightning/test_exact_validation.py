@@ -171,7 +171,7 @@ def test_a_fit_resumes_from_a_checkpoint_saved_inside_an_epoch(ranks, tmp_path):
         losses, directory = [], tmp_path / str(dist.is_initialized())
         options = {"val_check_interval": 2, "use_distributed_sampler": False}
         for epochs, start in [(1, None), (2, directory / "step=2.ckpt")]:
-            saving = pl.callbacks.ModelCheckpoint(directory, "{step}", "loss", save_top_k=-1)
+            saving = pl.callbacks.ModelCheckpoint(str(directory), "{step}", "loss", save_top_k=-1)
             trainer = trainer_of(
                 pl, callbacks=[saving], enable_checkpointing=True, max_epochs=epochs, **options
             )
