@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from ray_syncval import Collect, Mean, Sum, WeightedBy, reduce_metrics, validate
 from ray_syncval._exchange.layout import RunLayout
@@ -169,6 +169,11 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("make", LAYOUTS)
 def test_a_layout_gives_the_plain_model_s_scores(ranks, make):
+    from torch.distributed.pipelining import ScheduleGPipe
+
+    if "pipeline" in make.__name__ and not hasattr(ScheduleGPipe, "eval"):
+        pytest.skip("This torch's pipelines cannot evaluate.")
+
     def job(rank):
         model, options = make()
         before = as_lists(model)
@@ -226,6 +231,26 @@ def test_presharded_data_is_split_by_the_place_on_the_data_axis(ranks):
 
     assert "batches differ between ranks 0 and 1" in ranks.refusal(4, job(True))
     assert ranks.agreed(4, job(False)) == {"loss": reference(21)["loss"]}
+
+
+def test_random_transforms_need_one_seed_on_the_ranks_of_a_copy(ranks):
+    def job(seeded):
+        def collate(rows):
+            inputs, target = default_collate(rows)
+            return inputs + torch.rand(()), target
+
+        def run(rank):
+            torch.manual_seed(0 if seeded else rank)
+            return validate(split(grid((2,))), class_loader(21, collate_fn=collate), LOSS)
+
+        return run, collate
+
+    assert "the same seed" in ranks.refusal(2, job(False)[0])
+    run, collate = job(True)
+    torch.manual_seed(0)
+    columns = zip(*class_loader(21, collate_fn=collate), strict=True)
+    expected = loss_of(network(), TensorDataset(*map(torch.cat, columns)))
+    assert ranks.agreed(2, run) == pytest.approx({"loss": expected})
 
 
 class Attention(nn.Module):
