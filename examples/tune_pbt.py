@@ -4,10 +4,10 @@ The trainer validates at each report, so the loop holds no validation code. Each
 checkpoint. The script fails if the best checkpoint does not reproduce its reported score.
 """
 
+import argparse
 import math
 import sys
 import tempfile
-from pathlib import Path
 
 import ray
 import ray.train
@@ -15,51 +15,59 @@ import ray.train.torch
 import torch
 import tune_digits
 from ray import tune
-from ray.train import Checkpoint, ScalingConfig
+from ray.train import ScalingConfig
 from ray.tune.schedulers import PopulationBasedTraining
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from ray_syncval import (
+    SyncValCallback,
+    SyncValTrainer,
+    best_result,
+    load_checkpoint,
+    save_checkpoint,
+)
 
 
 def train_loop(config: dict) -> None:
-    net = config["model"]
-    model = ray.train.torch.prepare_model(net)
+    model = ray.train.torch.prepare_model(config["model"])
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=0.9)
-    if checkpoint := ray.train.get_checkpoint():
-        with checkpoint.as_directory() as directory:
-            net.load_state_dict(torch.load(Path(directory, "model.pt")))
-            optimizer.load_state_dict(torch.load(Path(directory, "optimizer.pt")))
-        # The optimizer's state holds the donor's rate, which would undo PBT's mutation.
-        for group in optimizer.param_groups:
-            group["lr"] = config["lr"]
-
+    # Without `keep`, the donor's rate would undo PBT's mutation.
+    load_checkpoint(model=model, optimizer=optimizer, keep=["lr"])
     loader = ray.train.torch.prepare_data_loader(DataLoader(config["train_set"], batch_size=32))
     while True:  # Tune ends the loop.
         for images, labels in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
-        with tempfile.TemporaryDirectory() as directory:
-            torch.save(net.state_dict(), Path(directory, "model.pt"))
-            torch.save(optimizer.state_dict(), Path(directory, "optimizer.pt"))
-            ray.train.report(
-                {"lr_used": optimizer.param_groups[0]["lr"]},
-                checkpoint=Checkpoint.from_directory(directory),
-            )
+        checkpoint = save_checkpoint(model=model, optimizer=optimizer)
+        ray.train.report({"lr_used": optimizer.param_groups[0]["lr"]}, checkpoint)
 
 
 def main() -> int:
-    ray.init(address="local", num_cpus=2, include_dashboard=False)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workers", type=int, default=2, help="workers a trial (default: 2)")
+    parser.add_argument("--gpu", action="store_true", help="give each worker a GPU")
+    parser.add_argument("--address", help="a running Ray cluster to use, not a local one")
+    parser.add_argument("--storage", help="a directory that all nodes share, for temporary results")
+    args = parser.parse_args()
+    if args.address:
+        ray.init(address=args.address)
+    else:
+        ray.init(address="local", num_cpus=args.workers, include_dashboard=False)
+    if args.gpu and ray.cluster_resources().get("GPU", 0) < args.workers:
+        parser.error("--gpu needs a GPU for each worker")
+    # TensorFloat-32 would round a GPU's scores too much for the check on the CPU.
+    worker_env = {"env_vars": {"NVIDIA_TF32_OVERRIDE": "0"}}
     torch.manual_seed(0)
     train_set, val_set = tune_digits.load_data()
-    with tempfile.TemporaryDirectory() as storage:
+    with tempfile.TemporaryDirectory(dir=args.storage) as storage:
         results = tune.Tuner(
             SyncValTrainer(
                 train_loop,
                 train_loop_config={"train_set": train_set, "model": tune_digits.make_model()},
-                scaling_config=ScalingConfig(num_workers=2),
+                scaling_config=ScalingConfig(num_workers=args.workers, use_gpu=args.gpu),
+                run_config=ray.train.RunConfig(worker_runtime_env=worker_env),
                 val_data=DataLoader(val_set, batch_size=64),
                 val_metrics={"val_loss": nn.CrossEntropyLoss()},
             ),
