@@ -22,7 +22,7 @@ from sklearn.metrics import log_loss
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
 from ray_syncval import (
     ByGroup,
@@ -63,6 +63,8 @@ def reviews(words: list[list[str]]) -> list[tuple]:
 
 def make_model() -> nn.Module:
     """The first two layers are enough for these reviews, and quick on a CPU."""
+    logging.set_verbosity_error()  # It would list the other layers as unused.
+    logging.disable_progress_bar()
     model = AutoModelForSequenceClassification.from_pretrained(MODEL, num_hidden_layers=2)
     model.base_model.embeddings.requires_grad_(False)
     return model

@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
+from moto.server import ThreadedMotoServer
+from pyarrow.fs import FileSystem, copy_files
 from ray import tune
 from ray.train import ScalingConfig
 from ray.train.torch import TorchTrainer, prepare_model
@@ -85,6 +87,24 @@ def test_rows_are_streamed_and_a_failed_run_leaves_nothing(checkpoint, tmp_path)
         evaluate(checkpoint, load_model, data, metrics, step=step, predictions=where)
     assert max(held) - held[0] < 32 * 2**20
     assert not where.exists()
+
+
+def test_the_checkpoint_and_the_predictions_may_be_on_s3(checkpoint):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        # With keys and a region in the URI, the client asks nobody else for them.
+        options = f"endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}&scheme=http"
+        options += "&region=us-east-1&allow_bucket_creation=true"
+        saved, out = (f"s3://key:secret@tests/{name}?{options}" for name in ("saved", "out"))
+        fs, path = FileSystem.from_uri(saved)
+        fs.create_dir(path)
+        copy_files(checkpoint.path, path, destination_filesystem=fs, use_threads=False)
+        found = evaluate(saved, load_model, class_loader(23), LOSS, predictions=out)
+        assert found.predictions == out
+        assert_rows(pq.read_table("tests/out", filesystem=fs), 23, network())
+    finally:
+        server.stop()
 
 
 def test_bad_arguments_are_named(checkpoint, tmp_path):
@@ -175,3 +195,11 @@ def test_a_plain_torch_trainer_resumes_a_sharded_model(cluster, tmp_path):
     assert load_checkpoint(result.checkpoint) == {"epoch": 2}
     found = evaluate(result, load_model, class_loader(23), LOSS)
     assert found.metrics["loss"] == pytest.approx(loss_of(network(), labelled(23)))
+
+
+def test_a_plain_tune_function_starts_afresh_and_saves(sweep):
+    def objective(config):
+        assert load_checkpoint(model=network()) == {}
+        tune.report({"loss": 1.0}, checkpoint=save_checkpoint(model=network(), epoch=1))
+
+    assert load_checkpoint(sweep(objective)[0][0].checkpoint) == {"epoch": 1}
