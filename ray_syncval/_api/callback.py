@@ -3,6 +3,7 @@
 import posixpath
 from typing import Any
 
+from ray.tune import ExperimentAnalysis
 from ray.tune.experiment import Trial
 
 from ray_syncval._base import storage
@@ -10,20 +11,21 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._ray.contract import checked_imports
 from ray_syncval._results.record import Record, Records
 from ray_syncval._results.selection import Goal, flatten
-from ray_syncval._results.stored import reported_names
+from ray_syncval._results.stored import Results, reported_names
+from ray_syncval._results.sweep_standings import closing_remark
 
 with checked_imports():
     from ray_syncval._ray.driver.attach import attach
     from ray_syncval._ray.driver.checkpoint_index import last_saved
     from ray_syncval._ray.driver.monitor import GoalCallback
-    from ray_syncval._ray.driver.results import ADDED_KEYS
+    from ray_syncval._ray.driver.results import ADDED_KEYS, read_results
 
 
 class SyncValCallback(GoalCallback):
     """Keeps the experiment's best checkpoint, whatever the retention settings, and checks trials.
 
     The best saved report is recorded on storage at once, so `best_result` finds it even if the
-    driver is killed. At the end the callback prints the winner.
+    driver is killed. At the end the callback prints the winner, with what `compare` says of it.
 
     Args:
         metric: The reported key to rank by. A nested key is written "outer/inner".
@@ -118,10 +120,11 @@ class SyncValCallback(GoalCallback):
         if self._best_reported is not None and goal.beats(self._best_reported, score):
             self._monitor.warnings.once(goal.unsaved_warning(self._best_reported, score))
         if best is not None and score is not None:
+            remark = closing_remark(lambda: self._results(trials), goal)
             print(
                 f"Best {goal.metric}: {score:.6g}, from trial {best.metrics.get('trial_id')} at "
                 f"iteration {best.metrics.get('training_iteration')}. "
-                f"Checkpoint: {self._path(best.checkpoint)}"
+                f"{remark and remark + ' '}Checkpoint: {self._path(best.checkpoint)}"
             )
             self._contrast_with_rays_best(trials, score)
         elif self._best_reported is None and self._names:
@@ -129,6 +132,10 @@ class SyncValCallback(GoalCallback):
                 f"No report had a finite {goal.metric!r}, so there is no best checkpoint. "
                 f"The names reported are {reported_names(self._names, ADDED_KEYS)}."
             )
+
+    def _results(self, trials: list[Trial]) -> Results:
+        path, fs = self._monitor.experiment, self._monitor.fs
+        return read_results(ExperimentAnalysis(path, storage_filesystem=fs, trials=trials), None)
 
     def _contrast_with_rays_best(self, trials: list[Trial], score: float) -> None:
         goal, tuned = self._goal, self._monitor.options

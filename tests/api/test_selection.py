@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 import pytest
 import ray.train
 from ray import tune
+from torch import nn
+from torch.utils.data import DataLoader
 
-from ray_syncval import SyncValCallback, SyncValError, SyncValTrainer, best_result
+from ray_syncval import SyncValCallback, SyncValError, SyncValTrainer, best_result, validate
 from ray_syncval._ray.driver.results import read_results
 from tests.support import scripted
 from tests.support.scripted import assert_tune_knows_every_checkpoint, load, scripted_loop, sweep
@@ -130,6 +133,22 @@ def test_a_best_score_without_a_checkpoint_is_never_paired_with_other_weights(
     best = best_result(results)
     assert best.metrics["score"] == load(best.checkpoint)["score"] == 0.625
     assert len(warnings_given("0.875, has no checkpoint")) == 2
+
+
+def validating_loop(config):
+    rows = DataLoader([(config["error"] + row / 8, 0.0) for row in range(40)], batch_size=4)
+    scores = validate(nn.Identity(), rows, {"score": nn.L1Loss()})
+    with tempfile.TemporaryDirectory() as directory:
+        ray.train.report(scores, ray.train.Checkpoint.from_directory(directory))
+
+
+def test_the_last_line_counts_the_ties(tmp_path, capsys):
+    run = {"callbacks": [SyncValCallback("score", "min")]}
+    space = {"error": tune.grid_search([1.0, 1.0, 50.0])}
+    sweep(tmp_path, validating_loop, space, tuning={"mode": "min"}, run=run).fit()
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Best "))
+    assert line.startswith("Best score: 3.4375,")
+    assert re.search(r"2 of 3 trials are tied for best; expect 3\.\d+ on fresh data\. Check", line)
 
 
 class Counter(tune.Callback):
