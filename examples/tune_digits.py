@@ -3,13 +3,14 @@
 The validation set has 301 rows, so it does not divide evenly between the workers. The script prints
 what rank 0 alone would have reported beside the true score. It then reloads the best checkpoint in
 this process, scores it with scikit-learn, and fails if that is not the reported score.
+It ends with the leaderboard, the winner's score on test rows, and a page about the sweep.
 """
 
 import argparse
 import math
+import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import ray
@@ -25,10 +26,25 @@ from sklearn.metrics import accuracy_score, log_loss
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import Mean, SyncValCallback, SyncValTrainer, best_result, validate
+from ray_syncval import (
+    Mean,
+    SyncValCallback,
+    SyncValTrainer,
+    best_result,
+    compare,
+    evaluate,
+    load_checkpoint,
+    save_checkpoint,
+    validate,
+)
 
 EPOCHS = 8
 VALIDATION_ROWS = 301
+TEST_ROWS = 300
+METRICS = {
+    "loss": nn.CrossEntropyLoss(),
+    "accuracy": Mean(lambda output, target: output.argmax(1) == target),
+}
 
 
 def load_data() -> tuple[TensorDataset, TensorDataset]:
@@ -75,20 +91,20 @@ def train_loop(config: dict) -> None:
         with torch.no_grad():
             own_loss = np.mean([loss_fn(net(x), y).item() for x, y in val_loader])
 
-        accuracy = Mean(lambda output, target: output.argmax(1) == target)
-        scores = validate(model, val_loader, {"val_loss": loss_fn, "val_accuracy": accuracy})
+        scores = validate(model, val_loader, {f"val_{name}": m for name, m in METRICS.items()})
+        ray.train.report({**scores, "rank0_loss": own_loss}, save_checkpoint(model=model))
 
-        with tempfile.TemporaryDirectory() as directory:
-            torch.save(net.state_dict(), Path(directory, "model.pt"))
-            ray.train.report(
-                {**scores, "rank0_loss": own_loss}, checkpoint=Checkpoint.from_directory(directory)
-            )
+
+def load_model(checkpoint: Checkpoint, config: dict) -> nn.Module:
+    model = make_model()
+    load_checkpoint(checkpoint, model=model)
+    return model
 
 
 def score_in_one_process(checkpoint: Checkpoint, val_set: TensorDataset) -> tuple[float, float]:
     model = make_model().eval()
     with checkpoint.as_directory() as directory:
-        model.load_state_dict(torch.load(Path(directory, "model.pt"), map_location="cpu"))
+        model.load_state_dict(torch.load(f"{directory}/model.pt", map_location="cpu"))
     images, labels = val_set.tensors
     with torch.no_grad():
         probabilities = model(images).double().softmax(1).numpy()
@@ -121,7 +137,8 @@ def main() -> int:
     )
     # TensorFloat-32 would round a GPU's scores too much for the check on the CPU.
     worker_env = {"env_vars": {"NVIDIA_TF32_OVERRIDE": "0"}}
-    train_set, val_set = load_data()
+    rest, val_set = load_data()
+    train_set, test_set = TensorDataset(*rest[TEST_ROWS:]), TensorDataset(*rest[:TEST_ROWS])
 
     with tempfile.TemporaryDirectory(dir=args.storage) as storage:
         results = tune.Tuner(
@@ -141,6 +158,7 @@ def main() -> int:
                 reuse_actors=True,
             ),
             run_config=tune.RunConfig(
+                name="digits",
                 storage_path=storage,
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
                 callbacks=[SyncValCallback("val_loss", "min")],
@@ -148,6 +166,11 @@ def main() -> int:
         ).fit()
         best = best_result(results)
         loss, accuracy = score_in_one_process(best.checkpoint, val_set)
+        leaderboard = compare(results)
+        test = evaluate(best, load_model, DataLoader(test_set, batch_size=100), METRICS).metrics
+        # The same as `ray-syncval report PATH`, which prints the page's path.
+        command = [sys.executable, "-m", "ray_syncval", "report", results.experiment_path]
+        page = subprocess.check_output(command, text=True).strip()
     ray.shutdown()
 
     reported = best.metrics
@@ -164,6 +187,9 @@ def main() -> int:
         print("FAILED: a trial failed, or the checkpoint does not reproduce the reported score.")
         return 1
     print("The checkpoint reproduces the reported score.")
+    print(f"\n{leaderboard}\n")
+    print(f"On {TEST_ROWS} test rows: loss {test['loss']:.4f}, accuracy {test['accuracy']:.4f}")
+    print(f"The page: {page}")
     return 0
 
 

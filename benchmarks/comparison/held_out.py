@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.harness.answers import check
 from benchmarks.harness.findings import Findings
-from ray_syncval._api.compare import compare
+from ray_syncval import compare
 
 _TRAIN, _HELD_OUT = 400, 1097
 _SIZES = (50, 100, 300)

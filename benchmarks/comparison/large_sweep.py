@@ -15,7 +15,7 @@ from pyarrow.fs import LocalFileSystem
 
 from benchmarks.harness.answers import check
 from benchmarks.harness.findings import Findings, Target, duration
-from ray_syncval._api.compare import compare
+from ray_syncval import compare
 from ray_syncval._results.buckets import sums_of
 from ray_syncval._results.row_files import RowWriter, StoredScore
 
@@ -25,6 +25,7 @@ _ROWS = 10_000
 def _store(directory: str, trials: int, reports: int) -> float:
     """Write the files that Tune and our workers would leave, and return the best loss."""
     from ray.train._internal.storage import StorageContext
+    from ray.tune import PlacementGroupFactory
     from ray.tune.experiment import Trial
 
     random, best, states = np.random.default_rng(0), np.inf, []
@@ -33,6 +34,7 @@ def _store(directory: str, trials: int, reports: int) -> float:
         config = {"lr": random.random()}
         trial = Trial("made", config=config, trial_id=f"t{number}", storage=where, stub=True)
         trial.storage.trial_dir_name = trial.relative_logdir = trial.trial_id
+        trial.placement_group_factory = PlacementGroupFactory([{"CPU": 1}])
         stored, lines = [], []
         for step in range(1, reports + 1):
             losses = random.exponential(1, _ROWS) + 1 / step + config["lr"] / 10

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 from threadpoolctl import threadpool_limits
 
-from ray_syncval._api.compare import compare
+from ray_syncval import compare
 from ray_syncval._base.errors import SetupError, SyncValError
 
 
@@ -128,7 +128,7 @@ def test_bad_input_is_refused(given, options, message):
 def test_a_mapping_needs_no_ray_or_torch_and_gives_the_same_answer_in_any_process():
     given = {"a": [1, 0, 1, 1] * 20, "b": [1, 1, 0, 1] * 19 + [0] * 4}
     script = (
-        "import sys; from ray_syncval._api.compare import compare\n"
+        "import sys; from ray_syncval import compare\n"
         f"print(compare({given}, mode='max'), {{'ray', 'torch', 'matplotlib'}} & set(sys.modules))"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
