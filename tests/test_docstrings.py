@@ -98,3 +98,9 @@ def test_transformers(tmp_path):
         arguments=hf.TrainingArguments(str(tmp_path), use_cpu=True, disable_tqdm=True),
         rows=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}],
     )
+
+
+def test_lightning():
+    from lightning.pytorch import Trainer
+
+    run_example("ray_syncval.lightning", "with_exact_validation", Trainer=Trainer)
