@@ -34,6 +34,15 @@ class Accumulator(ABC):
         """States that grow with the rows go to rank 0 alone, which sends back only the result."""
         return False
 
+    @property
+    def merges(self) -> bool:
+        """Whether it has a `merge`."""
+        return False
+
+    def merge(self, states: Sequence[Any]) -> Any:
+        """One state that gives the same bits and caveats as those of some consecutive ranks."""
+        raise NotImplementedError
+
     def held_bytes(self) -> int:
         """A lower bound on the size of such a state, so that a pass over the limit ends early."""
         return 0

@@ -46,7 +46,7 @@ class _Accumulates(Exception):
 
 class _State(NamedTuple):
     inner: Any
-    batches: int
+    busy: int  # How many ranks had a batch.
     remembers: bool  # Its values for the rows depend on earlier batches.
     doubt: str
 
@@ -176,7 +176,16 @@ class _Watched(Accumulator):
                 raise accumulates_error(calls.object)
             else:
                 doubt = ""
-        return _State(state, calls.batches, calls.remembers, doubt)
+        return _State(state, min(calls.batches, 1), calls.remembers, doubt)
+
+    @property
+    def merges(self) -> bool:
+        return self._inner.merges
+
+    def merge(self, states: Sequence[_State]) -> _State:
+        inner, busy, remembers, doubts = zip(*states, strict=True)
+        doubt = next(filter(None, doubts), "")
+        return _State(self._inner.merge(inner), sum(busy), any(remembers), doubt)
 
     def _agrees(self, state: Any) -> bool:
         """Whether the object's own result is the mean or the sum of the values that it returned."""
@@ -191,7 +200,7 @@ class _Watched(Accumulator):
         return any(math.isclose(own, score, rel_tol=1e-4, abs_tol=1e-7) for score in scores)
 
     def compute(self, states: Sequence[_State]) -> Any:
-        if any(s.remembers for s in states) and sum(s.batches > 0 for s in states) > 1:
+        if any(s.remembers for s in states) and sum(s.busy for s in states) > 1:
             raise accumulates_error(self._calls.culprit)
         return self._inner.compute([state.inner for state in states])
 

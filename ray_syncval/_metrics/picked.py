@@ -16,6 +16,13 @@ class PickedAccumulator(Accumulator):
     def at_root(self) -> bool:
         return self._inner.at_root
 
+    @property
+    def merges(self) -> bool:
+        return self._inner.merges
+
+    def merge(self, states: Sequence[Any]) -> Any:
+        return self._inner.merge(states)
+
     def held_bytes(self) -> int:
         return self._inner.held_bytes()
 

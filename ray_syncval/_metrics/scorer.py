@@ -67,6 +67,12 @@ class Scorer:
     def is_at_root(self, name: str) -> bool:
         return self._accumulators[name].at_root
 
+    def merges(self, name: str) -> bool:
+        return self._accumulators[name].merges
+
+    def merge(self, name: str, states: Sequence[Any]) -> Any:
+        return self._accumulators[name].merge(states)
+
     def states(self, *, at_root: bool) -> dict[str, Any]:
         """The states that go to rank 0 alone, or those that go to every rank."""
         states = {}

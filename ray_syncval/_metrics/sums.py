@@ -107,6 +107,11 @@ class MeanAccumulator(RatioAccumulator):
     def state(self) -> tuple[Any, ...]:
         return self._seen.rowless, bool(self._seen.negative), *super().state()
 
+    def merge(self, states: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+        rowless = min((state[0] for state in states if state[0] is not None), default=None)
+        negative = any(state[1] for state in states)
+        return rowless, negative, *super().merge([state[2:] for state in states])
+
     def compute(self, states: Sequence[tuple[Any, ...]]) -> float:
         return super().compute([state[2:] for state in states])
 

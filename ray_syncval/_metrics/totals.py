@@ -80,6 +80,8 @@ def as_numbers(values: Any) -> Tensor:
 
 
 class SumAccumulator(Accumulator):
+    merges = True
+
     def __init__(self, fn: Callable[..., Any], settings: Callable[[], str] = str) -> None:
         self._fn = fn
         self._settings = settings
@@ -94,12 +96,17 @@ class SumAccumulator(Accumulator):
     def state(self) -> tuple[float, ...]:
         return tuple(self._total.terms())
 
+    def merge(self, states: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
+        return tuple(compress(list(chain.from_iterable(states))))
+
     def compute(self, states: Sequence[tuple[float, ...]]) -> float:
         return exact_sum(list(chain.from_iterable(states)))
 
 
 class RatioAccumulator(Accumulator):
     """The sum of one thing over the sum of another, divided once at the end."""
+
+    merges = True
 
     def __init__(
         self, parts: Callable[..., tuple[Tensor, Tensor | float]], settings: Callable[[], str] = str
@@ -127,9 +134,11 @@ class RatioAccumulator(Accumulator):
                 sink(position, *by_row)
 
     def state(self) -> tuple[float, ...]:
-        """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
-        pairs = zip_longest(self._total.terms(), self._weight.terms(), fillvalue=0)
-        return tuple(chain.from_iterable(pairs))
+        return _in_turn(self._total.terms(), self._weight.terms())
+
+    def merge(self, states: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
+        terms = list(chain.from_iterable(states))
+        return _in_turn(compress(terms[::2]), compress(terms[1::2]))
 
     def compute(self, states: Sequence[tuple[float, ...]]) -> float:
         terms = list(chain.from_iterable(states))
@@ -139,6 +148,11 @@ class RatioAccumulator(Accumulator):
                 "It has no data: there was no value, or every value was ignored or had weight 0."
             )
         return exact_sum(terms[::2]) / count
+
+
+def _in_turn(totals: list[float], weights: list[float]) -> tuple[float, ...]:
+    """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
+    return tuple(chain.from_iterable(zip_longest(totals, weights, fillvalue=0)))
 
 
 def has_rows(values: Tensor, position: BatchPosition, args: tuple[Any, ...]) -> bool:
