@@ -20,6 +20,7 @@ PUBLIC = {
     "ray.train.torch",
     "ray.tune",
     "ray.tune.experiment",
+    "ray.util.queue",
 }
 
 

@@ -69,9 +69,9 @@ def test_an_error_in_rank_1_s_second_batch_reaches_all_and_the_group_lives_on(ra
 
 def test_an_error_stops_the_other_ranks_in_the_middle_of_their_work(ranks):
     def job(rank):
-        return validate(nn.Identity(), [None] if rank else endless(rank), ROWS, presharded=True)
+        return validate(nn.Identity(), ["text"] if rank else endless(rank), ROWS, presharded=True)
 
-    assert "rank 1: A batch is a NoneType" in ranks.refusal(2, job)
+    assert "rank 1: A batch is a str" in ranks.refusal(2, job)
 
 
 def test_an_error_in_collect_s_compute_reaches_all(ranks):

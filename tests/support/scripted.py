@@ -112,16 +112,14 @@ def assert_nothing_left(pids):
     eventually(lambda: not any(map(is_running, started)))
     groups = ray.util.placement_group_table
     eventually(lambda: all(group["state"] == "REMOVED" for group in groups().values()))
-    titles = ("ray::SyncValWorker", "ray::ImplicitFunc")
-    eventually(
-        lambda: (
-            not any(
-                "".join(process.info["cmdline"] or ()).startswith(titles)
-                for process in psutil.process_iter(["cmdline"])
-                if psutil.Process() in process.parents()
-            )
-        )
-    )
+    eventually(lambda: not any(map(_is_our_actor, psutil.Process().children(recursive=True))))
+
+
+def _is_our_actor(process):
+    try:
+        return "".join(process.cmdline()).startswith(("ray::SyncValWorker", "ray::ImplicitFunc"))
+    except psutil.NoSuchProcess:
+        return False
 
 
 def error_of(call):
