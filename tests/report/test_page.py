@@ -51,7 +51,9 @@ def page(tmp_path_factory):
             "training_iteration": [1, 2],
             "config/lr": lr,
             "config/kind": [VALUE, 3, "\x1b[2J"][number % 3],
-            "by/min": 0.5, f"by/groups/{GROUP}": 0.5, f"by/rows/{GROUP}": 60,
+            "by/min": 0.5,
+            f"by/groups/{GROUP}": 0.5,
+            f"by/rows/{GROUP}": 60,
         }
         path, name = str(root / str(number)), f"t{number}"
         stored.append(TrialResults(path, fs, [], pd.DataFrame(history), name))
