@@ -4,10 +4,13 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+
+from ray_syncval._base.errors import SetupError, name_ranks
 
 _ATTRIBUTE = "_syncval_pending"
 
@@ -17,6 +20,7 @@ class Pending:
 
     def __init__(self, model: Any) -> None:
         self.model = model if isinstance(model, nn.Module) else None
+        self.writers = range(1)  # The ranks whose parts have files.
         self.directory = Path(tempfile.mkdtemp(prefix="syncval-checkpoint-"))
         self.discard = weakref.finalize(self, _remove, self.directory, os.getpid())
         _of_process.add(self)
@@ -46,6 +50,29 @@ def model_of(checkpoint: Any) -> nn.Module | None:
     """The `model=` of the `save_checkpoint` call that returned it."""
     pending: Pending | None = getattr(checkpoint, _ATTRIBUTE, None)
     return pending.model if pending else None
+
+
+def require_storable(checkpoint: Any, brought: Sequence[bool], *, in_place: bool) -> None:
+    """Refuse a report that would not store all of it. `brought` says which ranks pass one."""
+    pending: Pending | None = getattr(checkpoint, _ATTRIBUTE, None)
+    if pending is None:
+        return
+    if in_place:
+        raise SetupError(
+            "The files of `save_checkpoint` are temporary, so NO_UPLOAD would lose them. "
+            "Leave `checkpoint_upload_mode` out."
+        )
+    if not pending.directory.exists():
+        raise SetupError(
+            "This checkpoint was reported before, and its temporary files are gone. "
+            "Call `save_checkpoint` for each report, or report no checkpoint."
+        )
+    if absent := [rank for rank in pending.writers if not brought[rank]]:
+        raise SetupError(
+            f"The checkpoint has files on {name_ranks(absent)}, which reported none, so it could "
+            "not be loaded. Every rank must report what `save_checkpoint` gave it.",
+            ranks=absent,
+        )
 
 
 def discard_pending() -> None:

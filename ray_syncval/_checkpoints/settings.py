@@ -35,14 +35,26 @@ def keeping(names: Collection[str], objects: Collection[Any]) -> Iterator[None]:
     yield
     for old, group in zip(before, _groups(objects), strict=True):
         kept = {name: old[name] for name in names if name in old}
-        if "lr" in kept and "initial_lr" in old:
-            kept |= {key: old[key] for key in _GROUP_RATES if key in old}
-            if started := group.get("initial_lr"):
-                kept["lr"] = group["lr"] * (old["initial_lr"] / started)
+        if "lr" in kept:
+            kept |= _rates(old, group)
         group.update(kept)
     for scheduler, own in zip(schedulers, rates, strict=True):
         vars(scheduler).update(own)
         scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+
+def _rates(own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """A group's rates, at the saved point of its own schedule."""
+    if "initial_lr" in own:
+        rates = {key: own[key] for key in _GROUP_RATES if key in own}
+        if started := saved.get("initial_lr"):
+            rates["lr"] = saved["lr"] * (own["initial_lr"] / started)
+        return rates
+    # A scheduler that is built after the load starts from these, and not from "lr".
+    if started := saved.get("max_lr", saved.get("initial_lr")):
+        scale = own["lr"] / started
+        return {key: saved[key] * scale for key in ("lr", *_GROUP_RATES) if key in saved}
+    return {}
 
 
 def _copy(value: Any) -> Any:

@@ -53,6 +53,8 @@ def save(exchange: Exchange, named: Mapping[str, Any]) -> Pending:
         for pending in made:
             pending.discard()
         raise
+    if any(entry.sharded for entry in entries.values()):
+        made[0].writers = range(exchange.size)
     return made[0]
 
 
@@ -141,7 +143,11 @@ def _require_saved(holders: Mapping[str, Holder], entries: Mapping[str, Entry]) 
     for name, holder in holders.items():
         if name not in entries:
             saved = sorted(entries.keys() - {VALUES})
-            raise SetupError(f"The checkpoint has no object named {name!r}. It has {saved}.")
+            raise SetupError(
+                f"The checkpoint has no object named {name!r}. It has {saved}. What was saved as "
+                f"`{name}=x.state_dict()` is a plain value, and is returned: call "
+                f"x.load_state_dict(load_checkpoint(...)[{name!r}]), and in future save `{name}=x`."
+            )
         if (kind := entries[name].kind) != holder.kind and "object" not in (kind, holder.kind):
             raise SetupError(
                 f"The {holder.kind} {name!r} cannot load the state of the saved {kind}."

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -33,20 +32,25 @@ def layers(model: nn.Module) -> list[nn.Module]:
     """The wrappers around a model, from the outside in, and then the model."""
     if isinstance(model, (*_PARALLEL, AveragedModel)):
         return [model, *layers(model.module)]
-    compiled = model._modules.get("_orig_mod")
+    compiled = _child(model, "_orig_mod")
     return [model] if compiled is None else [model, *layers(compiled)]
+
+
+def _child(owner: nn.Module | None, name: str) -> nn.Module | None:
+    # Not getattr, which a wrapper may pass on. TorchScript's table of modules has no `get`.
+    return owner._modules[name] if owner is not None and name in owner._modules else None
 
 
 def bare_key(model: nn.Module, key: str) -> str:
     """The key that the same model would have with no wrapper around any of its parts."""
     kept = []
-    owner: Any = model
+    owner: nn.Module | None = model
     for part in key.split("."):
         if part not in ("_orig_mod", "_checkpoint_wrapped_module") and not (
             part == "module" and isinstance(owner, _PARALLEL)
         ):
             kept.append(part)
-        owner = owner._modules.get(part) if isinstance(owner, nn.Module) else None
+        owner = _child(owner, part)
     return ".".join(kept)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from ray_syncval import SetupError
 from ray_syncval._checkpoints import transfer
+from ray_syncval._checkpoints.pending import require_storable
 from ray_syncval._ray.context import current_context
 from tests.helpers import as_lists, assert_close, labelled, network, train_step
 
@@ -184,3 +187,25 @@ def test_what_would_lose_state_is_refused(ranks, tmp_path):
         assert message in ranks.refusal(2, job)
     save(tmp_path, epoch=1)
     assert "Only some ranks" in ranks.refusal(2, lambda rank: load(None if rank else tmp_path))
+
+
+def test_a_report_must_bring_every_part_that_has_files(ranks):
+    def job(rank):
+        def refusal(checkpoint, *brought, in_place=False):
+            try:
+                require_storable(checkpoint, brought, in_place=in_place)
+            except SetupError as error:
+                return str(error)
+
+        whole, sharded = SimpleNamespace(), SimpleNamespace()
+        for checkpoint, model in ((whole, network()), (sharded, fsdp2(network()))):
+            pending = transfer.save(current_context().exchange("save"), {"model": model})
+            pending.attach(checkpoint)
+        assert refusal(whole, True, False) is refusal(sharded, True, True) is None
+        assert "files on rank 0" in refusal(whole, False, True)
+        assert "files on rank 1" in refusal(sharded, True, False)
+        assert "NO_UPLOAD" in refusal(whole, True, True, in_place=True)
+        pending.discard()
+        assert "reported before" in refusal(sharded, True, True)
+
+    ranks.run(2, job)

@@ -39,6 +39,15 @@ def test_a_part_that_is_named_module_keeps_its_name():
     assert list(torch.load(f"{checkpoint.path}/model.pt")) == ["module.weight"]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_or_part_is_saved_like_any_other():
+    scripted = torch.jit.script(network(seed=1))
+    load_checkpoint(save_checkpoint(model=network(seed=0)), model=scripted)
+    other = nn.Sequential(network(seed=2))
+    load_checkpoint(save_checkpoint(model=nn.Sequential(scripted)), model=other)
+    assert as_lists(other[0]) == as_lists(network(seed=0))
+
+
 def parts(seed=0, lr=0.1, schedule=lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5)):
     model = network(nn.BatchNorm1d(8), seed=seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr)
@@ -97,6 +106,32 @@ def test_a_kept_rate_goes_on_along_its_schedule(schedule, lr):
     assert train(heir, 4) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o, lr, last: lr_scheduler.LambdaLR(o, lambda step: 0.5**step, last),
+        lambda o, lr, last: lr_scheduler.OneCycleLR(o, lr, total_steps=10, last_epoch=last),
+    ],
+)
+def test_a_kept_rate_holds_for_a_scheduler_that_is_built_after_the_load(schedule):
+    expected = train(parts(lr=0.03, schedule=lambda o: schedule(o, 0.03, -1)), 7)[3:]
+    donor = parts(schedule=lambda o: schedule(o, 0.1, -1))
+    train(donor, 3)
+    heir = parts(lr=0.03, schedule=lambda o: None)
+    load_checkpoint(save_checkpoint(**donor), optimizer=heir["optimizer"], keep=["lr"])
+    heir["scheduler"] = schedule(heir["optimizer"], 0.03, 2)
+    assert train(heir, 4) == pytest.approx(expected)
+
+
+def test_milestones_may_be_numpys():
+    def run(*milestones):
+        return parts(schedule=lambda o: lr_scheduler.MultiStepLR(o, np.array(milestones), 0.5))
+
+    resumed = run(9)
+    load_checkpoint(save_checkpoint(**run(1, 2)), **resumed)
+    assert train(resumed, 4) == pytest.approx([0.1, 0.05, 0.025, 0.025])
+
+
 def test_only_the_named_settings_are_kept():
     model = network()
     donor = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
@@ -128,6 +163,7 @@ def test_a_load_that_cannot_work_says_why(tmp_path):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for first, objects, message in [
         (checkpoint, {"net": model}, r"no object named 'net'. It has \['model'\]"),
+        (save_checkpoint(model=model.state_dict()), {"model": model}, "is a plain value"),
         (checkpoint, {"epoch": 0}, "Plain values are returned"),
         (checkpoint, {"model": nn.Linear(4, 3)}, "In 'model': It does not fit"),
         (checkpoint, {"model": optimizer}, "cannot load the state of the saved module"),
