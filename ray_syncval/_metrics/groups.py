@@ -158,6 +158,11 @@ def _as_keys(given: Any) -> list[Any]:
         if given.ndim and math.prod(given.shape[1:]) == 1:
             return list(given.reshape(-1).tolist())
     elif isinstance(given, list | tuple):
+        if any(isinstance(key, Tensor | np.ndarray) and math.prod(key.shape) > 1 for key in given):
+            raise SetupError(
+                "Its `key` returned several columns, and ByGroup needs one group for each row. "
+                "To group by two things at once, return list(zip(first, second))."
+            )
         return [plain(key) for key in given]
     raise SetupError(
         f"Its `key` returned {str(given)[:80]}. ByGroup needs a list, tensor or array with one "
@@ -166,10 +171,17 @@ def _as_keys(given: Any) -> list[Any]:
 
 
 def _group_of(key: Any) -> _Group:
-    text = str(key)
+    text = str(_unsigned(key))
     if text.startswith("<") and text.endswith(f" at {id(key):#x}>"):  # Another on each rank.
         raise SetupError(f"Its `key` gave {text} as a group. Give a string or a number.")
     return _Group(text, "str" if isinstance(key, str) else type(key).__name__)
+
+
+def _unsigned(key: Any) -> Any:
+    """Rounding gives -0.0, which equals 0.0 but has another text."""
+    if type(key) in (list, tuple):
+        return type(key)(map(_unsigned, key))
+    return key + 0.0 if type(key) is float else key
 
 
 def _require_few(count: int) -> None:

@@ -98,6 +98,14 @@ def test_names_are_text_and_different_keys_stay_different_groups():
     assert list(found["groups"].items()) == list(found["rows"].items()) == list(expected.items())
 
 
+def test_values_that_round_to_zero_from_either_side_are_one_group():
+    batches = batches_of(*[torch.tensor([-0.2, 0.2, 0.9])] * 2)
+    found = dealt(ByGroup(ONES, lambda output, _: output.round()), batches)
+    assert found["groups"] == {"0.0": 2, "1.0": 1}
+    found = dealt(ByGroup(ONES, lambda o, _: list(zip(o.round(), o < 1, strict=True))), batches)
+    assert found["groups"] == {"(0.0, True)": 2, "(1.0, True)": 1}
+
+
 def test_names_do_not_collide_when_they_are_flattened():
     metric = Whole(lambda _, names: {"b/c": 1, "c": 2})
     assert list(by_keys(["a", "a/b"], metric)["groups"]) == ["a", "a%2Fb"]
@@ -131,6 +139,7 @@ def test_too_many_groups_are_refused_at_once():
     ("metric", "words"),
     [
         (ByGroup(ONES, lambda output, _: output), "one group for each row"),
+        (ByGroup(ONES, lambda _, target: (target,) * len(target)), r"list\(zip"),
         (ByGroup(ONES, lambda *_: "site"), "one group for each row"),
         (ByGroup(ONES, lambda _, target: target[1:]), "4 rows in a batch of 3"),
         (ByGroup(ONES, lambda _, target: [object()] * 4), "a string or a number"),
