@@ -1,19 +1,24 @@
 """Checks the trainer's `val_` options on the driver, where a mistake costs no start-up."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import process_warnings
 from ray_syncval._exchange.layout import Layout
+from ray_syncval._metrics.base import Metric
 from ray_syncval._metrics.build import named_metrics
+from ray_syncval._metrics.groups import ByGroup
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._ray.inputs import RaySources
 from ray_syncval._ray.messages import Validation
 from ray_syncval._sharding.choose import check_data
 from ray_syncval._sharding.options import DataOptions
+from ray_syncval._validation.loop import Step, default_step
 from ray_syncval._validation.options import PassOptions
 from ray_syncval._validation.randomness import preserved_randomness
 
@@ -36,14 +41,31 @@ def validation_of(data: Any, metrics: Any, options: PassOptions, workers: int) -
     }
     with _trying("val_metrics"):
         Scorer(named, None)
-    if not callable(data):  # A function may return several sets.
-        for name, own in options.by_set(data).items():
-            _check_set(data if name is None else data[name], own, workers)
-    else:
-        require_arguments("val_data", data, "config")
+        for label, metric in named.items():
+            for function in _batch_functions(metric):
+                require_arguments(label, function, "output", "target")
+    sets = data
+    if callable(data):  # It may return several sets, which only the options can name here.
+        by_set = (options.presharded, options.expected_rows, options.max_batches)
+        names = [name for each in by_set if isinstance(each, Mapping) for name in each]
+        sets = dict.fromkeys(names, data) or data
+    for name, own in options.by_set(sets).items():
+        _check_set(sets if name is None else sets[name], own, workers, options.step)
     if options.step is not None:
         require_arguments("val_step", options.step, "model", "batch")
     return Validation(data, named, options)
+
+
+def _batch_functions(metric: Any) -> list[Callable[..., Any]]:
+    """Those of a metric's functions that are called with (output, target)."""
+    if isinstance(metric, tuple):  # What its metric gets is up to the pair's function.
+        return [metric[1]]
+    if isinstance(metric, ByGroup):
+        return [metric.key, *_batch_functions(metric.metric)]
+    parts = [metric]
+    if isinstance(metric, Metric):
+        parts = [getattr(metric, name, None) for name in ("fn", "weight")]
+    return [part for part in parts if inspect.isfunction(part)]
 
 
 def require_step_for_datasets(validation: Validation) -> None:
@@ -57,7 +79,8 @@ def require_step_for_datasets(validation: Validation) -> None:
 
 def require_arguments(option: str, function: Callable[..., Any], *names: str) -> None:
     try:
-        inspect.signature(function).bind(*names)
+        # A decorator may supply arguments of the function that it wraps.
+        inspect.signature(function, follow_wrapped=False).bind(*names)
     except ValueError:  # A built-in without a signature.
         pass
     except TypeError as error:
@@ -66,7 +89,7 @@ def require_arguments(option: str, function: Callable[..., Any], *names: str) ->
         ) from None
 
 
-def _check_set(data: Any, options: DataOptions, workers: int) -> None:
+def _check_set(data: Any, options: DataOptions, workers: int, step: Step | None) -> None:
     if isinstance(data, Iterator):
         raise SetupError(
             "`val_data` is an iterator, which the first report would use up. "
@@ -79,6 +102,17 @@ def _check_set(data: Any, options: DataOptions, workers: int) -> None:
         return
     with _trying("val_data"), preserved_randomness(data):
         check_data(data, Layout(0, workers), RaySources(), options)
+        if type(data) in (list, tuple):
+            _check_batches(data, step)
+
+
+def _check_batches(batches: Sequence[Any], step: Step | None) -> None:
+    if not batches:
+        raise SetupError("It has no batch.")
+    if step is None and isinstance(batches[0], DataLoader):
+        raise SetupError("Several sets go in a dict, as in {'val': val_loader, 'ood': ood_loader}.")
+    if step is None and batches[0] is not None:
+        default_step(lambda inputs: None, batches[0])
 
 
 @contextmanager

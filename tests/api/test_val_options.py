@@ -1,12 +1,14 @@
 """A mistake in the trainer's options raises in its constructor."""
 
+import functools
+
 import pytest
 import torch
 from ray.train import ScalingConfig
 from torch.utils.data import DataLoader
 from torchmetrics import BootStrapper, MeanSquaredError
 
-from ray_syncval import SetupError, SyncValTrainer
+from ray_syncval import ByGroup, Mean, SetupError, SyncValTrainer
 from ray_syncval._ray.worker.auto_validation import with_scores
 from tests.helpers import LOSS, Stream, class_loader, labelled, logged
 
@@ -36,6 +38,21 @@ def trainer(**options):
         ({"val_metrics": [torch.nn.L1Loss()]}, "must be a dict"),
         ({"val_metrics": {"e": BootStrapper(MeanSquaredError())}}, "`val_metrics`: Metric 'e'"),
         ({"val_metrics": {"e": torch.nn.L1Loss(reduction="avg")}}, "'avg' is not a reduction"),
+        ({"val_data": []}, "`val_data`: It has no batch"),
+        ({"val_data": [class_loader(9), class_loader(5)]}, "go in a dict"),
+        ({"val_data": labelled(9).tensors}, r"A batch is a Tensor, not \(inputs, target\)"),
+        ({"val_data": lambda config: None, "val_max_batches": 0}, "max_batches"),
+        ({"val_data": lambda config: None, "val_max_batches": {"ood": 0}}, "max_batches"),
+        *(
+            ({"val_metrics": {"e": metric}}, r"`e` must be a function of \(output, target\)")
+            for metric in (
+                lambda output: output,
+                Mean(torch.sub, weight=lambda target: 1),
+                (torch.nn.L1Loss(), lambda output: output),
+                ByGroup(torch.nn.L1Loss(), lambda target: target),
+                ByGroup(Mean(lambda output: output), torch.sub),
+            )
+        ),
         ({"val_expected_rows": -1}, "expected_rows"),
         ({"val_max_batches": {"ood": 1}}, "names the set 'ood'"),
         ({"expected_rows": 9}, "is called `val_expected_rows`"),
@@ -47,6 +64,17 @@ def trainer(**options):
 def test_a_mistake_is_named(options, message):
     with pytest.raises(SetupError, match=message):
         trainer(**options)
+
+
+def test_what_would_work_is_not_refused():
+    def decorated(function):
+        return functools.wraps(function)(lambda *args: function(*args, 1))
+
+    trainer(val_metrics={"e": (Mean(lambda error: error), lambda output, target: output - target)})
+    trainer(val_metrics={"e": decorated(lambda output, target, scale: output)})
+    trainer(val_data=[class_loader(9)], val_step=decorated(lambda model, episode, shots: None))
+    trainer(val_data=list(class_loader(9)))
+    trainer(val_data=lambda config: None, val_max_batches={"ood": 1}, val_expected_rows={"val": 9})
 
 
 def test_the_check_warns_of_nothing_and_draws_no_random_numbers():
