@@ -17,10 +17,10 @@ def log(values: Mapping[str, Any]) -> None:
     to TensorBoard and to `log-*.jsonl` in the trial's directory, by the next report at the latest.
 
     Args:
-        values: Numbers or small tensors by name, in nested dicts too. At most 8 KiB in one call.
+        values: Numbers, text or small tensors by name, in nested dicts too. At most 8 KiB a call.
 
     Raises:
-        SetupError: Outside the loop of one of our trainers.
+        SetupError: Outside the loop of one of our trainers, or for a value of another kind.
 
     Example:
         >>> def train_loop():

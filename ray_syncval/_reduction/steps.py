@@ -6,8 +6,12 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
+from numbers import Integral, Real
 from operator import itemgetter
 from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import warn_once
@@ -22,6 +26,25 @@ class Entry(NamedTuple):
     value: Any
     weight: Any
     time: float
+
+
+def loggable(key: str, value: Any) -> Any:
+    """`value` in a form that any rank can reduce and store, as a later fault would lose others."""
+    if value is None or isinstance(value, Tensor | bool):
+        return value
+    if isinstance(value, list | tuple):
+        return [loggable(key, item) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)  # Of a subclass too, such as an enum.
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    # Such as NumPy's and TensorFlow's.
+    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biufU":
+        return array
+    raise SetupError(
+        f"`log` takes numbers, text, tensors and lists of them, but {key!r} holds a "
+        f"{type(value).__name__}. Log a number from it, such as a metric's compute(), or its str()."
+    )
 
 
 def rule_for(key: str, rules: Mapping[str, Rule]) -> tuple[str, Rule] | None:

@@ -1,14 +1,23 @@
 """Lining up logged values, and the files that they go to."""
 
+import enum
 import json
+import math
 import tracemalloc
 
+import numpy as np
+import pandas as pd
+import pytest
+import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from pyarrow.fs import FSSpecHandler, PyFileSystem
+from pyarrow.fs import FSSpecHandler, LocalFileSystem, PyFileSystem
+from torchmetrics import MeanMetric
 
-from ray_syncval._reduction.steps import Entry, StepTable
+from ray_syncval import SetupError
+from ray_syncval._reduction.steps import Entry, StepTable, loggable
 from ray_syncval._results import log_files
 from ray_syncval._results.log_files import LogFiles, Point
+from ray_syncval._tensors.snapshot import Snapshot
 from tests.helpers import logged
 
 
@@ -41,6 +50,28 @@ def test_a_rule_that_does_not_fit_keeps_a_value_and_says_so():
     with logged() as warnings:
         assert pairs(table.take_all()) == [(5, "a")]
     assert "'loss'" in warnings[0]
+
+
+def test_any_number_is_stored_as_one_and_other_objects_are_refused(tmp_path):
+    class Foreign:  # As a tensor of TensorFlow or JAX is.
+        def __array__(self, dtype=None, copy=None):
+            return np.array(0.5)
+
+    phase = enum.Enum("Phase", {"WARM": "warm"}, type=str).WARM  # Not for plain pickle.
+    values = [Foreign(), np.float32(2), np.True_, phase, (1, torch.ones(())), 1e300, -math.inf]
+    table, files = StepTable(2, {}, {}), LogFiles(LocalFileSystem(), str(tmp_path))
+    for rank, last in enumerate((math.nan, 1.0)):
+        taken = Snapshot({n: loggable("loss", each) for n, each in enumerate([*values, last])})
+        table.add(rank, entries(*taken.plain().values()), now=0)
+    for point in table.take_all():
+        files.add(point)
+    files.write({})
+    *found, last = pd.read_json(tmp_path / "log-000000.jsonl", lines=True)["value"]
+    assert found == [0.5, 2, True, "warm", [1, 1], pytest.approx(1e300), -math.inf]
+    assert pd.isna(last)
+    for bad in (MeanMetric(), [{(1, 2): 3}], np.array([object()]), lambda: 1):
+        with pytest.raises(SetupError, match="'loss' holds a"):
+            loggable("loss", bad)
 
 
 def test_values_that_wait_for_a_rank_are_not_held_as_objects():

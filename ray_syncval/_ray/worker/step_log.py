@@ -14,7 +14,7 @@ from ray_syncval._base.log import logger, process_warnings
 from ray_syncval._exchange.mailbox import Mailbox
 from ray_syncval._ray.worker.log_collector import LogCollector, Logged
 from ray_syncval._reduction.rules import Rule, WeightedBy
-from ray_syncval._reduction.steps import Entry, rule_for, weight_key
+from ray_syncval._reduction.steps import Entry, loggable, rule_for, weight_key
 from ray_syncval._results.log_files import LogFiles
 from ray_syncval._results.selection import flatten
 from ray_syncval._tensors.snapshot import Snapshot
@@ -61,7 +61,7 @@ class StepLog:
             raise SetupError(
                 f"`log` takes a dict, as in log({{'loss': loss}}), not a {type(values).__name__}."
             )
-        flat = {key: value for key, value in flatten(values).items() if value is not None}
+        flat = {key: loggable(key, v) for key, v in flatten(values).items() if v is not None}
         if (size := rough_bytes(flat)) > MAX_CALL_BYTES:
             raise LimitError(
                 f"`log` takes up to {MAX_CALL_BYTES:,} bytes in a call, and got {size:,}. "
