@@ -6,6 +6,7 @@ from typing import Any
 import ray.train
 from torch import nn
 
+from ray_syncval._base.errors import SetupError, name_ranks
 from ray_syncval._base.log import Caveat
 from ray_syncval._ray.context import RankContext
 from ray_syncval._ray.messages import Validation
@@ -29,22 +30,32 @@ class AutoValidation:
         spec = self._spec
         found: list[Any] = []
 
-        def prepare() -> None:
+        def prepare() -> bool:
             found.extend((self._models.only() if saved is None else saved, self._data(spec.data)))
+            return saved is None
 
-        context.exchange("report").all_gather(prepare)
+        lacks = context.exchange("report").all_gather(prepare)
         model, data = found
         exchange, observers = context.exchange("validate"), context.observers(spec.options, model)
-        scores = run_validation(
-            exchange,
-            context.sources,
-            model,
-            data,
-            spec.metrics,
-            spec.options,
-            observers,
-            run_layout=context.layout,
-        )
+        try:
+            scores = run_validation(
+                exchange,
+                context.sources,
+                model,
+                data,
+                spec.metrics,
+                spec.options,
+                observers,
+                run_layout=context.layout,
+            )
+        except SetupError as error:
+            if any(lacks) and not all(lacks):
+                ranks = name_ranks(rank for rank, each in enumerate(lacks) if each)
+                error.args = (
+                    f"{error} The likely cause: {ranks} reported no checkpoint, and so scored the "
+                    "prepared model. Every rank must report what `save_checkpoint` gave it.",
+                )
+            raise
         return dict(plain(scores))
 
     def _data(self, given: Any, name: str | None = None) -> Any:
