@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from ray_syncval._base.errors import SetupError, by_rank, name_ranks
@@ -54,6 +55,7 @@ class Ties(NamedTuple):
     mirrored: tuple[Ranks, ...] = ()  # Their DTensors are replicated, and no wrapper says why.
     wrapped: tuple[Ranks, ...] = ()  # DDP's and FSDP's, which work with any batches.
     given: Ranks | None = None  # `data_parallel`.
+    copies: Ranks = ()  # Of a DDP that makes all parameters and buffers equal.
 
     @property
     def plain(self) -> bool:
@@ -70,13 +72,22 @@ class RunLayout:
 
     def note(self, layout: Layout, rank: int) -> None:
         """Take the layout of a pass."""
-        if self.last is None and self.summed_blindly and layout.shared and rank == 0:
+        before, self.last = self.last, layout
+        if rank or self._make_group:
+            return
+        if before is None and self.summed_blindly and layout.shared:
             caveat(
                 "copies-counted",
                 'A "sum" was reduced before the first pass showed that ranks share a batch, so it '
                 "counted their copies more than once. Give the trainer `data_parallel`.",
             )
-        self.last = layout
+        elif before is not None and before.members != layout.members:
+            caveat(
+                "copies-counted",
+                "The passes of this run differ in which ranks share a batch, and a report is "
+                'reduced as in the last pass, so a "sum" may count ranks too often or not at all. '
+                "Give the trainer `data_parallel`.",
+            )
 
     @cached_property
     def data_parallel(self) -> Any:
@@ -106,6 +117,13 @@ def given_ranks(data_parallel: Any, run: RunLayout | None = None) -> Ranks | Non
     if dist.get_rank() not in ranks:
         raise SetupError(f"`data_parallel` holds {name_ranks(ranks)}. Pass this rank's own group.")
     return ranks
+
+
+def largest_in(group: Any, numbers: Sequence[int], device: torch.device) -> list[int]:
+    """The maximum of each number over a user's group, all of whose ranks must make the call."""
+    found = torch.tensor(numbers, device=device)
+    dist.all_reduce(found, dist.ReduceOp.MAX, group)
+    return found.tolist()
 
 
 def layout_of(ties: Sequence[Ties], rank: int) -> Layout:

@@ -5,51 +5,53 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from ray_syncval._base.errors import RankError, SetupError, describe, name_ranks
-from ray_syncval._exchange.layout import GROUP_ADVICE
 from ray_syncval._metrics.base import BatchPosition
-from ray_syncval._sharding.sketch import alike, sketch
-from ray_syncval._tensors.values import leaves
-from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, Origin, origin_of
+from ray_syncval._sharding.sketch import Sketch, alike, sketch
+from ray_syncval._tensors.values import map_tensors
+from ray_syncval._validation.crossings import Crossings, hidden_axis
+from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, Origin
 from ray_syncval._validation.loop import Batches, Loop, default_step
-from ray_syncval._validation.meshes import ranks_of
-from ray_syncval._validation.stand_ins import reduction_of, unequal_calls
-
-_SUMS = ("allreduce", "all_reduce")
-_GATHERS = ("allgather", "all_gather", "_allgather")
+from ray_syncval._validation.randomness import preserved_randomness
+from ray_syncval._validation.stand_ins import unequal_calls
 
 
 class _Ready(NamedTuple):
     busy: bool  # Whether the rank has a new batch.
     supplied: bool  # Whether it has any, for a replay.
     batch: Any  # Its sketch, where ranks share a seat.
+    suspect: str | None  # A collective of the last step that may belong to a hidden axis.
 
 
 class Lockstep:
     """A rank that has no batch to score replays one, and discards the result."""
 
-    def __init__(self, loop: Loop, interceptor: Interceptor, declared: bool) -> None:
+    def __init__(self, loop: Loop, interceptor: Interceptor) -> None:
         self._loop = loop
         self._interceptor = interceptor
         self._exchange, self._layout = loop.exchange, loop.layout
-        # FSDP waits for a rank whose step skips its batch without calling the model. A pipeline's
-        # stages cannot tell of that, as they wait for each other first.
-        self._may_skip = loop.step is not default_step and not (declared and loop.layout.shared)
+        # FSDP waits for a rank whose step skips its batch without calling the model.
+        self._may_skip = loop.step is not default_step
         self._position: BatchPosition | None = None
         self._batch: Any = None
         self._result: Any = None
         self._scores = self._all_score = True
         self._announced = True
-        self._hidden_axis: SetupError | None = None
-        self.mixing: str | None = None  # A collective that carried values between seats.
+        self._crossings = Crossings(loop.layout, loop.model.ties().wrapped)
+
+    @property
+    def mixing(self) -> str | None:
+        """A collective that carried values between seats."""
+        return self._crossings.mixing
 
     def run(self, batches: Batches) -> None:
         while True:
             ready = self._exchange.all_gather(lambda: self._advance(batches))
             if self._layout.shared:
                 self._require_same_batches(ready)
+            if suspect := next((each.suspect for each in ready if each.suspect), None):
+                self._try_without_other_seats(suspect)
             busy = [each.busy for each in ready]
             if not any(busy):
                 return
@@ -57,7 +59,7 @@ class Lockstep:
             if not all(each.supplied for each in ready):
                 lent = self._borrow(busy.index(True))
                 self._batch = lent if self._batch is None else self._batch
-            self._step()
+            self._result = self._step(self._batch)
             if self._layout.shared:
                 self._choose_scorer()
 
@@ -68,7 +70,7 @@ class Lockstep:
 
     def _advance(self, batches: Batches) -> _Ready:
         loop = self._loop
-        self._raise_hidden_axis()
+        self._crossings.raise_refusal()
         if self._position is not None:
             if self._scores:
                 loop.score(self._position, self._result)
@@ -76,24 +78,24 @@ class Lockstep:
                 loop.skip(self._result)
             loop.due()
         self._position = self._result = None
+        suspect = self._crossings.suspect
         if (item := next(batches, None)) is None:
-            return _Ready(False, self._batch is not None, None)
+            return _Ready(False, self._batch is not None, None, suspect)
         self._position, self._batch = item[0], loop.placed(item[1])
-        return _Ready(True, True, sketch(item[1]) if self._layout.shared else None)
+        return _Ready(True, True, sketch(item[1]) if self._layout.shared else None, suspect)
 
     def _borrow(self, lender: int) -> Any:
         mine = self._batch if self._exchange.rank == lender else None
         return self._loop.placed(self._exchange.all_gather(lambda: mine)[lender])
 
-    def _step(self) -> None:
+    def _step(self, batch: Any) -> Any:
         self._announced = not self._may_skip
         try:
-            self._result = self._call(self._batch)
+            result = self._call(batch)
             if not self._announced and (lent := self._announce(communicates=False)) is not None:
                 self._call(lent)
+            return result
         except Exception as error:
-            if self._hidden_axis is not None:  # All ranks meet it, and raise at the next exchange.
-                return
             # The others may be inside the model's collectives, where no exchange reaches them.
             reason = f"failed inside a sharded model, which is fatal: {describe(error)}"
             self._exchange.leave(reason)
@@ -123,23 +125,25 @@ class Lockstep:
             return call.proceed()
         if not self._announced:
             self._announce(communicates=True)
-        seats = self._layout.seats_among(ranks_of(call.group))
-        if seats > 1 and _carries_values(call):
-            origin = origin_of(call)
-            if not origin.is_fsdp:
-                if seats < self._layout.seats and call.name.startswith(_SUMS + _GATHERS):
-                    self._hidden_axis = SetupError(
-                        f"The model or `step` combines values through {origin}, in a group that "
-                        "the model does not show and whose ranks got different batches. "
-                        f"Pass {GROUP_ADVICE}."
-                    )
-                    raise self._hidden_axis
-                self.mixing = self.mixing or str(origin)
-        return call.proceed()
+        return self._crossings(call)
 
-    def _raise_hidden_axis(self) -> None:
-        if self._hidden_axis is not None:
-            raise self._hidden_axis
+    def _try_without_other_seats(self, origin: str) -> None:
+        """Refuse if the result changes when a sum or gather gets nothing from other batches."""
+
+        def result() -> Sketch:
+            with preserved_randomness(device=self._loop.model.device):
+                return sketch(self._step(map_tensors(self._batch, Tensor.clone)))
+
+        real = result()
+        with self._crossings.cut():
+            cut = result()
+
+        def compare() -> None:
+            self._crossings.raise_refusal()
+            if not alike(real, cut):
+                raise hidden_axis(origin)
+
+        self._exchange.all_gather(compare)
 
     def _require_same_batches(self, ready: Sequence[_Ready]) -> None:
         for ranks in self._layout.members:
@@ -160,7 +164,7 @@ class Lockstep:
         """A seat's batch is scored by its first rank that has a result. All results must agree."""
 
         def look() -> Any:
-            self._raise_hidden_axis()
+            self._crossings.raise_refusal()
             return None if self._position is None or self._result is None else sketch(self._result)
 
         results = self._exchange.all_gather(look)
@@ -175,12 +179,3 @@ class Lockstep:
                 )
             if seat == self._layout.seat:
                 self._scores = not have or have[0] == self._exchange.rank
-
-
-def _carries_values(call: Call) -> bool:
-    """Whether it may carry a batch's values, and not only sizes or a flag that all are done."""
-    floats = [t for t in leaves(call.args) if isinstance(t, Tensor) and t.is_floating_point()]
-    if floats and call.name.startswith(_SUMS) and floats[0].numel() == 1:
-        is_sum = any(reduction_of(call) == each for each in (ReduceOp.SUM, ReduceOp.AVG))
-        return is_sum and floats[0].item() not in (0, 1)
-    return bool(floats)

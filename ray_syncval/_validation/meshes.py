@@ -29,6 +29,12 @@ def spec_of(tensor: Any) -> Any:
     return tensor._spec if is_spread(tensor) else getattr(tensor, "_st_info", None)
 
 
+def flattened_specs(wrapper: Any) -> list[Any]:
+    """Those of the DTensors whose local parts an FSDP1 wrapper holds in its flat parameter."""
+    noted = wrapper._handle.flat_param._param_extensions if wrapper._handle else ()
+    return [spec for spec in noted if hasattr(spec, "placements")]
+
+
 def ranks_of(group: Any) -> Ranks:
     return tuple(dist.get_process_group_ranks(group))
 
@@ -52,19 +58,27 @@ class Meshes:
             self._axes[mesh] = [tuple(ranks[line].tolist()) for line in lines]
         return self._axes[mesh]
 
-    def ties(self, tensors: Iterable[Tensor], fsdp: Iterable[Any], wrapped: set[Ranks]) -> Ties:
-        """The groups behind `tensors`, given the modules under `fully_shard` and other groups."""
-        by_fsdp = {id(tensor): self.axes(mesh) for tensor, mesh in _fsdp_meshes(fsdp)}
+    def ties(
+        self,
+        tensors: Iterable[Tensor],
+        fsdp1: Iterable[Any],
+        fsdp2: Iterable[Any],
+        wrapped: set[Ranks],
+    ) -> Ties:
+        """The groups behind `tensors`, given the modules under FSDP and the wrappers' groups."""
+        by_fsdp = {id(tensor): self.axes(mesh) for tensor, mesh in _fsdp_meshes(fsdp2)}
         wrapped = wrapped.union(*by_fsdp.values())
         split, mirrored = set(), set()
-        for tensor in tensors:
-            if (spec := spec_of(tensor)) is None:
-                continue
+        specs = [
+            (spec, by_fsdp.get(id(t), [])) for t in tensors if (spec := spec_of(t)) is not None
+        ]
+        specs += [(spec, []) for wrapper in fsdp1 for spec in flattened_specs(wrapper)]
+        for spec, fsdp_axes in specs:
             for ranks, placement in zip(self.axes(spec.mesh), spec.placements, strict=True):
                 if placement.is_replicate():
                     if not _within(ranks, wrapped):
                         mirrored.add(ranks)
-                elif not _within(ranks, by_fsdp.get(id(tensor), ())):
+                elif not _within(ranks, fsdp_axes):
                     split.add(ranks)
         return Ties(_real(split), _real(mirrored), _real(wrapped))
 

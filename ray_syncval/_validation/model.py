@@ -13,7 +13,16 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._base.optional import is_instance
 from ray_syncval._base.patching import replaced
 from ray_syncval._exchange.layout import Ties
-from ray_syncval._validation.meshes import Meshes, is_spread, local_part, ranks_of, spec_of
+from ray_syncval._validation.meshes import (
+    Meshes,
+    Piece,
+    flattened_specs,
+    is_spread,
+    local_part,
+    piece_of,
+    ranks_of,
+    spec_of,
+)
 
 
 class Model:
@@ -56,9 +65,30 @@ class Model:
         groups = [module.process_group for module in chain(self.replicas, self.fsdp1)]
         groups += [g for module in self.fsdp1 if (g := getattr(module, "_inter_node_pg", None))]
         wrapped = set(map(ranks_of, set(groups)))
-        if not self.sharded:
-            return Ties(wrapped=tuple(sorted(wrapped)))
-        return self.meshes.ties(self._tensors, self._fsdp2, wrapped)
+        if self.sharded:
+            return self.meshes.ties(self._tensors, self.fsdp1, self._fsdp2, wrapped)
+        ddp = next((each for each in self.replicas if each.module is self.inner), None)
+        whole = ddp is not None and ddp.broadcast_buffers and not ddp.parameters_to_ignore
+        copies = ranks_of(ddp.process_group) if ddp is not None and whole else ()
+        return Ties(wrapped=tuple(sorted(wrapped)), copies=copies)
+
+    def _wrapper_of(self, flat_parameter: str) -> Any:
+        return self.inner.get_submodule(flat_parameter.rpartition(".")[0])
+
+    def piece_within(self, name: str) -> Piece:
+        """Which part of its layers a parameter held before FSDP1 flattened and sharded it."""
+        flat = self.fsdp1 and name.endswith("_flat_param")
+        specs = flattened_specs(self._wrapper_of(name)) if flat else []
+        return tuple(cut for spec in specs for cut in piece_of(spec))
+
+    def shards_without(self, name: str, rank: int) -> bool:
+        """Whether FSDP keeps a parameter on a group that `rank` is not in, as an expert's."""
+        if self.fsdp1:
+            module = self._wrapper_of(name)
+            is_hybrid = getattr(module, "_inter_node_pg", None) is not None
+            return not is_hybrid and rank not in ranks_of(module.process_group)
+        spec = spec_of(dict(self.inner.named_parameters())[name]) if self._fsdp2 else None
+        return spec is not None and rank not in spec.mesh.mesh
 
     def reshard(self) -> None:
         """Free what a forward left gathered: FSDP would use it even after an optimizer's step."""

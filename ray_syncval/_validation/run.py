@@ -206,7 +206,7 @@ class _Pass:
         self._undo.callback(loop.close)
         lockstep = None
         if isolation and self._in_lockstep:
-            lockstep = Lockstep(loop, interceptor, declared=self._given is not None)
+            lockstep = Lockstep(loop, interceptor)
             isolation.meet = lockstep.meet
             lockstep.run(batches)
         bulky: dict[str, Any] = {}

@@ -10,7 +10,7 @@ import torch
 from ray_syncval._base.errors import SetupError, name_ranks
 from ray_syncval._base.log import caveat
 from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._exchange.layout import GROUP_ADVICE, Ties, joined
+from ray_syncval._exchange.layout import GROUP_ADVICE, Ranks, Ties, joined
 from ray_syncval._tensors.values import map_tensors
 from ray_syncval._validation.checksums import checksums
 from ray_syncval._validation.meshes import Piece
@@ -50,7 +50,11 @@ class Weights:
         return Summary(
             [self._start[name][1] for name in state.tensors],
             len(state.parameters),
-            {n: state.pieces[name] for n, name in enumerate(state.tensors) if name in state.pieces},
+            {
+                n: state.pieces[name] + self._model.piece_within(name)
+                for n, name in enumerate(state.tensors)
+                if name in state.pieces
+            },
             {name: self._start[name][1] for name in self._extras},
             ties or self._model.ties(),
         )
@@ -76,9 +80,33 @@ class Weights:
                     undo.callback(
                         self._restore, copy.deepcopy(self._extras), summaries[exchange.rank]
                     )
-            if loans := _loans(summaries):
-                self._lend(loans, summaries, exchange, undo)
+            if summaries.count(summaries[0]) != len(summaries):
+                peers = _peers([each.ties for each in summaries])
+                if loans := _loans(summaries, peers):
+                    self._lend(loans, summaries, exchange, undo)
+                if doubt := _between_parts(summaries, peers):
+                    name = self._name(doubt, exchange)
+                    _warn_of_parts(doubt, name, exchange.rank)
             yield
+
+    def _name(self, loan: _Loan, exchange: Exchange) -> str:
+        """Only the lender is sure to have the tensor."""
+        mine = exchange.rank == loan.lender
+        names = exchange.all_gather(lambda: [*self._state.tensors][int(loan.item)] if mine else "")
+        return names[loan.lender]
+
+    def _of_own_parts(self, drifted: list[_Loan], exchange: Exchange) -> list[_Loan]:
+        """The loans that would overwrite what a borrower shards apart from its lender."""
+        names = list(self._state.tensors)
+        found = exchange.all_gather(
+            lambda: [
+                loan
+                for loan in drifted
+                if loan.borrower == exchange.rank
+                and self._model.shards_without(names[int(loan.item)], loan.lender)
+            ]
+        )
+        return [loan for loans in found for loan in loans]
 
     def _lend(
         self, loans: list[_Loan], summaries: Sequence[Summary], exchange: Exchange, undo: ExitStack
@@ -90,9 +118,17 @@ class Weights:
             if isinstance(loan.item, int) and loan.item < summaries[loan.lender].parameters
         ]
         if drifted:
-            lender, _, item = drifted[0]
-            name = exchange.all_gather(lambda: names[int(item)] if rank == lender else "")[lender]
-            _judge(drifted, name, [each.ties for each in summaries], rank)
+            ties = [each.ties for each in summaries]
+            team = _teams(ties)
+            if apart := [loan for loan in drifted if team[loan.lender] != team[loan.borrower]]:
+                raise _refusal(apart, self._name(apart[0], exchange), ties)
+            if parts := self._of_own_parts(drifted, exchange):
+                _warn_of_parts(parts[0], self._name(parts[0], exchange), rank)
+                kept = set(parts)
+                loans = [loan for loan in loans if loan not in kept]
+                drifted = [loan for loan in drifted if loan not in kept]
+        if drifted:
+            _warn_of_drift(drifted, self._name(drifted[0], exchange), ties, rank)
         own = self._extras | dict(enumerate(self._state.tensors.values()))
         lent = exchange.all_gather(
             lambda: {
@@ -144,12 +180,27 @@ def _marks(state: State, extras: dict[str, Any]) -> dict[str, tuple[Any, int]]:
     return dict(zip(values, zip(shapes, checksums(values.values()), strict=True), strict=True))
 
 
-def _loans(summaries: Sequence[Summary]) -> list[_Loan]:
-    if summaries.count(summaries[0]) == len(summaries):
-        return []
+def _peers(ties: Sequence[Ties]) -> list[list[int]]:
+    """The groups of ranks that should hold the same layers.
+
+    With `data_parallel`, the ranks of one seat may each hold another part of the model.
+    """
+    everyone = tuple(range(len(ties)))
+    groups = [each.given or everyone for each in ties] + [e.copies for e in ties if e.copies]
+    numbers = joined(groups, len(ties))
+    return [[rank for rank in everyone if numbers[rank] == n] for n in range(max(numbers) + 1)]
+
+
+def _teams(ties: Sequence[Ties]) -> Ranks:
+    """A number for each rank, which is the same for ranks that the model links."""
+    return joined(
+        (g for each in ties for g in each.split + each.mirrored + each.wrapped), len(ties)
+    )
+
+
+def _loans(summaries: Sequence[Summary], groups: list[list[int]]) -> list[_Loan]:
     loans = []
-    # With `data_parallel`, the ranks of one seat may each hold another part of the model.
-    for peers in sorted({each.ties.given or tuple(range(len(summaries))) for each in summaries}):
+    for peers in groups:
         first = min(peers)
         if odd := [r for r in peers if _outline(summaries[r]) != _outline(summaries[first])]:
             raise SetupError(
@@ -168,33 +219,61 @@ def _loans(summaries: Sequence[Summary]) -> list[_Loan]:
     return loans
 
 
+def _between_parts(summaries: Sequence[Summary], groups: list[list[int]]) -> _Loan | None:
+    """A tensor that differs between ranks which the model links, and `data_parallel` does not."""
+    team = _teams([each.ties for each in summaries])
+    firsts: dict[int, int] = {}
+    for rank in map(min, groups):
+        first = firsts.setdefault(team[rank], rank)
+        one, other = summaries[first], summaries[rank]
+        if _outline(one) == _outline(other):
+            for item, checksum in enumerate(one.tensors):
+                same_piece = one.pieces.get(item) == other.pieces.get(item)
+                if same_piece and checksum != other.tensors[item]:
+                    return _Loan(first, rank, item)
+    return None
+
+
 def _outline(summary: Summary) -> Any:
     cuts = {item: [length for _, length in piece] for item, piece in summary.pieces.items()}
     return len(summary.tensors), {item: lengths for item, lengths in cuts.items() if lengths}
 
 
-def _judge(drifted: list[_Loan], name: str, ties: Sequence[Ties], rank: int) -> None:
-    """Refuse parameters that differ between ranks that nothing keeps in step."""
-    groups = [group for each in ties for group in each.split + each.mirrored + each.wrapped]
-    team = joined(groups, len(ties))
-    apart = [loan for loan in drifted if team[loan.lender] != team[loan.borrower]]
-    lender = (apart or drifted)[0].lender
-    others = sorted({loan.borrower for loan in apart or drifted})
-    found = f"The weights on {name_ranks(others)} differ from rank {lender}'s, as in {name!r}"
-    if not apart:
-        if rank == 0:
-            caveat(
-                "weights-differ",
-                f"{found}, though the model is wrapped. Rank {lender}'s weights are scored. "
-                "Check that every rank loads the same checkpoint and steps the same optimizer.",
-            )
-        return
+def _difference(loans: list[_Loan], name: str) -> str:
+    others = name_ranks(sorted({loan.borrower for loan in loans}))
+    return f"The weights on {others} differ from rank {loans[0].lender}'s, as in {name!r}"
+
+
+def _warn_of_parts(loan: _Loan, name: str, rank: int) -> None:
+    if rank == 0:
+        caveat(
+            "weights-differ",
+            f"{_difference([loan], name)}. Each rank uses its own, which is right if they are "
+            "different parts of the model, such as experts. If they are copies, no checkpoint "
+            "reproduces the score: build them with one seed, and keep them equal.",
+        )
+
+
+def _warn_of_drift(drifted: list[_Loan], name: str, ties: Sequence[Ties], rank: int) -> None:
+    if rank == 0:
+        undeclared = ties[0].split and ties[0].given is None
+        caveat(
+            "weights-differ",
+            f"{_difference(drifted, name)}, though the model is wrapped. Rank "
+            f"{drifted[0].lender}'s weights are scored. Check that every rank loads the same "
+            "checkpoint and steps the same optimizer."
+            + (f" If that layer is split by hand, pass {GROUP_ADVICE}." if undeclared else ""),
+        )
+
+
+def _refusal(apart: list[_Loan], name: str, ties: Sequence[Ties]) -> SetupError:
+    """For parameters that differ between ranks that nothing keeps in step."""
     if ties[0].given is not None:
         fix = (
             "though `data_parallel` says that they hold the same part of one model. Pass the axis "
             "along which the data differs, and build that part alike along it."
         )
-    elif groups:
+    elif any(each.split or each.mirrored or each.wrapped for each in ties):
         fix = (
             "and the model is wrapped over a part of the ranks only, so the layout is ambiguous. "
             f"If the groups hold parts of one model, pass {GROUP_ADVICE}. If each has a model of "
@@ -208,4 +287,5 @@ def _judge(drifted: list[_Loan], name: str, ties: Sequence[Ties], rank: int) -> 
             "for p in model.parameters(): torch.distributed.broadcast(p.data, 0). "
             f"If the ranks hold parts of one model, pass {GROUP_ADVICE}."
         )
-    raise SetupError(f"{found}, {fix}", ranks=others)
+    others = sorted({loan.borrower for loan in apart})
+    return SetupError(f"{_difference(apart, name)}, {fix}", ranks=others)

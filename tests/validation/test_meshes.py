@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import scaled_dot_product_attention
@@ -83,6 +83,11 @@ def fsdp_and_tensor_parallel():
     return shard(split(mesh["b"]), mesh["a"]), {}
 
 
+def fsdp1_and_tensor_parallel():
+    mesh, options = grid(), {"use_orig_params": True, "device_id": torch.device("cpu")}
+    return FullyShardedDataParallel(split(mesh["b"]), device_mesh=mesh["a"], **options), {}
+
+
 def declared_as_well():
     mesh = grid()
     return shard(split(mesh["b"]), mesh["a"]), {"data_parallel": mesh["a"]}
@@ -152,6 +157,9 @@ def pipeline_with_fsdp():
     return pipeline(with_fsdp=True)
 
 
+needs_pipelines = pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="This torch's pipelines cannot evaluate."
+)
 LAYOUTS = [
     tensor_parallel,
     data_and_tensor_parallel,
@@ -162,18 +170,13 @@ LAYOUTS = [
     fsdp_beside_tensor_parallel,
     split_output,
     by_hand,
-    pipeline,
-    pipeline_with_fsdp,
+    pytest.param(pipeline, marks=needs_pipelines),
+    pytest.param(pipeline_with_fsdp, marks=needs_pipelines),
 ]
 
 
 @pytest.mark.parametrize("make", LAYOUTS)
 def test_a_layout_gives_the_plain_model_s_scores(ranks, make):
-    from torch.distributed.pipelining import ScheduleGPipe
-
-    if "pipeline" in make.__name__ and not hasattr(ScheduleGPipe, "eval"):
-        pytest.skip("This torch's pipelines cannot evaluate.")
-
     def job(rank):
         model, options = make()
         before = as_lists(model)
@@ -182,6 +185,15 @@ def test_a_layout_gives_the_plain_model_s_scores(ranks, make):
         return found, messages, as_lists(model) == before
 
     assert ranks.agreed(4, job) == ([reference(21), reference(3)], [], True)
+
+
+def test_the_older_fsdp_over_tensor_parallelism_needs_no_option(ranks):
+    def job(rank):
+        model, _ = fsdp1_and_tensor_parallel()
+        with logged() as messages:
+            return [validate(model, class_loader(rows), METRICS) for rows in (21, 3)], messages
+
+    assert ranks.agreed(4, job) == ([reference(21), reference(3)], [])
 
 
 @pytest.mark.parametrize("make", [ddp_and_tensor_parallel, fsdp_and_tensor_parallel])
