@@ -33,6 +33,7 @@ FOR_OLD_PROTOBUF = [
 ]
 FLOOR_TESTS = [
     "tests/lightning/test_exact_validation.py",
+    "tests/lightning/test_inexact_validation.py",
     "tests/lightning/test_quick_start.py",
     "tests/metrics/test_custom_metrics.py",
     "tests/tensorflow",

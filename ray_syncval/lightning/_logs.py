@@ -114,7 +114,9 @@ class Logs:
             first = entries[0]
             values = [float(_reduced([entry])) for entry in entries if entry.metric is None]
             agree = not values or np.allclose(values, values[0], 1e-6, 0, equal_nan=True)
-            if agree and (not keeps_rows or all(entry.is_whole for entry in entries)):
+            # A value that only some ranks log has nothing to agree with.
+            is_trusted = not keeps_rows and (not values or len(entries) == len(ranks))
+            if agree and (is_trusted or all(entry.is_whole for entry in entries)):
                 continue
             names.append(first.name)
             if values and first.synced and key in self._entries:

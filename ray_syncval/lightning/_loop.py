@@ -1,7 +1,9 @@
 """Takes over the batches of Lightning's evaluation loop, and leaves it all its hooks."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
@@ -13,16 +15,18 @@ from ray_syncval._base.patching import replaced
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.frameworks.inexact import EXACT_MARK, INEXACT
+from ray_syncval._ray.frameworks.lightning import keys_of
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.plan import plan_of, splits_itself
 from ray_syncval._validation.model import Model
 from ray_syncval._validation.weights import Summary, Weights
 from ray_syncval.lightning._hooks import KeptState, gather_rows
-from ray_syncval.lightning._logs import Logs
+from ray_syncval.lightning._logs import Logs, own
 from ray_syncval.lightning._metrics import LiveMetrics
 from ray_syncval.lightning._steps import LoaderPass
 
 _CALL = "with_exact_validation"
+_STEP = ("_step", "_batch_start", "_batch_end")
 
 
 @dataclass(frozen=True)
@@ -120,9 +124,21 @@ class ExactLoop:
                 one = LoaderPass(loop, number, exchange, self.metrics, found["model"].sharded)
                 doubts |= one.run(data, options)
         loop.batch_progress.is_last_batch = True
-        self._kept = kept.changed()
+        self._kept = []
+        found_later = LiveMetrics.of(trainer).paths() - self.metrics.paths()
+        for names, numbers, made in exchange.all_gather(lambda: (*kept.changed(), found_later)):
+            self._kept = sorted({*self._kept, *names})
+            doubts.update(f"a step makes {path}; make it in `__init__` or `setup`" for path in made)
+            if any(
+                each.is_tensor and each.meta.fx.endswith(_STEP) for each in loop._results.values()
+            ):
+                doubts.update(
+                    f"the steps update {name} from their own rank's batches; if what they log "
+                    "depends on it, keep it in a torchmetrics object"
+                    for name in numbers
+                )
         if doubts:
-            self._warn(exchange, f"{'; '.join(sorted(doubts))}.")
+            self._warn(f"{'; '.join(sorted(doubts))}.")
 
     def _refuse_unsupported(self, exchange: Exchange) -> None:
         loop, trainer = self._loop, self._loop.trainer
@@ -165,36 +181,73 @@ class ExactLoop:
     def _end_epoch(self) -> None:
         loop, trainer = self._loop, self._loop.trainer
         logs = Logs(loop._results, self.metrics)
+        before = dict(trainer._logger_connector._callback_metrics)
         with (
             logs.recording(),
             self.metrics.noting_results(),
-            replaced(trainer.strategy, all_gather=gather_rows),
+            self._gathering(),
         ):
             type(loop)._on_evaluation_epoch_end(loop)
         exchange = current_context().exchange(_CALL)
-        sent = exchange.all_gather(lambda: (logs.entries(), self._kept))
-        kept = sorted({name for _, names in sent for name in names})
-        if own := logs.settle_hooks([entries for entries, _ in sent], bool(kept)):
-            where = f", as the steps keep rows in {', '.join(kept)}" if kept else ""
+        names = logs.settle_hooks(exchange.all_gather(logs.entries), bool(self._kept))
+        if self._kept:  # A hook may also write straight into `callback_metrics`.
+            logged = {
+                key for each in loop._results.values() for key in keys_of(loop._results, each)
+            }
+            now = trainer._logger_connector._callback_metrics
+            names += [key for key in now if key not in logged and now[key] is not before.get(key)]
+        self._warn_of_hook(names, "an epoch-end hook works out")
+
+    @contextmanager
+    def _gathering(self) -> Iterator[None]:
+        """The module's `all_gather` would call the strategy's once for each item of a list."""
+        strategy, module = self._loop.trainer.strategy, self._loop.trainer.lightning_module
+        gather = partial(gather_rows, device=strategy.root_device)
+
+        def gather_all(data: Any, *args: Any, **kwargs: Any) -> Any:
+            with replaced(strategy, all_gather=own):  # Lightning only turns numbers into tensors.
+                return gather(type(module).all_gather(module, data))
+
+        with replaced(strategy, all_gather=gather), replaced(module, all_gather=gather_all):
+            yield
+
+    def check_training_hooks(self) -> None:
+        """`on_train_epoch_end` may log from what the validation steps have kept."""
+        logged = self._loop.trainer.fit_loop._results.values() if self._kept else ()
+        names = [e.meta.name for e in logged if e.is_tensor and e.meta.fx == "on_train_epoch_end"]
+        with process_warnings.ignoring(self._options.ignored_warnings):
+            self._warn_of_hook(names, "`on_train_epoch_end` may work out")
+
+    def _warn_of_hook(self, names: list[str], doing: str) -> None:
+        if names:
+            where = f", as the steps keep rows in {', '.join(self._kept)}" if self._kept else ""
             self._warn(
-                exchange,
-                f"an epoch-end hook works out {own} from its own rank's rows{where}. Log such a "
-                "value from the step, or keep the rows in a torchmetrics object, such as a "
-                "CatMetric, that is an attribute of the module.",
+                f"{doing} {names} from its own rank's rows{where}. Log such a value from the step, "
+                "or keep the rows in a torchmetrics object, such as a CatMetric, that is an "
+                "attribute of the module."
             )
 
-    def _warn(self, exchange: Exchange, text: str) -> None:
-        if exchange.rank == 0 and not self._loop.trainer.sanity_checking:
+    def _warn(self, text: str) -> None:
+        if self._loop.trainer.is_global_zero and not self._loop.trainer.sanity_checking:
             caveat(INEXACT, f"Some of Lightning's values may not be those of one device: {text}")
 
 
 class TrainingGuard:
-    """Gives each rank its own part of a merged metric back, before training can add to it."""
+    """Gives each rank its own part of a merged metric back, before training can add to it.
+
+    It also looks at what is logged when a training epoch ends.
+    """
 
     def __init__(self, trainer: Any, loops: list[ExactLoop]) -> None:
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._loops = loops
         self._epoch_loop.advance = self.advance
+        self._fit_loop = trainer.fit_loop
+        self._fit_loop.on_advance_end = self.on_advance_end
+
+    def on_advance_end(self) -> None:
+        type(self._fit_loop).on_advance_end(self._fit_loop)
+        self._loops[0].check_training_hooks()
 
     def advance(self, *args: Any, **kwargs: Any) -> Any:
         for loop in self._loops:

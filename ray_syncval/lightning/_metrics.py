@@ -20,7 +20,7 @@ from ray_syncval._base.patching import replaced
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._metrics.torchmetric import by_batch, merge_state
 from ray_syncval._tensors.values import leaves, map_tensors, to_host
-from ray_syncval.lightning._hooks import holders
+from ray_syncval.lightning._hooks import holders, is_lightnings
 
 # Larger results, such as a CatMetric's, are not searched for a logged number.
 _NOTED_ELEMENTS = 10_000
@@ -66,6 +66,9 @@ class LiveMetrics:
         for name, holder in holders(trainer).items():
             found.update(_search(vars(holder), name, seen))
         return cls(found)
+
+    def paths(self) -> set[str]:
+        return set(self._metrics)
 
     def at(self, path: str) -> Metric:
         return self._metrics[path]
@@ -223,8 +226,14 @@ def _rounded(number: float) -> str:
 
 
 def _search(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    """The modules in `value`, also those in plain lists and dicts."""
-    if not isinstance(value, nn.Module | dict | list | tuple) or id(value) in seen:
+    """The modules in `value`, also those in plain lists and dicts, and in a plain object."""
+    if not isinstance(value, nn.Module | dict | list | tuple):
+        held = {} if is_lightnings(value) else getattr(value, "__dict__", {})
+        for name, item in held.items():
+            if isinstance(item, Metric | MetricCollection):
+                yield from _search(item, f"{path}.{name}", seen)
+        return
+    if id(value) in seen:
         return
     seen.add(id(value))
     if isinstance(value, nn.Module):

@@ -46,6 +46,7 @@ class Evaluation:
         self._ignore_keys = ignore_keys
         self._counter = TokenCounter(trainer)
         self._tokens: int | None = None
+        self.has_gathered = False  # Whether a step has asked for the other ranks' values.
 
     def run(self, loader: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The scores, and the other fields of an `EvalLoopOutput`."""
@@ -84,13 +85,17 @@ class Evaluation:
         """Ranks take unequal numbers of steps, so a step must not wait for the others."""
         trainer = self._trainer
         names = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
-        collectives: dict[str, Any] = dict.fromkeys(names, _own)
+        collectives: dict[str, Any] = dict.fromkeys(names, self._own)
         with (
             replaced(trainer.accelerator, **collectives),
             replaced(trainer.args, average_tokens_across_devices=False),
             replaced(trainer, _get_num_items_in_batch=self._items),
         ):
             yield
+
+    def _own(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        self.has_gathered = True
+        return value
 
     def _items(self, batches: Any, device: Any) -> torch.Tensor | None:
         return None if self._tokens is None else torch.tensor(self._tokens, device=device)
@@ -142,7 +147,3 @@ class Evaluation:
 def _total(batch: _Scored) -> Any:
     """The sum of a batch's losses. Without a token to score, its mean is NaN."""
     return batch.loss.double() * batch.weight if batch.loss is not None and batch.weight else 0.0
-
-
-def _own(value: Any, *args: Any, **kwargs: Any) -> Any:
-    return value

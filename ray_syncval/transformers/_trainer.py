@@ -9,8 +9,10 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import process_warnings, warning_names
+from ray_syncval._base.log import caveat, process_warnings, warning_names
 from ray_syncval._base.patching import replaced
+from ray_syncval._ray.frameworks.inexact import INEXACT
+from ray_syncval._ray.frameworks.transformers import TIMINGS, has_own_loop
 from ray_syncval.transformers._evaluation import Evaluation
 
 T = TypeVar("T", bound=Trainer)
@@ -43,7 +45,7 @@ def with_exact_evaluation(trainer: T, *, ignore_warnings: Collection[str] = ()) 
     if isinstance(trainer, _Exact):
         return trainer
     kind = type(trainer)
-    if kind.evaluation_loop is not Trainer.evaluation_loop:
+    if has_own_loop(trainer):
         raise SetupError(
             f"{kind.__name__} has its own `evaluation_loop`, which exact evaluation would replace. "
             "Call ray_syncval.validate from it instead."
@@ -68,10 +70,28 @@ class _Exact(Trainer):
     _ignored_warnings: frozenset[str]
     # "evaluate" or "predict", while one of them runs.
     _exact_call: str | None = None
+    # The names of the last pass's scores, if its steps asked for the other ranks' values.
+    _beside_gathered: set[str] | None = None
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, _exact_call="evaluate"):
             return super().evaluate(*args, **kwargs)
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """A subclass may log a mean of what its steps gathered, as TRL's trainers do."""
+        exact, self._beside_gathered = self._beside_gathered, None
+        super().log(logs, *args, **kwargs)
+        if exact is None or not self._exact_call or self.args.process_index:
+            return
+        added = self.state.log_history[-1].keys() - exact
+        if own := sorted(k for k in added if k.startswith("eval_") and not k.endswith(TIMINGS)):
+            with process_warnings.ignoring(self._ignored_warnings):
+                caveat(
+                    INEXACT,
+                    f"The trainer's steps gather values, and get their own rank's only, so {own} "
+                    f"may not be exact. {sorted(exact)} are. Work such a value out in "
+                    "`compute_metrics`.",
+                )
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, _exact_call="predict"):
@@ -130,6 +150,8 @@ class _Exact(Trainer):
             scores, fields = evaluation.run(dataloader)
         prefix = f"{metric_key_prefix}_"
         named = {prefix + name.removeprefix(prefix): score for name, score in scores.items()}
+        if evaluation.has_gathered and self.args.world_size > 1:
+            self._beside_gathered = set(named)
         return output._replace(metrics={**named, **(output.metrics or {})}, **fields)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

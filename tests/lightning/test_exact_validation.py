@@ -3,7 +3,9 @@
 import importlib
 import math
 import pickle
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -166,9 +168,10 @@ def test_fit_with_a_sanity_check_and_callbacks_in_any_order(ranks, tmp_path):
 def test_a_fit_resumes_from_a_checkpoint_saved_inside_an_epoch(ranks, tmp_path):
     def job():
         def end(self):
-            losses.append(float(self.trainer.callback_metrics["loss"]))
+            logged = float(self.trainer.callback_metrics["loss"])
+            losses.append((logged, loss_of(self.net, labelled(23))))
 
-        losses, directory = [], tmp_path / str(dist.is_initialized())
+        losses, directory = [], tmp_path
         options = {"val_check_interval": 2, "use_distributed_sampler": False}
         for epochs, start in [(1, None), (2, directory / "step=2.ckpt")]:
             saving = pl.callbacks.ModelCheckpoint(str(directory), "{step}", "loss", save_top_k=-1)
@@ -178,7 +181,10 @@ def test_a_fit_resumes_from_a_checkpoint_saved_inside_an_epoch(ranks, tmp_path):
             exact(trainer).fit(module_of(pl, log_loss, end), loader(16), loader(), ckpt_path=start)
         return losses
 
-    as_on_one_device(ranks, 2, job)
+    # On one device, Lightning 2.1 skips validation batches after it resumes, so it is no reference.
+    _, *scored = ranks.agreed(2, lambda rank: job())
+    assert len(scored) >= 5
+    assert_close(*zip(*scored, strict=True), 1e-6)
 
 
 def test_a_metric_that_training_shares_counts_each_row_once(ranks):
@@ -270,7 +276,8 @@ def warned(ranks, size, step, end=None, data=loader, **options):
     """Rank 0's values, and the messages of its caveats."""
 
     def job(rank):
-        module = module_of(pl, step, end, losses=[], kept=tm.CatMetric(), count=tm.SumMetric())
+        metrics = {"kept": tm.CatMetric(), "count": tm.SumMetric()}
+        module = module_of(pl, step, end, losses=[], array=np.zeros(3), total=0, **metrics)
         trainer = with_exact_validation(trainer_of(pl), **options)
         (values,) = trainer.validate(module, data(), verbose=False)
         return values, caveats_given()
@@ -310,6 +317,83 @@ def test_a_hook_can_gather_unequal_shares(ranks):
     options = {"ignore_warnings": ["inexact-validation"]}
     values, messages = warned(ranks, 2, keep_losses, end, **options)
     assert (values["mean"], messages) == (pytest.approx(loss_of(network(), labelled(23))), [])
+
+
+def test_a_hook_can_gather_a_list_with_an_item_for_each_batch(ranks):
+    def end(self):
+        outputs = self.all_gather([{"losses": each, "rows": len(each)} for each in self.losses])
+        total = sum(each["losses"].sum() for each in outputs)
+        self.log("mean", total / sum(each["rows"].sum() for each in outputs))
+
+    for rows in (19, 23):
+        values, _ = warned(ranks, 2, keep_losses, end, lambda rows=rows: loader(rows))
+        assert values["mean"] == pytest.approx(loss_of(network(), labelled(rows)))
+
+
+def count_in_an_array(self, logits, target, batch_idx):
+    np.add.at(self.array, target.numpy(), 1)
+
+
+def count_out_of_sight(self, logits, target, batch_idx):
+    type(self).seen = getattr(self, "seen", 0) + len(target)
+
+
+def log_on_rank_zero(self):
+    if self.global_rank == 0:
+        self.log("rows", float(self.seen), rank_zero_only=True)
+
+
+def log_a_running_total(self, logits, target, batch_idx):
+    self.total += len(target)
+    self.log("rows", float(self.total))
+
+
+def make_a_metric(self, logits, target, batch_idx):
+    self.late = tm.SumMetric()
+
+
+def write_directly(self):
+    self.trainer.callback_metrics["mean"] = torch.cat(self.losses).mean()
+
+
+@pytest.mark.parametrize(
+    ("step", "end", "text"),
+    [
+        (count_in_an_array, lambda self: self.log("n", float(self.array.sum())), "in self.array"),
+        (count_out_of_sight, log_on_rank_zero, "works out ['rows'] from its own rank's"),
+        (log_a_running_total, None, "the steps update self.total from their own rank's"),
+        (make_a_metric, None, "a step makes self.late"),
+        (keep_losses, write_directly, "works out ['mean'] from its own rank's"),
+    ],
+)
+def test_other_ways_to_keep_a_ranks_own_rows_are_told(ranks, step, end, text):
+    _, (message,) = warned(ranks, 2, step, end, lambda: loader(16))
+    assert text in message
+
+
+def test_the_end_of_a_training_epoch_is_told_only_if_validation_kept_rows(ranks):
+    def job(rank, step):
+        module = module_of(pl, step, losses=[], kept=tm.CatMetric(), count=tm.SumMetric())
+        module.on_train_epoch_end = lambda: module.log("batches", float(len(module.losses)))
+        with_exact_validation(trainer_of(pl, max_epochs=2)).fit(module, loader(8), loader())
+        return [each.message for each in caveats_given()]
+
+    (message,), others = ranks.run(2, lambda rank: job(rank, keep_losses))
+    assert "`on_train_epoch_end` may work out ['batches']" in message and not others
+    assert ranks.agreed(2, lambda rank: job(rank, log_loss)) == []
+
+
+def test_a_metric_inside_a_plain_object_with_an_idle_rank(ranks):
+    def job():
+        module = module_of(
+            pl,
+            lambda self, logits, target, _: self.helper.count.update(len(target)),
+            lambda self: self.log("rows", self.helper.count.compute()),
+            helper=SimpleNamespace(count=tm.SumMetric()),
+        )
+        return exact(trainer_of(pl)).validate(module, loader(3), verbose=False)
+
+    assert as_on_one_device(ranks, 2, job) == [{"rows": 3}]
 
 
 def test_steps_that_see_only_their_own_rank_are_told(ranks):

@@ -96,3 +96,14 @@ def test_the_trainers_own_loop_is_known_and_remembered(tmp_path):
     scores = trainer_of(tiny_gpt(), tmp_path, options=options).evaluate()
     reports.fresh_metrics(scores)
     assert (seen, reports.is_evaluating(), len(reports.caveats())) == ([True], False, 1)
+
+
+def test_a_trainer_with_its_own_loop_is_not_sent_to_a_refusal(tmp_path):
+    class OwnLoop(hf.Trainer):
+        def evaluation_loop(self, *args, **kwargs):
+            return super().evaluation_loop(*args, **kwargs)
+
+    reports, trainer = FrameworkReports(), trainer_of(tiny_gpt(), tmp_path, kind=OwnLoop)
+    reports.fresh_metrics(trainer.evaluate())
+    (found,) = reports.caveats()
+    assert "ray_syncval.validate(" in found.message and "with_exact" not in found.message

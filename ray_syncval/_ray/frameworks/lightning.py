@@ -60,14 +60,14 @@ def _logged_too_early(trainer: Any) -> set[str]:
     new: set[str] = set()
     training, validation = trainer.fit_loop._results, epoch_loop.val_loop._results
     for logged in validation.values():
-        (new if _has_just_validated(trainer) else old).update(_keys(validation, logged))
+        (new if _has_just_validated(trainer) else old).update(keys_of(validation, logged))
     for logged in training.values():
         is_new = _is_current(logged, epoch_loop.batch_progress.current.completed)
-        (new if is_new else old).update(_keys(training, logged))
+        (new if is_new else old).update(keys_of(training, logged))
     return old - new
 
 
-def _keys(results: Any, logged: Any) -> set[str]:
+def keys_of(results: Any, logged: Any) -> set[str]:
     return {key for on_step in (True, False) for key in results._forked_name(logged, on_step)}
 
 
@@ -126,7 +126,7 @@ def doubt_of_loop(loop: Any) -> Doubt | None:
         "Lightning",
         f"The validation of the Lightning trainer is not exact: {'; '.join(dict.fromkeys(faults))}"
         ". Add `trainer = ray_syncval.lightning.with_exact_validation(trainer)` before it is used.",
-        frozenset(key for logged in results.values() for key in _keys(results, logged)),
+        frozenset(key for logged in results.values() for key in keys_of(results, logged)),
     )
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _TRANSFORMERS = "ray.train.huggingface.transformers._transformers_utils"
 # Transformers logs these on a schedule of their own, and nobody ranks checkpoints by them.
 _TRAINING_LOGS = {"loss", "grad_norm", "learning_rate", "num_input_tokens_seen"}
-_TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
+TIMINGS = ("_runtime", "_per_second", "_model_preparation_time")
 # The endings of the names of models that have one loss for each row.
 _BY_ROW = (
     "ForAudioClassification",
@@ -75,7 +75,7 @@ def _require_own_checkpoint(
 
 
 def _untimed(log: Metrics) -> Metrics:
-    return {key: value for key, value in log.items() if not key.endswith(_TIMINGS)}
+    return {key: value for key, value in log.items() if not key.endswith(TIMINGS)}
 
 
 def _as_text(history: list[Metrics]) -> str:
@@ -94,17 +94,44 @@ def doubt_of_trainer(trainer: Any) -> Doubt | None:
             "the loss is a mean of batch means, which is not the loss per token unless all rows "
             "have equally many"
         )
-    if trainer.args.world_size > 1 and has_running_statistics(trainer.model):
+    ranks = trainer.args.world_size
+    if ranks > 1 and has_running_statistics(trainer.model):
         faults.append("each rank scores with its own BatchNorm statistics")
+    if ranks > 1 and _scales_loss(trainer):
+        faults.append(
+            f"with average_tokens_across_devices the loss may be {ranks} times too large, as it is "
+            "if the model ignores `num_items_in_batch`"
+        )
     if not faults:
         return None
+    fix = (
+        "It has its own `evaluation_loop`, so report what ray_syncval.validate(model, data, "
+        "metrics) returns."
+        if has_own_loop(trainer)
+        else "Add `trainer = ray_syncval.transformers.with_exact_evaluation(trainer)` before it is "
+        "used."
+    )
     logged = (key for entry in trainer.state.log_history for key in _untimed(entry))
     return Doubt(
         "Transformers",
-        f"The evaluation of the Transformers trainer is not exact: {'; '.join(faults)}. Add "
-        "`trainer = ray_syncval.transformers.with_exact_evaluation(trainer)` before it is used.",
+        f"The evaluation of the Transformers trainer is not exact: {'; '.join(faults)}. {fix}",
         frozenset({"eval_loss", "test_loss", *(key for key in logged if key.startswith("eval_"))}),
     )
+
+
+def has_own_loop(trainer: Any) -> bool:
+    """Whether a subclass has overridden `evaluation_loop`."""
+    from transformers import Trainer
+
+    return type(trainer).evaluation_loop is not Trainer.evaluation_loop
+
+
+def _scales_loss(trainer: Any) -> bool:
+    """Whether it multiplies by the number of ranks, trusting the loss to have divided by that."""
+    is_trusted = getattr(trainer, "model_accepts_loss_kwargs", False) or getattr(
+        trainer, "compute_loss_func", None
+    )
+    return bool(is_trusted and getattr(trainer.args, "average_tokens_across_devices", False))
 
 
 def _faults_of_split(trainer: Any, dataset: object) -> list[str]:

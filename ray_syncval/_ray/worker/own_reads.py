@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, wraps
 from itertools import islice
@@ -11,8 +12,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
+from ray_syncval._base.optional import is_instance
 from ray_syncval._base.patching import replaced
 from ray_syncval._ray.stack import callers, variables
 from ray_syncval._ray.worker.split_faults import LoaderRead, Read, ShardRead
@@ -96,8 +98,9 @@ class OwnReads:
     def look_at(self, reading: _Reading) -> None:
         self._latest = reading
         if torch.is_grad_enabled():
-            # A loop may switch to eval mode only once it has a batch, so look at the second.
-            is_time = reading.taken == min(1, (reading.batches or 1) - 1)
+            # A loop may switch to eval mode only once it has a batch, and Ray's loader reads one
+            # ahead, so look at the third.
+            is_time = reading.taken == min(2, (reading.batches or 1) - 1)
             if is_time and not self._has_model_in_eval_mode():
                 reading.use.trains = True
             reading.with_gradients = True
@@ -117,9 +120,12 @@ class OwnReads:
             reading.use.trains = True
 
     def _has_model_in_eval_mode(self) -> bool:
-        nearby: Iterator[Any] = (
-            value for frame in islice(callers(), _DEPTH) for value in variables(frame)
-        )
+        nearby: list[Any] = []
+        for frame in islice(callers(), _DEPTH):
+            values = variables(frame)
+            nearby += values
+            if values and frame.f_code.co_varnames[:1] == ("self",):
+                nearby += _attributes(values[0])
         models = [*self._models(), *(v for v in nearby if issubclass(type(v), nn.Module))]
         return any(map(_is_in_eval_mode, models))
 
@@ -143,22 +149,48 @@ class OwnReads:
     def _watch_loader(self, loader: Any, iterator: Any) -> None:
         self._latest = None
         is_elsewhere = self._is_checked_elsewhere()
-        batcher = loader.batch_sampler
-        sampler = loader.sampler if batcher is None else batcher.sampler
-        if getattr(sampler, "num_replicas", 1) < 2:
+        if (read := _read_of(loader)) is None:
             return
-        size = 1 if batcher is None else batcher.batch_size
-        rows = len(sampler) - (len(sampler) % size if batcher and batcher.drop_last else 0)
-        read = LoaderRead(len(loader.dataset), size, sampler.rank, len(sampler), rows)
         use = self._loaders.setdefault(loader, _Use(read))
         use.read = read
         is_watched = not (use.trains or is_elsewhere)
         if is_watched and not hasattr(iterator, _READING):
             iterator.__class__ = _watched(iterator.__class__)
         if hasattr(iterator, _READING):  # Persistent workers come with the same iterator each time.
-            setattr(
-                iterator, _READING, _Reading(self, use, -(-rows // size)) if is_watched else None
-            )
+            batches = -(-read.rows // read.batch_size)
+            setattr(iterator, _READING, _Reading(self, use, batches) if is_watched else None)
+
+
+def _read_of(loader: Any) -> LoaderRead | None:
+    """What this rank will read, or None if the loader is not distributed."""
+    batcher = loader.batch_sampler
+    if is_instance(batcher, "accelerate.data_loader", "BatchSamplerShard"):
+        return _accelerates_read(batcher)
+    sampler = loader.sampler if batcher is None else batcher.sampler
+    if getattr(sampler, "num_replicas", 1) < 2:
+        return None
+    size = 1 if batcher is None else batcher.batch_size
+    rows = len(sampler) - (len(sampler) % size if batcher and batcher.drop_last else 0)
+    # A sampler that wraps another has that one's rows for its dataset.
+    whole = len(getattr(sampler, "dataset", loader.dataset))
+    return LoaderRead(whole, size, sampler.rank, len(sampler), rows)
+
+
+def _accelerates_read(shard: Any) -> LoaderRead:
+    """Its batches are counted on a copy, since reading the sampler itself may draw numbers."""
+    whole, stand_in = len(shard.batch_sampler.sampler), copy(shard)
+    stand_in.batch_sampler = BatchSampler(range(whole), shard.batch_size, shard.drop_last)
+    size = shard.batch_size // (shard.num_processes if shard.split_batches else 1)
+    rows = sum(map(len, stand_in))
+    named = whole // shard.num_processes if shard.drop_last else rows
+    return LoaderRead(whole, size, shard.process_index, named, rows, by_accelerate=True)
+
+
+def _attributes(value: object) -> list[Any]:
+    try:
+        return list(object.__getattribute__(value, "__dict__").values())
+    except AttributeError:
+        return []
 
 
 def _loader_classes(kind: Any) -> set[Any]:
@@ -185,6 +217,8 @@ def _watched(kind: Any) -> type:
 
 def _is_in_eval_mode(model: nn.Module) -> bool:
     """A wrapper keeps its own mode if the loop switches the module inside it, so ask the layers."""
+    if "_modules" not in vars(model):  # Its constructor has yet to call Module's.
+        return False
     modes = [
         m.training for m in model.modules() if any(p.requires_grad for p in m.parameters(False))
     ]

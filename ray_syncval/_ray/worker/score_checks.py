@@ -25,7 +25,7 @@ class Doubts(NamedTuple):
 
 
 class _Pass(NamedTuple):
-    scores: set[float]
+    scores: set[str]
     weights: Fingerprint | None
 
 
@@ -53,7 +53,7 @@ class ScoreChecks:
     ) -> None:
         numbers, passes, self._passes = _numbers(metrics), self._passes, []
         for key, value in numbers.items():
-            is_exact = value != value or any(value in each.scores for each in passes)
+            is_exact = any(value in each.scores for each in passes)
             self._exact[key] = is_exact and self._exact.get(key, True)
         reported = [each for each in passes if not each.scores.isdisjoint(numbers.values())]
         if checkpoint and reported and not self._has_checked_weights:
@@ -82,6 +82,6 @@ class ScoreChecks:
                 self.add_once(Caveat("unscored-checkpoint", str(found[-1])))
 
 
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """The floats. A count, such as the epoch, may equal a score by chance."""
-    return {key: value for key, value in flatten(metrics).items() if isinstance(value, float)}
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """The floats, as text so that NaN equals NaN. A count may equal a score by chance."""
+    return {key: value.hex() for key, value in flatten(metrics).items() if isinstance(value, float)}

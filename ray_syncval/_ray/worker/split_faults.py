@@ -11,10 +11,18 @@ _WRONG = (
     "Its scores are not exact, whatever it does with all_reduce or WeightedBy, and may rank "
     "trials and epochs wrongly."
 )
+_UNLESS_TRIMMED = (
+    "A score is not exact unless it is worked out from one value for each row, passed through "
+    "Accelerate's gather_for_metrics."
+)
 _LOADER_FIX = (
     "For exact scores, leave the loop as it is and give the trainer the data and your metrics:\n"
     f"    SyncValTrainer(..., val_data=val_loader, val_metrics={_METRICS})\n"
     "or report what this returns in the loop:\n"
+    f"    ray_syncval.validate(model, val_loader, {_METRICS})\n"
+)
+_ACCELERATE_FIX = (
+    "For exact scores, report what this returns, on a loader that Accelerate has not prepared:\n"
     f"    ray_syncval.validate(model, val_loader, {_METRICS})\n"
 )
 
@@ -27,6 +35,7 @@ class LoaderRead(NamedTuple):
     seat: int  # The sampler's rank.
     named: int  # The rows that the sampler names, and those that reach the loop.
     rows: int
+    by_accelerate: bool = False
 
 
 class ShardRead(NamedTuple):
@@ -57,6 +66,7 @@ def split_faults(reads: Sequence[Sequence[Read]], dataset_rows: Mapping[str, int
 
 def _of_loader(parts: Sequence[LoaderRead]) -> Iterator[Caveat]:
     whole, size = parts[0].whole, parts[0].batch_size
+    fix = _ACCELERATE_FIX if parts[0].by_accelerate else _LOADER_FIX
     rows, named = sum(part.rows for part in parts), sum(part.named for part in parts)
     last = min(part.rows % size or size for part in parts)
     # Batches of one size have one weight, even if that is not the size asked for.
@@ -68,17 +78,18 @@ def _of_loader(parts: Sequence[LoaderRead]) -> Iterator[Caveat]:
             rows < max(named, whole)
         )
         drop = "Set drop_last=False on that loader. " if rows < named else ""
+        verdict = _UNLESS_TRIMMED if parts[0].by_accelerate and rows > whole else _WRONG
         yield Caveat(
             "inexact-validation",
             f"The loop validates on a distributed loader that {' and '.join(causes)}: {found}. "
-            f"{_WRONG} {drop}{_LOADER_FIX}",
+            f"{verdict} {drop}{fix}",
         )
     elif is_short:
         yield Caveat(
             "short-batch",
             f"The loop validates on a distributed loader that ends in a short batch: {found}. "
             "If it takes a mean of batch means, which ray_syncval cannot see, those rows "
-            f"count too much and its scores are not exact. {_LOADER_FIX}",
+            f"count too much and its scores are not exact. {fix}",
         )
 
 

@@ -1,17 +1,23 @@
 """Which of a loop's reads count as inexact validation. These need no cluster."""
 
 import gc
+import math
 import weakref
 
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
+from pyarrow.fs import LocalFileSystem
+from ray.train.torch.train_loop_utils import _WrappedDataLoader
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ray_syncval import validate
 from ray_syncval._ray.worker.own_reads import OwnReads
-from ray_syncval._ray.worker.split_faults import ShardRead, split_faults
+from ray_syncval._ray.worker.score_checks import Doubts, ScoreChecks
+from ray_syncval._ray.worker.split_faults import LoaderRead, ShardRead, split_faults
+from ray_syncval._results.caveats import CaveatFile, summarize
 from tests.helpers import LOSS, labelled, network, train_step
 
 
@@ -27,13 +33,13 @@ def evaluates(model, loader):
             model(inputs)
 
 
-def faults(loop, rows=197, **options):
+def faults(loop, rows=197, make=loader_of, **options):
     """The caveats of a loop that runs on each of 2 ranks in turn."""
     reads = []
     for rank in range(2):
         own = OwnReads(list, lambda: False)
         with own.watching():
-            loop(network(), loader_of(rows, rank, **options))
+            loop(network(), make(rows, rank, **options))
         reads.append(own.evaluated())
     return split_faults(reads, {})
 
@@ -86,11 +92,37 @@ def validates_mid_epoch(model, loader):
         in_eval_mode(model, loader)
 
 
+def looks_at_a_batch_first(model, loader):
+    next(iter(loader))
+    evaluates(model, loader)
+
+
+class Runner:
+    def evaluate(self, loader):
+        self.model = network().eval()
+        for inputs, _ in loader:
+            with torch.no_grad():
+                self.model(inputs)
+
+
+def as_ray_prepares(rows, rank):
+    return _WrappedDataLoader(loader_of(rows, rank), torch.device("cpu"), False)
+
+
+@pytest.mark.parametrize("make", [loader_of, as_ray_prepares])
 @pytest.mark.parametrize(
-    "loop", [in_eval_mode, switches_inside, in_inference_mode, validates_mid_epoch]
+    "loop",
+    [
+        in_eval_mode,
+        switches_inside,
+        in_inference_mode,
+        validates_mid_epoch,
+        looks_at_a_batch_first,
+        lambda _, loader: Runner().evaluate(loader),
+    ],
 )
-def test_each_way_to_evaluate_is_seen(loop):
-    (found,) = faults(loop)
+def test_each_way_to_evaluate_is_seen(loop, make):
+    (found,) = faults(loop, make=make)
     assert "198 rows read" in found.message
 
 
@@ -113,13 +145,51 @@ QUIET = {
     "training data scored": scores_its_training_data,
     "one batch": lambda model, loader: torch.no_grad()(next)(iter(loader)),
     "validate": lambda model, loader: validate(model, loader, LOSS),
-    "the whole set": lambda model, loader: evaluates(model, DataLoader(loader.dataset, 32)),
+    "the whole set": lambda model, loader: evaluates(model, DataLoader(labelled(197), 32)),
 }
 
 
+@pytest.mark.parametrize("make", [loader_of, as_ray_prepares])
 @pytest.mark.parametrize("loop", QUIET)
-def test_other_reads_are_no_fault(loop):
-    assert faults(QUIET[loop]) == []
+def test_other_reads_are_no_fault(loop, make):
+    assert faults(QUIET[loop], make=make) == []
+
+
+@pytest.mark.parametrize("rows", [197, 128])
+@pytest.mark.parametrize(
+    "way", [{}, {"split_batches": True}, {"even_batches": False}, {"drop_last": True}]
+)
+def test_a_loader_that_accelerate_prepared(rows, way):
+    def make(rows, rank, drop_last=False, **options):
+        whole = DataLoader(labelled(rows), 32, drop_last=drop_last)
+        return prepare_data_loader(whole, num_processes=2, process_index=rank, **options)
+
+    read = sum(len(target) for rank in (0, 1) for _, target in make(rows, rank, **way))
+    assert faults(trains, rows, make, **way) == []
+    found = faults(in_eval_mode, rows, make, **way)
+    assert len(found) == (rows == 197)
+    for each in found:
+        assert f"{read} rows read, 197 in the set" in each.message
+        assert (each.name == "short-batch") == (read == rows)
+        assert ("gather_for_metrics" in each.message) == (read > rows)
+
+
+def test_a_sampler_over_a_part_of_the_set_is_judged_by_that_part():
+    def make(rows, rank):
+        return DataLoader(labelled(rows), 32, sampler=DistributedSampler(range(128), 2, rank))
+
+    assert faults(evaluates, make=make) == []
+
+
+@pytest.mark.parametrize("from_validate", [False, True])
+def test_a_nan_counts_as_exact_only_if_a_pass_gave_it(tmp_path, from_validate):
+    place = LocalFileSystem(), str(tmp_path)
+    checks = ScoreChecks(CaveatFile(*place, "run"), {})
+    if from_validate:
+        checks.note_pass(network(), {"loss": math.nan})
+    doubts = [Doubts([], [], [LoaderRead(197, 32, rank, 99, 99)]) for rank in (0, 1)]
+    checks.report({"loss": float("nan")}, doubts, None)
+    assert len(summarize([place])) == (not from_validate)
 
 
 def test_a_rank_that_validates_alone_on_its_share_leaves_rows_out():
