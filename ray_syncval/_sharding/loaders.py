@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 from torch.utils.data import DataLoader
 
@@ -18,6 +19,7 @@ from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.overlap import Draw, worker_options
 from ray_syncval._sharding.plan import digest, has_repeats, in_order, plan_of, subsets
 from ray_syncval._sharding.presharded import Account, verify_shares
+from ray_syncval._sharding.row_sample import RowSample
 from ray_syncval._sharding.sketch import (
     Sketch,
     Sketcher,
@@ -27,7 +29,10 @@ from ray_syncval._sharding.sketch import (
     warn_if_blind,
 )
 
-_ORDER = "the order of the sampler"
+# Facts in which the ranks may differ.
+_ORDER, _NEW = "the order of the sampler", "new"
+# Loaders that a pass has found to hold the same rows on all ranks, also past their first batch.
+_compared: "WeakSet[DataLoader[Any]]" = WeakSet()
 
 
 class _LoaderShare(Share):
@@ -83,7 +88,9 @@ class DealtLoader(_LoaderShare):
 
     def __init__(self, loader: DataLoader[Any], layout: Layout, options: DataOptions) -> None:
         super().__init__(loader, layout, options)
-        self._first = Sketcher(strict=True)
+        # Every rank loads these batches, to show that the same indices hold the same rows.
+        self._probes: dict[int, Sketch] = {}
+        self._borrowed: list[int] = []  # Those of them that another rank scores.
         self._earliest: int | None = None  # The first batch loaded that was not None.
 
     def facts(self) -> dict[str, str]:
@@ -97,15 +104,20 @@ class DealtLoader(_LoaderShare):
             "the batch size": f"{plan.batch_size}, {plan.dropped} rows dropped",
             "the sampler's rows": digest(rows if isinstance(rows, range) else in_order(rows)),
             _ORDER: digest(plan.units),
+            _NEW: "" if self._loader in _compared else "yes",
         }
 
     def settle(self, facts: Sequence[dict[str, str]], gather: Gather) -> None:
-        require_same([{k: v for k, v in each.items() if k != _ORDER} for each in facts])
+        require_same([{k: v for k, v in each.items() if k not in (_ORDER, _NEW)} for each in facts])
         if len({each.get(_ORDER) for each in facts}) > 1:
             # The same rows, shuffled differently: take the batches that one process would.
             self._plan = gather(lambda: self._plan if self._seat == 0 else None)[0]
         plan = self._plan = self._plan.first(self._options.max_batches)
-        self.length = sum(1 for _ in owned(len(plan), self._seat, self._seats))
+        self.length = sum(1 for _ in self._owned())
+        if self._seats > 1 and (count := len(plan)):
+            later = (count // 2, count - 1) if any(each.get(_NEW) for each in facts) else ()
+            self._probes = dict.fromkeys((0, *later), Sketch())
+            self._borrowed = [number for number in self._probes if number not in self._owned()]
         if plan.batched and self._options.expected_rows:
             counting.check_total(len(plan.rows()), None, self._options, self._seat)
         if self._seat == 0 and plan.dropped:
@@ -113,25 +125,24 @@ class DealtLoader(_LoaderShare):
         if self._seat == 0 and has_repeats(plan.rows()):
             counting.warn_of_repeats()
 
-    def _probe(self) -> list[int]:
-        """Every rank loads batch 0, to show that the same indices hold the same rows everywhere."""
-        return [0] if self._seat and len(self._plan) else []
+    def _owned(self) -> Iterator[int]:
+        return owned(len(self._plan), self._seat, self._seats)
 
     def _numbers(self) -> Iterator[int]:
-        return chain(self._probe(), owned(len(self._plan), self._seat, self._seats))
+        return chain(self._borrowed, self._owned())
 
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
         plan, size = self._plan, self._plan.batch_size
         rows: Sequence[Any] | None
-        for number, batch in self._load(len(self._probe()) + (self.length or 0)):
+        for number, batch in self._load(len(self._borrowed) + (self.length or 0)):
             if batch is None:
                 continue
             if self._earliest is None:
                 self._earliest = number
-                if number == 0 and self._seats > 1:
-                    self._first.add(batch)
-                    if self._seat:
-                        continue
+            if number in self._probes:
+                self._probes[number] = Sketcher(strict=True).add(batch).result()
+                if number in self._borrowed:
+                    continue
             if size is not None:
                 rows = plan.units[number * size : (number + 1) * size]
             else:
@@ -146,30 +157,34 @@ class DealtLoader(_LoaderShare):
         return "; ".join([f"{digest(rows)} of {_length(dataset)}", *subsets(dataset)])
 
     def evidence(self) -> Any:
-        first = tuple(self._first.result()) if self._seats > 1 else ()
-        return first, self._earliest, self._target_rows
+        return [*map(tuple, self._probes.values())], self._earliest, self._target_rows
 
     def verify(self, evidence: Sequence[Any], gather: Gather) -> None:
-        firsts, earliest, target_rows = zip(*evidence, strict=True)
-        if self._seats > 1:
-            self._compare([Sketch(*first) for first in firsts], earliest, gather)
+        probes, earliest, target_rows = zip(*evidence, strict=True)
+        if self._probes:
+            first = min((each for each in earliest if each is not None), default=0)
+            for number, *found in zip(self._probes, *probes, strict=True):
+                self._compare(number, first, [Sketch(*each) for each in found], gather)
+            _compared.add(self._loader)
         if not self._plan.batched:
             counting.check_total(counting.total_of(target_rows), None, self._options, self._seat)
 
-    def _compare(self, firsts: list[Sketch], earliest: Sequence[Any], gather: Gather) -> None:
-        number = min((each for each in earliest if each is not None), default=0)
-        if number or unlike_first(firsts):
+    def _compare(self, probe: int, first: int, found: list[Sketch], gather: Gather) -> None:
+        """`first` stands in for batch 0, if the collate has dropped that."""
+        number = probe or first
+        name = f"batch {number + 1}" if probe else "the first batch"
+        if number != probe or unlike_first(found):
             # Rounding or a random transform would explain that, so look again, with one seed.
             looks = gather(lambda: self._seeded_looks(number))
-            firsts = [each[0] for each in looks]
-            if others := unlike_first(firsts):
+            found = [each[0] for each in looks]
+            if others := unlike_first(found):
                 detail = f"on {name_ranks(others)} it holds other values than on rank 0"
                 if all(alike(look, each[0]) for each in looks for look in each):
-                    raise disagreement("the rows of the first batch", detail, others)
+                    raise disagreement(f"the rows of {name}", detail, others)
                 if self._seat == 0:
                     _warn_of_changing_batch(detail)
-        if self._seat == 0:
-            warn_if_blind(firsts[0])
+        if self._seat == 0 and not probe:
+            warn_if_blind(found[0])
 
     def _seeded_looks(self, number: int) -> list[Sketch]:
         feed = Feed()
@@ -188,6 +203,7 @@ class OwnLoader(_LoaderShare):
             raise counting.drop_last_error()
         self._plan = self._plan.first(options.max_batches)
         self._first, self._last = Sketcher(), Sketcher()
+        self._sample = RowSample(self._seats > 1 and options.expected_rows is not None)
         self.length = len(self._plan)
 
     def facts(self) -> dict[str, str]:
@@ -202,6 +218,7 @@ class OwnLoader(_LoaderShare):
                 self._first.add(batch)
             if self._seats > 1 and number + 1 == self.length:
                 self._last.add(batch)
+            self._sample.add(batch)
             if batch is not None:
                 yield BatchPosition((self._seat, number)), batch
 
@@ -209,7 +226,7 @@ class OwnLoader(_LoaderShare):
         rows = self._plan.rows()
         count = len(rows) if self._plan.batched else self._target_rows
         ends = self._first.result(), self._last.result()
-        return Account(*ends, len(self._plan), count, 1, has_repeats(rows))
+        return Account(*ends, self._sample.result(), len(self._plan), count, 1, has_repeats(rows))
 
     def verify(self, evidence: Sequence[Any], gather: Gather) -> None:
         loader, plan = self._loader, self._plan
@@ -228,7 +245,7 @@ def _length(dataset: Any) -> str:
 def _warn_of_changing_batch(detail: str) -> None:
     caveat(
         "changing-batches",
-        f"The first validation batch changes each time it is loaded, and {detail} even with the "
+        f"A validation batch changes each time it is loaded, and {detail} even with the "
         "same seed. Unless a random transform is the only cause, the ranks hold different rows "
         "and the score is wrong. Seed the split and the transforms.",
     )

@@ -9,6 +9,7 @@ from ray_syncval._sharding import counting
 from ray_syncval._sharding.base import Gather
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.overlap import Coverage, Draw
+from ray_syncval._sharding.row_sample import warn_if_shared
 from ray_syncval._sharding.sketch import Sketch, unlike_first
 
 
@@ -17,6 +18,7 @@ class Account(NamedTuple):
 
     first: Sketch
     last: Sketch
+    sample: list[int]  # Of its rows' checksums.
     batches: int
     rows: int | None  # By the loader's count where there is one.
     draws: int  # How many loaders with indices lie behind the share.
@@ -25,6 +27,7 @@ class Account(NamedTuple):
     vouched: bool = False  # Whether our own trainer split the data.
     stated_rows: int | None = None  # The length of an IterableDataset.
     hint: str = ""  # Why rows may be missing.
+    cut_off: int = 0  # The rows that a wrapper took from its loader's last batch.
 
 
 def verify_shares(
@@ -36,11 +39,15 @@ def verify_shares(
 ) -> None:
     """Refuse on every rank, or warn on seat 0, unless the shares are seen to be right."""
     total, doubt = counting.total_of(each.rows for each in accounts), None
+    may_overlap = False
     if layout.seats > 1 and not all(each.vouched for each in accounts):
         comparable = len({each.draws for each in accounts}) == 1
         found = [draw.coverage(gather) for draw in draws] if comparable else []
         total, doubt = _judge(accounts, found, total, options.expected_rows)
+        may_overlap = not found or not all(each and each.same_data for each in found)
     counting.check_total(total, doubt, options, layout.seat)
+    if layout.seat == 0 and may_overlap:
+        warn_if_shared([each.sample for each in accounts])
     if layout.seat == 0 and any(each.repeats for each in accounts):
         counting.warn_of_repeats()
 
@@ -55,7 +62,8 @@ def _judge(
     known = [each for each in found if each is not None]
     all_known = bool(found) and len(known) == len(found)
     if all_known and all(each.complete for each in known):
-        return total, None
+        cut = sum(each.cut_off for each in accounts)
+        return (total - cut, counting.unconfirmed(total - cut)) if total and cut else (total, None)
     scored = counting.total_of(each.target_rows for each in accounts)
     if all_known and scored != total and scored == sum(each.distinct for each in known):
         return scored, counting.unconfirmed(scored)  # The wrapper may have taken the repeats out.
@@ -64,7 +72,8 @@ def _judge(
     if copied and (total is None or total != expected):
         raise _copies_error(len(accounts))
     for each in known:
-        if each.counts_twice and not copied:
+        # Copies of the whole dataset, in the expected total, may be equal rows of other data.
+        if each.counts_twice and (not copied or each.distinct < each.whole):
             raise each.refusal()
     if total is not None and all(each.stated_rows == total for each in accounts):
         return total, None

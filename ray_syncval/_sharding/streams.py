@@ -16,6 +16,7 @@ from ray_syncval._sharding.copies import CountingCollate, keeps_its_place, lasti
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.presharded import Account, verify_shares
 from ray_syncval._sharding.replays import replay_error, warn_of_replays
+from ray_syncval._sharding.row_sample import RowSample
 from ray_syncval._sharding.sketch import Sketch, Sketcher, sketch, unlike_first, warn_if_blind
 from ray_syncval._sharding.sources import Origin, Sources
 from ray_syncval._sharding.watch import Behind, Watch, was_padded
@@ -67,6 +68,7 @@ class StreamShare(Share):
         self._is_dealt = mode == "dealt" and layout.seats > 1
         self._needs_count = self._is_split or options.expected_rows is not None
         self._scores = self._deal()
+        self._sample = RowSample(False)
         if isinstance(batches, DataLoader) and batches.drop_last and self._is_split:
             raise counting.drop_last_error()
 
@@ -99,6 +101,7 @@ class StreamShare(Share):
             self._count, self._batch, self._collated = number + 1, batch, rows
             if self._is_dealt or (self._is_split and number == 0):
                 self._values.add(batch)
+            self._sample.add(batch)
             if not self._scores(number):
                 continue
             if batch is not None:
@@ -108,6 +111,9 @@ class StreamShare(Share):
 
     def _read(self) -> Generator[_Counted, None, None]:
         batches, watch = self._readable(), self._watch
+        if self._is_split:
+            # Without a total to hold it against, the user is warned anyway.
+            self._sample = RowSample(bool(self._options.expected_rows or self._stated_rows()))
         if type(batches) in (list, tuple):
             yield from ((None, batch) for batch in islice(batches, self._options.max_batches))
             return
@@ -161,6 +167,7 @@ class StreamShare(Share):
         return Account(
             self._values.result(),
             sketch(self._batch) if self._is_split else Sketch(),
+            self._sample.result(),
             self._count,
             self._rows if behind.rows is None else behind.rows,
             len(behind.draws),
@@ -169,7 +176,16 @@ class StreamShare(Share):
             {origin.split for origin in self._origins} == {"exact"},
             self._stated_rows() if self._is_split else None,
             self._hint(),
+            self._cut_off(),
         )
+
+    def _cut_off(self) -> int:
+        """The rows that a wrapper took from the last batch, if no others are missing."""
+        behind, last = self._behind, counting.rows_in(None, self._batch)
+        if behind.rows is None or self._rows is None or behind.last_rows is None or last is None:
+            return 0
+        missing = behind.rows - self._rows
+        return missing if 0 < missing == behind.last_rows - last else 0
 
     def _stated_rows(self) -> int | None:
         """The length of the IterableDataset of a loader that counts its rows."""

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ray_syncval._base.patching import replaced
-from ray_syncval._sharding.counting import total_of
+from ray_syncval._sharding.counting import rows_in, total_of
 from ray_syncval._sharding.overlap import Draw, worker_options
 from ray_syncval._sharding.plan import (
     batches_rows,
@@ -39,6 +39,7 @@ class Behind(NamedTuple):
     dropped: int | None = 0  # By drop_last. None if it is set, and the count is not known.
     replaying_workers: int = 0
     repeats: bool = False
+    last_rows: int | None = None  # Of the last batch, as its loader gave it.
 
 
 def was_padded(drawn: int | None, room: int, scored: int | None) -> bool:
@@ -52,6 +53,7 @@ class Read:
     def __init__(self, iterator: Any) -> None:
         self.batches: int = iterator._num_yielded
         self.ended = False
+        self.last_rows: int | None = None
         # The batches that it, or its workers, had asked the sampler for before we saw it.
         self._missed: int = getattr(iterator, "_send_idx", self.batches)
         self.dataset = iterator._dataset
@@ -70,6 +72,7 @@ class Read:
 
     def note_batch(self, batch: Any) -> None:
         self.batches += 1
+        self.last_rows = rows_in(None, batch)
         if self.replays.workers > 1:
             self.replays.add(batch)
 
@@ -92,6 +95,9 @@ class Read:
     def _seen(self, batches: int | None) -> list[Any]:
         drawn = self._drawn[: self.batches][:batches]
         return [row for batch in drawn for row in batch] if self._batched else drawn
+
+    def draws_as(self, other: "Read") -> bool:
+        return self is other or self._seen(None) == other._seen(None)
 
     def repeats(self, batches: int | None) -> bool:
         return has_repeats(self._seen(batches)) or (self._missed > 0 and replaces(self.sampler))
@@ -144,16 +150,18 @@ class Watch:
             return found._replace(dropped=None if dropped else dropped)
         counted = total_of(read.rows(most) for read in sources)
         room = batches * max(read.largest_batch() for read in sources)
-        return found._replace(draws=draws, rows=counted, room=room)
+        return found._replace(draws=draws, rows=counted, room=room, last_rows=sources[-1].last_rows)
 
     def _sources(self, batches: int, rows: int | None, cut: bool) -> list[Read]:
         """The reads that account for all of a stream's batches, or else for all of its rows."""
         indexed = [read for read in self.reads if read.indexed]
         for reads in (indexed, [read for read in self.reads if not read.indexed]):
-            for read in sorted(reads, key=lambda read: not read.ended):
-                # A prefetcher that was cut short has read ahead.
-                if read.batches == batches or (cut and len(reads) == 1 and read.batches > batches):
-                    return [read]
+            # A prefetcher that was cut short has read ahead.
+            ahead = cut and len(reads) == 1 and reads[0].batches > batches
+            if fitting := [read for read in reads if ahead or read.batches == batches]:
+                # Of loaders that are read side by side, any may be the one that is scored.
+                first = max(fitting, key=lambda read: read.ended)
+                return [first] if all(first.draws_as(read) for read in fitting) else []
             if reads and sum(read.batches for read in reads) == batches:
                 return reads
         return indexed if rows and total_of(read.rows() for read in indexed) == rows else []
