@@ -4,7 +4,7 @@ import ctypes
 import io
 import pickle
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_syncval._tensors.values import leaves, raw_bytes
+from ray_syncval._tensors.values import raw_bytes
 
 _SMALL = 2**15  # Up to this many bytes are taken as they are, which needs the fewest operations.
 _ROW = 2**15  # Words that add up to one number.
@@ -38,17 +38,39 @@ def checksums(values: Iterable[Any]) -> list[int]:
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    for leaf in (value,) if isinstance(value, Tensor) else leaves(value):
-        if isinstance(leaf, Tensor):
-            yield from _tensor_parts(leaf)
-        elif isinstance(leaf, set | frozenset):
-            yield repr(sorted(map(repr, leaf))).encode()
-        elif isinstance(leaf, io.BytesIO):
-            yield leaf.getvalue()
-        else:
-            with suppress(Exception):  # No checkpoint holds what cannot be pickled.
-                packed = isinstance(leaf, torch.ScriptObject)
-                yield from _parts(leaf.__getstate__()) if packed else [pickle.dumps(leaf)]
+    if isinstance(value, Tensor):
+        yield from _tensor_parts(value)
+    elif isinstance(value, list | tuple | Mapping):
+        yield b"%d items" % len(value)
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _parts(item)
+    elif isinstance(value, set | frozenset):
+        yield repr(sorted(map(repr, value))).encode()
+    elif isinstance(value, io.BytesIO):
+        yield value.getvalue()
+    else:
+        with suppress(Exception):  # No checkpoint holds what cannot be pickled.
+            if isinstance(value, torch.ScriptObject):
+                yield from _parts(value.__getstate__())
+                return
+            pickler = _Pickler(file := io.BytesIO())
+            pickler.dump(value)
+            yield file.getvalue()
+            yield from _parts(pickler.left_out)
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves out what pickles differently in each process, as a tensor does by its address."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.left_out: list[Any] = []
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Tensor | set | frozenset | torch.ScriptObject):
+            return None
+        self.left_out.append(value)
+        return 0
 
 
 def _tensor_parts(tensor: Tensor) -> Iterator[Any]:

@@ -19,7 +19,7 @@ class State:
         self._model = model
         self.tensors: dict[str, Tensor] = {}
         self.pieces: dict[str, Piece] = {}
-        self.unsaved: dict[str, Tensor] = {}  # Buffers that no checkpoint holds.
+        self.unsaved: dict[str, Tensor | None] = {}  # Buffers that no checkpoint holds.
         if model.fsdp1:
             self._add_flat_parameters()
         else:
@@ -28,9 +28,9 @@ class State:
         self.parameters = set(self.tensors)
         for path, module in model.inner.named_modules():
             for name, buffer in module._buffers.items():
-                if buffer is None:
-                    continue
-                if name not in module._non_persistent_buffers_set:
+                if buffer is None:  # The pass may fill it, with a first hidden state.
+                    self.unsaved[f"{path}.{name}".lstrip(".")] = None
+                elif name not in module._non_persistent_buffers_set:
                     self._add(f"{path}.{name}".lstrip("."), buffer)
                 elif not nn.parameter.is_lazy(buffer):
                     self.unsaved[f"{path}.{name}".lstrip(".")] = local_part(buffer)

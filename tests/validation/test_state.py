@@ -1,6 +1,7 @@
 """All that a model's state dict holds is rank 0's during a pass, and its own afterwards."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,7 +66,27 @@ class Scaled(nn.Module):
         return values * self.scale
 
 
-@pytest.mark.parametrize("kind", [Masked, Scaled])
+class Numbered(Scaled):
+    """Its names are numbered in the order in which a set gave them."""
+
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.scale = {"ab"[rank]: 1, "ba"[rank]: 2}
+
+    def forward(self, values):
+        return values * self.scale["a"]
+
+
+class Boxed(Scaled):
+    def __init__(self, rank):
+        super().__init__(rank)
+        self.scale = SimpleNamespace(value=torch.tensor(1 + rank), names={"a", "b", "c"})
+
+    def forward(self, values):
+        return values * self.scale.value
+
+
+@pytest.mark.parametrize("kind", [Masked, Scaled, Numbered, Boxed])
 def test_swapped_values_and_extra_state_are_rank_0_s(ranks, kind):
     def job(rank):
         model = nn.Sequential(kind(rank))
@@ -207,3 +228,17 @@ def test_a_lazy_model_is_scored_once_it_has_run_as_advised():
     assert validate(model, class_loader(9), LOSS) == pytest.approx(
         {"loss": loss_of(model, labelled(9))}
     )
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_saved_state_that_begins_as_none_is_named_and_a_cache_is_not(ranks, persistent):
+    def job(rank):
+        def step(model, batch):
+            model.hidden = batch[0] + (0 if model.hidden is None else model.hidden * persistent)
+            return model.hidden, None
+
+        model = nn.Module()
+        model.register_buffer("hidden", None, persistent)
+        return with_warnings(model, ONES, TOTAL, step=step)[1]
+
+    assert ["'hidden'" in message for message in ranks.run(2, job)[0]] == [True] * persistent
