@@ -1,7 +1,7 @@
 """Sees the collectives that users' code starts, under whatever name it imported them.
 
 Every function of `torch.distributed` ends in a method of ProcessGroup, and every functional
-collective in an operator. Our own exchange uses neither.
+collective in an operator. DDP has a call of its own for buffers. Our exchange uses none of these.
 """
 
 import sys
@@ -34,6 +34,11 @@ _PLUMBING = (
     "typing_extensions",
     "ray_syncval._validation",
 )
+_WRAPPERS = (
+    "torch.distributed.fsdp",
+    "torch.distributed._composable",
+    "torch.nn.parallel.distributed",
+)
 
 
 class Call(NamedTuple):
@@ -61,7 +66,7 @@ class Interceptor:
             (threading.Thread, "start", self._starter(threading.Thread.start)),
             (ThreadPoolExecutor, "submit", self._submitter(ThreadPoolExecutor.submit)),
         ]
-        patches += [(dist.ProcessGroup, name, self._method(name)) for name in _methods()]
+        patches += [(holder, name, self._method(holder, name)) for holder, name in _methods()]
         patches += [(op, "_op", self._operator(name, op._op)) for name, op in _operators()]
         # `replaced` would copy the holder's dict for each name, which a small pass would feel.
         originals = [vars(holder)[name] for holder, name, _ in patches]
@@ -90,8 +95,8 @@ class Interceptor:
         finally:
             self._threads.add(thread)
 
-    def _method(self, name: str) -> Callable[..., Any]:
-        original = getattr(dist.ProcessGroup, name)
+    def _method(self, holder: Any, name: str) -> Callable[..., Any]:
+        original = getattr(holder, name)
 
         def method(group: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._watching():
@@ -144,8 +149,10 @@ def _is_collective(name: str) -> bool:
 
 
 @cache
-def _methods() -> list[str]:
-    return [*QUESTIONS, *filter(_is_collective, vars(dist.ProcessGroup))]
+def _methods() -> list[tuple[Any, str]]:
+    """The functions that take a group first, each with its holder."""
+    names = [*QUESTIONS, *filter(_is_collective, vars(dist.ProcessGroup))]
+    return [*((dist.ProcessGroup, name) for name in names), (dist, "_broadcast_coalesced")]
 
 
 @cache
@@ -168,8 +175,8 @@ class Origin(NamedTuple):
 
     @property
     def is_fsdp(self) -> bool:
-        """Then it carries weights, and no batch."""
-        return self.module.startswith(("torch.distributed.fsdp", "torch.distributed._composable"))
+        """Whether FSDP or DDP makes it. Then it carries weights, and no batch."""
+        return self.module.startswith(_WRAPPERS)
 
     def __str__(self) -> str:
         return f"torch.distributed's {self.function} (called at {self.place})"

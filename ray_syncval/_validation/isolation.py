@@ -7,7 +7,7 @@ that is the one-process answer. If not, the code would mix up the ranks' batches
 
 import copy
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -45,14 +45,19 @@ class Isolation:
         self.meet: Callable[[Origin], None] | None = None
         self.unconfirmed: str | None = None  # A collective that a second run did not repeat.
         self._world = World(self._meet, alone=False)
+        self._may_repeat = True  # For the first batch, and for any after one that was repeated.
+        self._has_repeated = False
         self._sent: set[int] = set()
         self._assumed: dict[int, str] = {}
 
     # `step` and `update` run for each batch, so they spell `_run` out, to save a call.
 
     def step(self, step: Callable[[Any, Any], Any], model: Any, batch: Any) -> Any:
-        # A step may pop the labels from its batch.
-        spare = batch if type(batch) is list else _spare(batch)
+        # A step may change its batch. A whole copy is made only where a second run is likely.
+        if self._may_repeat:
+            spare, self._may_repeat = _spare(batch), self._has_repeated
+        else:
+            spare = batch if type(batch) is list else _shallow(batch)
         world = self._interceptor.handler = self._world
         try:
             result = step(model, batch)
@@ -65,7 +70,8 @@ class Isolation:
             return result
         _explain(_STEP, world)
         first = _cloned(result)
-        self._renew(spare)
+        self._may_repeat = self._has_repeated = True
+        self._renew((batch, spare))
         return self._confirm(_STEP, lambda: _cloned(step(model, _spare(spare))), world, first)
 
     def update(self, scorer: Scorer, position: BatchPosition, output: Any, target: Any) -> None:
@@ -212,8 +218,14 @@ def _refuse(what: str, origin: Origin | None, cause: Exception | None = None) ->
     raise SetupError(_refusal(what, origin)) from cause
 
 
+def _shallow(batch: Any) -> Any:
+    return copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
+
+
 def _spare(batch: Any) -> Any:
-    return copy.copy(batch) if isinstance(batch, MutableMapping) else batch
+    with suppress(Exception):  # Other people's containers may not be built as we build them.
+        batch = _cloned(batch)
+    return _shallow(batch)
 
 
 def _cloned(value: Any) -> Any:

@@ -38,7 +38,7 @@ class _Done:
 class World:
     """Either every other rank holds just what this one does, or this process is `alone`.
 
-    FSDP's collectives are real, once `meet` has made sure that the other ranks come to them.
+    FSDP's and DDP's collectives are real, once `meet` has made sure that all ranks come to them.
     """
 
     def __init__(
@@ -149,9 +149,9 @@ class World:
 
 def unequal_calls(origin: Origin | str) -> SetupError:
     return SetupError(
-        f"A sharded model communicates through {origin}, but not every rank calls it at that "
-        "point, so the pass would hang. Call it in `step`, and make it part of the model that you "
-        "pass, as in nn.ModuleDict({'student': student, 'teacher': teacher})."
+        f"A sharded or DDP model communicates through {origin}, but not every rank calls it at "
+        "that point, so the pass would hang. Call it in `step`, and make it part of the model that "
+        "you pass, as in nn.ModuleDict({'student': student, 'teacher': teacher})."
     )
 
 

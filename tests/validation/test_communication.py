@@ -10,6 +10,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed import all_reduce
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torchmetrics.classification import BinaryAUROC
 
 from ray_syncval import Collect, Mean, Sum, validate
@@ -292,3 +293,30 @@ def test_a_collective_whose_result_is_cached_gets_a_warning(ranks):
 
     [message], none = ranks.run(2, job)
     assert "step-communicates" in message and "all_reduce" in message and not none
+
+
+def test_a_step_that_changes_its_batch_may_communicate_for_a_log(ranks):
+    def step(model, batch):
+        target = batch.pop()
+        summed(output := model(batch[0].mul_(2)))
+        return output, target
+
+    inputs, target = labelled(23).tensors
+    expected = cross_entropy(network()(2 * inputs), target).item()
+    found = ranks.agreed(2, lambda _: validate(network(), class_loader(23), LOSS, step=step))
+    assert found == pytest.approx({"loss": expected})
+
+
+def test_a_ddp_model_beside_the_scored_one_never_hangs_on_its_buffers(ranks):
+    def job(rank, rows, advised=False):
+        teacher = DDP(network(nn.BatchNorm1d(8))).eval()
+        teacher.module[1].running_mean += rank
+        model = nn.ModuleDict({"teacher": teacher} if advised else {})
+        return validate(model, class_loader(rows), LOSS, step=lambda _, b: (teacher(b[0]), b[1]))
+
+    def expected(rows):
+        return pytest.approx({"loss": loss_of(network(nn.BatchNorm1d(8)), labelled(rows))})
+
+    assert ranks.agreed(2, lambda rank: job(rank, 9)) == expected(9)
+    assert "nn.ModuleDict" in ranks.refusal(2, lambda rank: job(rank, 3))
+    assert ranks.agreed(2, lambda rank: job(rank, 3, advised=True)) == expected(3)
