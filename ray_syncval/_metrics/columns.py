@@ -89,6 +89,8 @@ class Splitter:
                 parts = [self._form(v, f"{path}[{n}]", count, columns) for n, v in enumerate(value)]
                 return Form("sequence", tuple(parts), holder=type(value))
             value = list(value)
+        elif isinstance(value, _ARRAYS) and not value.ndim and count == 1:
+            value = value[None]  # What `squeeze` leaves of a last batch of one row.
         elif not isinstance(value, _ARRAYS) or not value.ndim:
             raise SetupError(f"{path} is {str(value)[:60]}, which has no rows. {_PICK}")
         if len(value) != count:

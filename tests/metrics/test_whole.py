@@ -69,6 +69,11 @@ def test_batches_that_are_padded_to_other_lengths_arrive_as_rows():
     assert [row.shape for row in output] == [(3,), (3,), (5,), (5,)] and target == list("abab")
 
 
+def test_a_last_row_that_was_squeezed_is_still_a_row():
+    batches = [(rows, x[:, :1].squeeze(), target) for rows, x, target in batches_of(size=2)]
+    assert torch.equal(arguments(batches)[0], LOGITS[:, 0])
+
+
 def test_the_widest_type_is_kept():
     batches = [(None, torch.tensor([x]), np.array([y])) for x, y in [(1, "a"), (0.5, "long")]]
     assert [part.tolist() for part in arguments(batches)] == [[1, 0.5], ["a", "long"]]
