@@ -1,6 +1,7 @@
 """`Collect`: every row's value, in dataset order."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -11,11 +12,14 @@ from torch import Tensor
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import Caveat
 from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric, require_callable
+from ray_syncval._metrics.lazy_items import LazyItems
 from ray_syncval._metrics.row_store import Chunk, Column, DatasetOrder, RowStore, order_caveats
 from ray_syncval._tensors.values import plain
 
 # The forms of a single column: as `fn` returned it, and as a list of tensors that we stacked.
 _AS_GIVEN, _STACKED = "as given", "stacked"
+# Past this many tensors, or tuples of them, `compute` gets a list that makes them as it is read.
+_MOST_MADE = 100_000
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,11 @@ class CollectAccumulator(RowStore):
     def compute(self, states: Sequence[list[Chunk]]) -> Any:
         chunks = [chunk for state in states for chunk in state]
         compute = self._collect.compute
-        items = DatasetOrder(chunks).listed(
+        order = DatasetOrder(chunks)
+        if compute is not None and order.count > _MOST_MADE and _are_like_tensors(chunks):
+            with suppress(TypeError, AssertionError):  # It wants a real list.
+                return plain(compute(_lazy_items(order, chunks[0])))
+        items = order.listed(
             _unpacked(chunk.form, iter(chunk.columns), compute is not None) for chunk in chunks
         )
         return items if compute is None else plain(compute(items))
@@ -93,9 +101,28 @@ class CollectAccumulator(RowStore):
         return order_caveats([chunk for state in states for chunk in state])
 
 
+def _are_like_tensors(chunks: Sequence[Chunk]) -> bool:
+    """Whether the items are tensors of one shape and type, or like tuples of such tensors."""
+    form, columns = chunks[0].form, chunks[0].columns
+    if not all(isinstance(column, Tensor) for chunk in chunks for column in chunk.columns):
+        return False
+    kinds = {(c.form, *((each.shape[1:], each.dtype) for each in c.columns)) for c in chunks}
+    is_tensor = form == _STACKED or (form == _AS_GIVEN and columns[0].ndim > 1)
+    return len(kinds) == 1 and (is_tensor or (form[0] is tuple and set(form[2]) == {_STACKED}))
+
+
+def _lazy_items(order: DatasetOrder, like: Chunk) -> LazyItems:
+    columns = [order.joined(number) for number in range(len(like.columns))]
+    return LazyItems(
+        order.count,
+        lambda rows: _unpacked(like.form, (column[rows] for column in columns), tensors=True),
+        columns[0] if like.form in (_AS_GIVEN, _STACKED) else None,
+    )
+
+
 def _packed(items: Sequence[Any]) -> tuple[Any, list[Column]]:
     """Items as a form and columns. Like tensors, also in tuples or dicts, become one tensor."""
-    first = items[0] if len(items) > 1 else None
+    first = items[0] if items else None
     if (outline := _outline(first)) is None or len(set(map(_outline, items))) > 1:
         return _AS_GIVEN, [list(items)]
     if isinstance(first, Tensor):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserList
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -134,7 +135,7 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | UserList):
         return [plain(item) for item in value]
     if isinstance(value, tuple):
         items = [plain(item) for item in value]

@@ -1,5 +1,6 @@
 """`Whole` and `Collect`: all the rows, in dataset order, in little memory."""
 
+import copy
 import os
 import re
 from collections import namedtuple
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from ray_syncval import Collect, SetupError, Whole
-from ray_syncval._metrics import row_store
+from ray_syncval._metrics import collect, row_store
+from ray_syncval._tensors.values import plain
 from tests.helpers import logged
 from tests.metrics.scoring import LABELS, LOGITS, batches_of, dealt, loader, on_ranks, score
 
@@ -164,6 +166,50 @@ def test_collect_hands_compute_the_items_as_they_were_returned(items):
     assert found == repr(list(items(LOGITS, LABELS)))
 
 
+def changed_in_place(items):
+    for item in items:
+        item[0].add_(1)
+    items.sort(key=lambda item: float(item[0].sum()))
+    return items.pop(), len(items), items[0], [*items]
+
+
+def only_for_lists(items):
+    assert isinstance(items, list)
+    return len(items)
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        lambda output, _: output,
+        lambda output, _: list(output),
+        lambda output, _: list(zip(output[:, 0], output[:, 1], strict=True)),
+    ],
+)
+@pytest.mark.parametrize(
+    "compute",
+    [
+        repr,
+        changed_in_place,
+        only_for_lists,
+        np.array,
+        copy.copy,
+        lambda items: {"all": items},
+        lambda items: (len(items), items[3], items[-1], items[2:9:3], [*reversed(items)]),
+        lambda items: (items + items, [] + items, items * 2, items.copy()),  # noqa: RUF005
+        lambda items: [torch.stack(column) for column in zip(*items, strict=True)],
+        lambda items: torch.tensor(items) if type(items[0]) is tuple else torch.stack(items),
+        lambda items: type(items[0]) is tuple or (torch.stack(items, dim=1), torch.cat(items)),
+    ],
+)
+def test_a_long_collection_of_tensors_serves_as_a_list(monkeypatch, items, compute):
+    monkeypatch.setattr(collect, "_MOST_MADE", 5)
+    batches = batches_of(size=2)[::-1]
+    assert dealt(Collect(items, compute=lambda given: type(given) is list), batches) is False
+    expected = plain(compute(list(items(LOGITS.clone(), LABELS))))
+    assert dealt(Collect(items, compute=compute), batches) == expected
+
+
 def test_a_function_that_takes_the_truth_first_gets_a_warning():
     def bias(y_true, y_pred):
         return (y_pred[..., :1].flatten() - y_true).mean()
@@ -197,6 +243,7 @@ def peak_growth(action):
         (Whole(lambda output, _: len(output)), 2_000_000, 1, 4),
         (Whole(lambda output, _: len(output)), 50_000, 128, 4),
         (Collect(lambda output, _: output, compute=len), 50_000, 128, 4),
+        (Collect(lambda output, _: output, compute=lambda x: len(torch.stack(x))), 10**6, 2, 4),
         # A Python float and its place in the list take 40 bytes, for 12 bytes of data.
         (Collect(lambda output, _: output[:, 0], compute=len), 2_000_000, 1, 5),
     ],
