@@ -111,7 +111,7 @@ def _are_like_tensors(chunks: Sequence[Chunk]) -> bool:
     return len(kinds) == 1 and (is_tensor or (form[0] is tuple and set(form[2]) == {_STACKED}))
 
 
-def _lazy_items(order: DatasetOrder, like: Chunk) -> LazyItems:
+def _lazy_items(order: DatasetOrder, like: Chunk) -> Any:
     columns = [order.joined(number) for number in range(len(like.columns))]
     return LazyItems(
         order.count,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, MapDataPipe
 
 # Where torchdata's StatefulDataLoader keeps its place. A copy starts from the beginning.
 _FRESH = {"next_iter_state": None, "_initial_iter_for_state_dict": False}
@@ -62,6 +62,22 @@ def lasting_copy(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     if loader not in _kept:
         _kept[loader] = copy_of(loader, **settings)
     return _kept[loader]
+
+
+def direct_fetch(loader: DataLoader[Any]) -> Callable[[Any], Any] | None:
+    """What makes a batch from its indices, if the loader does nothing more than that.
+
+    torch's iterator costs as much for each batch as all the rest of a pass.
+    """
+    dataset, collate = loader.dataset, loader.collate_fn
+    is_plain = type(loader) is DataLoader and not isinstance(dataset, MapDataPipe)
+    if not is_plain or loader.num_workers or loader.pin_memory or loader.batch_sampler is None:
+        return None
+    # The iterator draws a seed, which moves on the numbers that random transforms get.
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+    if get_many := getattr(dataset, "__getitems__", None):
+        return lambda indices: collate(get_many(indices))
+    return lambda indices: collate([dataset[index] for index in indices])
 
 
 def seeded(loader: DataLoader[Any]) -> Iterator[Any]:

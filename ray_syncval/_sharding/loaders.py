@@ -14,7 +14,7 @@ from ray_syncval._exchange.layout import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._sharding import counting
 from ray_syncval._sharding.base import SPLIT, Gather, Share, disagreement, owned, require_same
-from ray_syncval._sharding.copies import Feed, copy_of, lasting_copy, seeded
+from ray_syncval._sharding.copies import Feed, copy_of, direct_fetch, lasting_copy, seeded
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.overlap import Draw, worker_options
 from ray_syncval._sharding.plan import digest, has_repeats, in_order, plan_of, subsets
@@ -52,6 +52,11 @@ class _LoaderShare(Share):
         """The batches of the plan that this rank loads."""
 
     def _load(self, count: int) -> Iterator[tuple[int, Any]]:
+        if (fetch := direct_fetch(self._loader)) is None:
+            return self._load_by_copy(count)
+        return ((number, fetch(self._plan[number])) for number in self._numbers())
+
+    def _load_by_copy(self, count: int) -> Iterator[tuple[int, Any]]:
         loader = lasting_copy(self._loader, **{self._slot: Feed()})
         feed = vars(loader)[self._slot]
         feed.source, feed.count = lambda: map(self._plan.__getitem__, self._numbers()), count

@@ -310,3 +310,22 @@ def test_collect_computes_on_one_rank_and_shares_only_the_result(ranks):
 
     expected = {"nearest": nearest(points.numpy()).tolist()}
     assert ranks.run(3, job) == [(expected, [900]), (expected, []), (expected, [])]
+
+
+@pytest.mark.parametrize("fetches_batches", [False, True])
+def test_random_transforms_get_the_numbers_that_a_plain_loop_gives_them(fetches_batches):
+    class Noisy:
+        def __len__(self):
+            return 7
+
+        def __getitem__(self, row):
+            return 0.0, torch.rand(())
+
+        if fetches_batches:
+
+            def __getitems__(self, rows):
+                return [(0.0, -value) for value in torch.rand(len(rows))]
+
+    loader = DataLoader(Noisy(), 3)
+    found = score(loader)["rows"]  # It leaves the generator as it was.
+    assert found == torch.cat([target for _, target in loader]).tolist()
