@@ -1,4 +1,4 @@
-"""`validate` and `reduce_metrics` need neither Ray nor torchmetrics."""
+"""What stays unimported, because it may be absent or is slow to load."""
 
 import subprocess
 import sys
@@ -14,6 +14,12 @@ print([name for name in ("ray", "torchmetrics") if name in sys.modules])
 """
 
 
-def test_neither_is_imported():
+def test_a_pass_imports_neither_ray_nor_torchmetrics():
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True, timeout=120)
     assert output.splitlines() == ["{'loss': 2.0}", "[]"]
+
+
+def test_a_trial_can_start_its_workers_before_it_imports_torch():
+    script = "import sys, ray_syncval._ray.trainer.trainable; print('torch' in sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
+    assert output.split() == ["False"]

@@ -79,6 +79,7 @@ OVERRIDDEN: Table = {
     _GROUP: (
         "_create_placement_group",
         "_create_workers",
+        "_get_poll_tasks",
         "_start_impl",
         "_worker_cls",
         "shutdown",
@@ -106,6 +107,7 @@ OVERRIDDEN: Table = {
     ),
     f"{_RUN}.train_fn_utils:DistributedTrainFnUtils": (
         "get_all_reported_checkpoints",
+        "get_checkpoint",
         "get_context",
         "get_dataset_shard",
         "report",
@@ -117,7 +119,6 @@ OVERRIDDEN: Table = {
 
 # What we set on Ray's objects, and count on Ray to read.
 PATCHED: Table = {
-    _CONTROLLER: ("_latest_poll_time",),
     _GROUP: ("_worker_group_state",),
     _SNAPSHOTS: ("_storage", "_sync_every_n_trial_checkpoints", "sync_up_experiment_state"),
     _TRAINABLE: ("_last_result", "_last_training_result"),
@@ -153,6 +154,7 @@ READ: Table = {
         "_worker_group",
         "_worker_group_callbacks_to_propagate",
     ),
+    _GROUP: ("_world_rank_to_ongoing_poll",),
     _SNAPSHOTS: ("_last_sync_time",),
     _TRAINABLE: ("_storage",),
     _TRAINER: ("_register_sigint_handler",),

@@ -1,16 +1,23 @@
 """The plain data that crosses between the driver, a trial's actor and the workers."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ray.tune import PlacementGroupFactory
 
 from ray_syncval._base.limits import Limits
 from ray_syncval._ray.v2_types import ScalingConfig
-from ray_syncval._reduction.rules import Rule
-from ray_syncval._sharding.sources import Origin
-from ray_syncval._validation.options import PassOptions
+
+if TYPE_CHECKING:  # A trial's actor reads its summary before it has imported torch.
+    from ray_syncval._reduction.rules import Rule
+    from ray_syncval._sharding.sources import Origin
+    from ray_syncval._validation.options import PassOptions
+
+# How a stopped loop has ended: cleanly; not yet, as it had run ahead of the stop; or badly.
+LoopEnd = Literal["unwound", "ahead", "unfit"]
 
 
 @dataclass(frozen=True)
@@ -65,3 +72,5 @@ class TrainerSummary:
     misplaced: str | None  # A warning about settings that belong on the Tuner.
     has_datasets: bool
     takes_config: bool
+    worker_runtime_env: Any
+    modules: tuple[str, ...]  # Those of our classes that the trainer derives from.

@@ -60,7 +60,7 @@ def _updated(base: ScalingConfig, changes: Mapping[str, Any]) -> ScalingConfig:
     return dataclasses.replace(base, **changes)
 
 
-def _worker_resources(scaling: ScalingConfig) -> dict[str, float]:
+def worker_resources(scaling: ScalingConfig) -> dict[str, float]:
     one = copy.copy(scaling)
     one.num_workers = 1
     return {name: int(n) if n == int(n) else n for name, n in one.total_resources.items()}
@@ -68,7 +68,7 @@ def _worker_resources(scaling: ScalingConfig) -> dict[str, float]:
 
 def placement_of(scaling: ScalingConfig) -> PlacementGroupFactory:
     """An empty bundle for the trial's own actor, and one for each worker."""
-    bundles = [_worker_resources(scaling)] * scaling.max_workers
+    bundles = [worker_resources(scaling)] * scaling.max_workers
     labels = scaling.label_selector
     selectors = [labels] * len(bundles) if isinstance(labels, dict) else [*(labels or ())]
     options = {"bundle_label_selector": selectors} if selectors else {}
@@ -77,7 +77,7 @@ def placement_of(scaling: ScalingConfig) -> PlacementGroupFactory:
 
 def resource_warnings(scaling: ScalingConfig, has_datasets: bool) -> Iterator[str]:
     """What the user should know about these workers on the present cluster."""
-    each = _worker_resources(scaling)
+    each = worker_resources(scaling)
     if (gpus := each.get("GPU", 0)) > 1:
         yield (
             f"Each worker holds {gpus:g} GPUs, and uses one of them unless the loop places the "

@@ -81,8 +81,8 @@ def test_the_search_finds_each_kind_of_use(source, name):
 
 
 def test_the_search_finds_overrides_and_patches_on_self():
-    assert {"_poll_workers", "_latest_poll_time"} <= inherited(
-        "ray_syncval._ray.controller.controller"
+    assert {"_get_poll_tasks", "_worker_group_state"} <= inherited(
+        "ray_syncval._ray.controller.worker_group"
     )
 
 

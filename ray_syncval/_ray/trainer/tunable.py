@@ -58,6 +58,12 @@ class TunableTrainer(ReducingTrainer):
             self._misplaced_settings(),
             bool(self.datasets),
             self._reads_config(),
+            self.run_config.worker_runtime_env,
+            tuple(
+                base.__module__
+                for base in type(self).__mro__
+                if base.__module__.startswith("ray_syncval.")
+            ),
         )
         return (type(self._name, (SyncValTrial,), {"summary": summary}),)
 

@@ -34,14 +34,13 @@ class _AlreadyPlaced(FixedScalingPolicy):
 class TrialController(Controller):
     _prints_progress = False  # Tune does.
 
-    def __init__(
-        self, trainer: Any, warm: WarmWorkers | None, resume_from: Checkpoint | None
-    ) -> None:
+    def __init__(self, trainer: Any, warm: WarmWorkers, resume_from: Checkpoint | None) -> None:
         self._reports: deque[Report] = deque()
         self._loop = asyncio.new_event_loop()
         self._waiting: TrialWorkers | None = None  # The group that is held at its last report.
         asyncio.set_event_loop(self._loop)
-        with_warm: Any = type("TrialWorkers", (TrialWorkers,), {"warm": warm})
+        settings = {"warm": warm, "stay_warm": trainer._workers_can_stay_warm()}
+        with_warm: Any = type("TrialWorkers", (TrialWorkers,), settings)
         self.worker_group_cls = with_warm
         # Ray Data learns from the usual request which resources training has taken.
         policy = FixedScalingPolicy if trainer.datasets else _AlreadyPlaced
@@ -64,8 +63,6 @@ class TrialController(Controller):
 
     def next_report(self) -> Report | None:
         """Let the workers run to their next report. None means that their loops have returned."""
-        if (group := self._held()) is not None:
-            group.resume()
         self._waiting = None
         self._loop.run_until_complete(self._advance())
         if self._reports:
@@ -82,8 +79,6 @@ class TrialController(Controller):
             if not isinstance(self.get_state(), ShuttingDownState):
                 self._set_state(ShuttingDownState(next_state=FinishedState()))
             self._loop.run_until_complete(self.run())
-        for news in self._news.values():
-            news.cancel()
         self._loop.close()
 
     def _held(self) -> TrialWorkers | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import sys
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -15,9 +16,11 @@ from ray.tune.trainable import FunctionTrainable
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._ray.messages import TrainerSummary, TrialFacts
+from ray_syncval._ray.preload import preload
 from ray_syncval._ray.scaling import placement_of, trial_scaling
 from ray_syncval._ray.trial.controller import TrialController
 from ray_syncval._ray.trial.warm_workers import WarmWorkers
+from ray_syncval._ray.trial.worker_group import start_workers
 from ray_syncval._results.selection import CHECKPOINT_DIR_NAME
 
 if TYPE_CHECKING:
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class TrialActor(FunctionTrainable):
-    """Here the workers move only during `step`, so they never run ahead of Tune."""
+    """Here a worker leaves a report only during `step`, once Tune has decided on it."""
 
     summary: TrainerSummary
 
@@ -88,6 +91,10 @@ class TrialActor(FunctionTrainable):
                 f"{placement_of(scaling).bundles}. A scheduler cannot resize a trial: use one "
                 "`scaling_config` for the whole population."
             )
+        if self._warm.is_empty():  # They import torch while this process does.
+            self._warm.keep_fresh(start_workers(scaling, self.summary.worker_runtime_env))
+        if not all(map(sys.modules.__contains__, self.summary.modules)):
+            preload(self.summary.modules)
         trainer, data_context = ray.get(self.summary.trainer)
         DataContext._set_current(data_context)
         storage = self._trial_storage
@@ -99,5 +106,4 @@ class TrialActor(FunctionTrainable):
             placement,
         )
         trainer._become_trial(self.config, scaling, facts, storage, self.summary.marker)
-        warm = self._warm if trainer._workers_can_stay_warm() else None
-        return TrialController(trainer, warm, self._resume_from)
+        return TrialController(trainer, self._warm, self._resume_from)

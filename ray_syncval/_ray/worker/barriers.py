@@ -2,13 +2,13 @@
 
 import ray
 
-from ray_syncval._ray.context import current_context
-
 
 class _Broadcast:
     def remote(
         self, *, data: object, caller_method_name: str, **_: object
     ) -> "ray.ObjectRef[object]":
+        from ray_syncval._ray.context import current_context  # A controller needs no torch yet.
+
         if caller_method_name != "ray.train.report":  # That has had its exchange.
             data = current_context().exchange(caller_method_name).from_root(lambda: data)
         return ray.put(data)

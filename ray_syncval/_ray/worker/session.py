@@ -1,11 +1,12 @@
 """Stands behind `ray.train.report` and its siblings in a worker, and reduces every report."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ray.data import DataIterator
 from ray.train import Checkpoint, CheckpointUploadMode, ReportedCheckpoint
@@ -14,7 +15,6 @@ from ray.train.v2._internal.execution.train_fn_utils import (
     DistributedTrainFnUtils,
     set_train_fn_utils,
 )
-from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
 from ray_syncval._base.log import logger, process_warnings
 from ray_syncval._checkpoints.pending import discard_pending, is_temporary, model_of
@@ -25,6 +25,7 @@ from ray_syncval._ray.frameworks.callbacks import FrameworkReports
 from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.after_pass import AfterPass
 from ray_syncval._ray.worker.auto_validation import AutoValidation, replacement_note, with_scores
+from ray_syncval._ray.worker.delivery import Delivery
 from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.kept_rows import KeptRows
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
@@ -50,8 +51,7 @@ class Session(DistributedTrainFnUtils):
     ) -> None:
         self.context = dataclasses.replace(context, session=self)
         self._settings = settings
-        self._gate = gate
-        self._train = train = get_train_context()
+        train = get_train_context()
         process_warnings.reset(settings.ignored_warnings)
         if settings.trial and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1") != "0":
             os.makedirs(settings.trial.directory, exist_ok=True)
@@ -72,6 +72,7 @@ class Session(DistributedTrainFnUtils):
         self._checks = None if rank else ScoreChecks(file, settings.dataset_rows)
         self._log = StepLog(rank, size, settings.rules, partial(LogFiles, fs, directory))
         self._rows = KeptRows(fs, directory, settings.tuned_metrics)
+        self._delivery = Delivery(gate, self._uploads, in_trial=settings.trial is not None)
         self._unused_rules = set(settings.rules)
         set_train_fn_utils(self)
         install_legacy_session(settings.trial)
@@ -80,6 +81,7 @@ class Session(DistributedTrainFnUtils):
         return self._reads.watching()
 
     def close(self, *, failed: bool) -> None:
+        self._delivery.await_background()
         self._log.close(self._settings.limits.timeout, failed=failed)
         self._rows.close()
         if self._settings.trial:  # Elsewhere an upload may still be running.
@@ -114,45 +116,31 @@ class Session(DistributedTrainFnUtils):
         checkpoint_upload_fn: Callable[[Checkpoint, str], Checkpoint] | None = None,
         validation: Any = False,
     ) -> None:
-        self._gate.raise_if_stopped()
-        in_place = checkpoint_upload_mode == CheckpointUploadMode.NO_UPLOAD
-        by_us = checkpoint_upload_fn is None and not in_place
-        describe = partial(
-            self._uploads.describe, checkpoint, checkpoint_dir_name, by_us=by_us, in_place=in_place
-        )
+        self._delivery.await_turn()
+        mode, upload_fn = checkpoint_upload_mode, checkpoint_upload_fn
+        describe = partial(self._uploads.describe, checkpoint, checkpoint_dir_name, mode, upload_fn)
         reduced, brought = self._reduce(metrics, checkpoint, describe)
         is_ours = any(each.source for each in brought)
         self._rows.report(metrics, reduced, brought[0].name if is_ours else None)
-        if delete_local_checkpoint_after_upload is None and by_us and is_temporary(checkpoint):
-            delete_local_checkpoint_after_upload = True
-        checkpoint_upload_fn, delete_local_checkpoint_after_upload = self._uploads.arrange(
-            self.context.exchange("report"),
-            brought,
-            checkpoint,
-            checkpoint_upload_fn,
-            delete_local_checkpoint_after_upload,
-        )
-        if self._settings.trial and checkpoint_upload_mode == CheckpointUploadMode.ASYNC:
-            # Tune decides on a report together with its checkpoint, and the loop waits for that.
-            checkpoint_upload_mode = CheckpointUploadMode.SYNC
-        try:
-            super().report(
-                reduced,
-                checkpoint,
-                brought[0].name,
-                checkpoint_upload_mode,
-                delete_local_checkpoint_after_upload,
-                checkpoint_upload_fn,
-                validation,
-            )
-        except Exception as error:
-            # The other ranks have reported, so end the run even if the loop catches this.
-            runner = self._train.execution_context.training_thread_runner
-            runner.get_exception_queue().put(construct_user_exception_with_traceback(error))
-            raise
-        if self._settings.trial:
-            self._uploads.note(brought, reduced)
-            self._gate.await_turn()
+        exchange = self.context.exchange("report")
+        delete = delete_local_checkpoint_after_upload
+        if brought[exchange.rank].source and is_temporary(checkpoint):
+            delete = True
+        upload = self._uploads.arrange(exchange, brought, checkpoint, upload_fn, delete)
+        if self._settings.trial and mode == CheckpointUploadMode.ASYNC:
+            # Ray's thread for uploads cannot serve a warm worker's second trial.
+            mode = CheckpointUploadMode.SYNC
+        if upload.in_background:
+            reduced = copy.deepcopy(reduced)
+        arguments = checkpoint, brought[0].name, mode, upload.delete, upload.function, validation
+        to_ray = super().report
+
+        def send() -> None:
+            to_ray(reduced, *arguments)
+            if self._settings.trial:
+                self._uploads.note(brought, reduced)
+
+        self._delivery.deliver(send, in_background=upload.in_background)
 
     def _reduce(
         self,
@@ -192,6 +180,10 @@ class Session(DistributedTrainFnUtils):
             sizes = {name: len(wire.dumps(value)) for name, value in reduced.items()}
             raise too_large(sizes, "max_report_bytes", limit)
 
+    def get_checkpoint(self) -> Checkpoint | None:
+        self._delivery.await_background()
+        return cast(Checkpoint | None, super().get_checkpoint())
+
     def get_context(self) -> Any:
         self._models.notice()
         return super().get_context()
@@ -211,4 +203,5 @@ class Session(DistributedTrainFnUtils):
         if not self._settings.trial:
             return super().get_all_reported_checkpoints(*args, **kwargs)
         # A trial's controller is busy waiting for this worker, and Tune does the deleting.
+        self._delivery.await_background()
         return self._uploads.still_stored()

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 import posixpath
+import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray.train
-from ray.train import Checkpoint, ReportedCheckpoint
+from pyarrow.fs import LocalFileSystem
+from ray.train import Checkpoint, CheckpointUploadMode, ReportedCheckpoint
 from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
+from ray_syncval._base.log import warn_once
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.shared_directories import TOKEN_PREFIX, find_sharers
+from ray_syncval._ray.worker.staging import stage
 from ray_syncval._ray.worker.upload_limit import UploadLimit
 from ray_syncval._results import checkpoint_files as files
 
@@ -37,6 +42,15 @@ class RankCheckpoint(NamedTuple):
     files: list[str] | None = None  # None if it has no checkpoint, and empty if it uploads itself.
     stored_at: str | None = None  # The path of a checkpoint that is already in its place.
     source: str | None = None  # The path of a directory for us to upload.
+    may_wait: bool = True  # Whether its upload may go on after a trial's `report` has returned.
+
+
+class Upload(NamedTuple):
+    """How a rank stores its part of a checkpoint."""
+
+    function: UploadFn | None
+    delete: bool | None  # Whether Ray then deletes the reported directory.
+    in_background: bool = False
 
 
 class Uploads:
@@ -48,6 +62,7 @@ class Uploads:
         self._in_trial = settings.trial is not None
         self._timeout = settings.limits.timeout
         self._reported: list[tuple[Checkpoint, dict[str, Any]]] = []
+        self._staged: str | None = None  # The files of the upload in the background.
         self._next_index = exchange.all_gather(
             lambda: self._check_storage(settings.storage_marker)
         )[0]
@@ -61,7 +76,11 @@ class Uploads:
         return max((index + 1 for index in indices if index is not None), default=0)
 
     def describe(
-        self, checkpoint: Checkpoint | None, name: str | None, *, by_us: bool, in_place: bool
+        self,
+        checkpoint: Checkpoint | None,
+        name: str | None,
+        mode: CheckpointUploadMode,
+        upload_fn: UploadFn | None,
     ) -> RankCheckpoint:
         if self._in_trial:
             name = files.directory_name(self._next_index, os.urandom(4).hex(), name)
@@ -73,11 +92,23 @@ class Uploads:
                 f"The checkpoint is a {type(checkpoint).__name__}. Save it in a directory, "
                 "and pass ray.train.Checkpoint.from_directory(directory)."
             )
-        if not by_us:
-            return RankCheckpoint(name, [], checkpoint.path if in_place else None)
+        if mode == CheckpointUploadMode.NO_UPLOAD:
+            return RankCheckpoint(name, [], checkpoint.path, may_wait=False)
+        if upload_fn is not None:  # It may read anything, such as the model that trains on.
+            return RankCheckpoint(name, [], may_wait=False)
         there = storage.exists(checkpoint.filesystem, checkpoint.path)  # A peer may yet make it.
         listing = files.contents(checkpoint.filesystem, checkpoint.path) if there else []
-        return RankCheckpoint(name, listing, source=checkpoint.path)
+        may_wait = mode == CheckpointUploadMode.ASYNC and self._can_stage(checkpoint)
+        return RankCheckpoint(name, listing, source=checkpoint.path, may_wait=may_wait)
+
+    def _can_stage(self, checkpoint: Checkpoint) -> bool:
+        """Not a directory with the trial's inside it, which Ray refuses to delete."""
+        trial, source = Path(self._storage.experiment_fs_path), Path(checkpoint.path)
+        return (
+            self._in_trial
+            and isinstance(checkpoint.filesystem, LocalFileSystem)
+            and not trial.resolve().is_relative_to(source.resolve())
+        )
 
     def arrange(
         self,
@@ -86,11 +117,8 @@ class Uploads:
         checkpoint: Checkpoint | None,
         upload_fn: UploadFn | None,
         delete: bool | None,
-    ) -> tuple[UploadFn | None, bool | None]:
-        """How this rank uploads, and whether it then deletes its directory. All ranks call this.
-
-        A directory that several ranks have reported is left to the lowest of them.
-        """
+    ) -> Upload:
+        """All ranks call this. A directory that several have reported is left to the lowest."""
         paths = [each.source for each in brought if each.source]
         source, sharers = brought[self._rank].source, list(range(len(brought)))
         if len(set(paths)) < len(paths):
@@ -98,17 +126,41 @@ class Uploads:
             if checkpoint and source and paths.count(source) > 1:
                 place = checkpoint.filesystem, checkpoint.path
             sharers = find_sharers(exchange, place)
+        own = partial(self._own_files, brought, sharers)
+        uploads = source is not None and sharers[self._rank] == self._rank
         if source is None:
-            return upload_fn and partial(self._upload_by_user, upload_fn), delete
-        if sharers[self._rank] != self._rank:
-            return lambda _, name: self._named(name), False
-        return partial(self._upload, brought, sharers), delete
+            upload = Upload(upload_fn and partial(self._upload_by_user, upload_fn), delete)
+        elif uploads:
+            upload = Upload(partial(self._upload, own), delete)
+        else:
+            upload = Upload(lambda _, name: self._named(name), False)
+        if not (paths and all(each.may_wait for each in brought)):
+            return upload
+
+        def take_files() -> bool:
+            nonlocal upload
+            if not (uploads and checkpoint):
+                return True
+            self._staged = stage(checkpoint.path, own(checkpoint), move=bool(delete))
+            if self._staged is not None:
+                upload = Upload(partial(self._upload_staged, self._staged), False)
+            return self._staged is not None
+
+        # Also a barrier: no rank may write to a shared directory before its files are taken.
+        taken = exchange.all_gather(take_files)
+        if not all(taken):
+            warn_once(
+                f"Rank {taken.index(False)} could not copy its checkpoint to the temporary "
+                "directory, so `report` waits for the upload. Set TMPDIR to a disk with more room."
+            )
+        return upload._replace(in_background=all(taken))
 
     def _upload_by_user(self, upload_fn: UploadFn, checkpoint: Checkpoint, name: str) -> Checkpoint:
-        with UploadLimit(self._rank, self._timeout, self._end_run):
+        with UploadLimit(self._rank, self._timeout, self.end_run):
             return upload_fn(checkpoint, name)
 
-    def _end_run(self, error: Exception) -> None:
+    def end_run(self, error: Exception) -> None:
+        """Fail the run, whatever the loop catches."""
         try:
             raise error
         except Exception:  # Ray takes the text from the exception that is being handled.
@@ -130,17 +182,22 @@ class Uploads:
                 own.update(path for path in unseen if storage.exists(fs, f"{root}/{path}"))
         return files.owned_by(1, [taken, own])
 
+    def _upload_staged(self, staged: str, _: Checkpoint, name: str) -> Checkpoint:
+        every = partial(files.contents, LocalFileSystem(), staged)
+        return self._upload(lambda _: every(), Checkpoint.from_directory(staged), name)
+
+    def discard_staged(self) -> None:
+        """Once the upload is over, with all of Ray's retries."""
+        if (staged := self._staged) is not None:
+            self._staged = None
+            shutil.rmtree(staged, ignore_errors=True)
+
     def _upload(
-        self,
-        brought: Sequence[RankCheckpoint],
-        sharers: Sequence[int],
-        checkpoint: Checkpoint,
-        name: str,
+        self, own: Callable[[Checkpoint], list[str]], checkpoint: Checkpoint, name: str
     ) -> Checkpoint:
         stored = self._named(name)
-        with UploadLimit(self._rank, self._timeout, self._end_run) as limit:
-            mine = self._own_files(brought, sharers, checkpoint)
-            self._copy(checkpoint, mine, stored, limit.progress)
+        with UploadLimit(self._rank, self._timeout, self.end_run) as limit:
+            self._copy(checkpoint, own(checkpoint), stored, limit.progress)
         return stored
 
     def _copy(

@@ -14,7 +14,8 @@ def report():
     gate = ReportGate(queue.Queue())
 
     def report():
-        gate.raise_if_stopped()
+        gate.await_turn()
+        gate.expect_decision()
         gate.stop()
         gate.await_turn()
 
