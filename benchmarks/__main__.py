@@ -27,6 +27,7 @@ PARTS = {
     "held-out": "comparison.held_out",
     "report": "trials.report",
     "sweep": "trials.sweep",
+    "upload": "trials.upload",
     "pbt": "trials.pbt",
 }
 PLOT = Path(__file__).parents[1] / "docs" / "benchmarks.png"

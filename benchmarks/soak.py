@@ -5,11 +5,13 @@
 Each sweep is a driver process on a two-node local cluster. A worker, a trial's actor, the second
 node or the driver gets SIGKILL at a random moment, and a killed driver is restored. After each
 sweep, the winner's checkpoint must reproduce its score, no score recorded before a kill may be
-better, and no process or placement group may be left. The seed fixes the victims and the delays,
-though not the machine's timing.
+better, every checkpoint that Tune lists must be whole, and no other checkpoint, process or
+placement group may be left. Two of three reports upload in the background. The seed fixes the
+victims and the delays, though not the machine's timing.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -29,7 +31,7 @@ import ray.train
 import torch
 from ray import tune
 from ray.cluster_utils import Cluster
-from ray.train import Checkpoint, ScalingConfig
+from ray.train import Checkpoint, CheckpointUploadMode, ScalingConfig
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -40,6 +42,7 @@ VICTIMS = ("worker", "trial actor", "node", "driver")
 TITLES = {"worker": "ray::SyncValWorker", "trial actor": "ray::ImplicitFunc"}
 NODE = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 EPOCHS = 30
+BALLAST = 2**23  # Bytes in each rank's part of a checkpoint, so that a kill can meet an upload.
 
 
 def rows() -> tuple[torch.Tensor, torch.Tensor]:
@@ -58,7 +61,7 @@ def train_loop(config: dict[str, Any]) -> None:
     model = ray.train.torch.prepare_model(net)
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"])
     inputs, target = rows()
-    while True:
+    for step in itertools.count():
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), target + torch.randn(1)).backward()
         optimizer.step()
@@ -66,7 +69,9 @@ def train_loop(config: dict[str, Any]) -> None:
         name = ("weight", "bias")[rank]
         with tempfile.TemporaryDirectory() as directory:
             np.save(Path(directory, f"{name}.npy"), net.state_dict()[name].numpy())
-            ray.train.report({}, checkpoint=Checkpoint.from_directory(directory))
+            Path(directory, f"{name}.ballast").write_bytes(bytes(BALLAST))
+            mode = CheckpointUploadMode.ASYNC if step % 3 else CheckpointUploadMode.SYNC
+            ray.train.report({}, Checkpoint.from_directory(directory), checkpoint_upload_mode=mode)
         Path(config["pulse"]).touch()
 
 
@@ -105,7 +110,19 @@ def drive(address: str, storage: str, index: int) -> None:
                 verbose=0,
             ),
         )
-    sys.exit(len(tuner.fit().errors))
+    results = tuner.fit()
+    check_checkpoints(results)
+    sys.exit(len(results.errors))
+
+
+def check_checkpoints(results: tune.ResultGrid) -> None:
+    listed = {Path(saved.path) for each in results for saved, _ in each.best_checkpoints or ()}
+    listed.update(Path(each.checkpoint.path) for each in results if each.checkpoint)
+    for path in listed:
+        if [part.stat().st_size for part in path.glob("*.ballast")] != [BALLAST] * 2:
+            raise SystemExit(f"FAILED: {path} is not whole")
+    if unknown := set(Path(results.experiment_path).glob("*/checkpoint_*")) - listed:
+        raise SystemExit(f"FAILED: Tune does not know {sorted(unknown)}")
 
 
 def ours(title: str | tuple[str, ...]) -> list[psutil.Process]:

@@ -10,9 +10,11 @@ import ray
 from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
+from benchmarks.harness.answers import require
 from benchmarks.harness.findings import OURS
 from benchmarks.trials.experiment import FLOOR, RECIPE, Experiment
 from benchmarks.trials.loops import WORKERS, lone_loop, worker_loop
+from benchmarks.trials.slow_storage import slow_storage
 
 
 class Seen(tune.Callback):
@@ -53,6 +55,8 @@ def _tuner(experiment: Experiment, directory: Path, seen: Seen) -> tune.Tuner:
         "lr": tune.uniform(0, 1),
         "reports": experiment.reports,
         "checkpoints": experiment.checkpoints,
+        "logs": experiment.logs,
+        "upload_bytes": experiment.upload_bytes,
         "idle_s": experiment.idle_s,
         "trainer_reduces": experiment.contender == OURS,
         "log": str(directory / "log"),
@@ -91,7 +95,12 @@ def _tuner(experiment: Experiment, directory: Path, seen: Seen) -> tune.Tuner:
             max_concurrent_trials=None if scheduler else 1,
             reuse_actors=experiment.reuse_actors,
         ),
-        run_config=tune.RunConfig(storage_path=storage, callbacks=callbacks, verbose=0),
+        run_config=tune.RunConfig(
+            storage_path=storage,
+            storage_filesystem=slow_storage() if experiment.upload_bytes else None,
+            callbacks=callbacks,
+            verbose=0,
+        ),
     )
 
 
@@ -109,6 +118,8 @@ def main(experiment: Experiment, directory: Path) -> None:
     if results.errors:
         raise results.errors[0]
     saved = sum(1 for _ in directory.glob("storage/**/model.pt"))
+    for ballast in directory.glob("storage/**/ballast"):
+        require(ballast.stat().st_size == experiment.upload_bytes, f"{ballast} is not whole.")
     found = {"start": start, "end": end, "trials": seen.trials, "saved": saved}
     (directory / "seen.json").write_text(json.dumps(found))
 

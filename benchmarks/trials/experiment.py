@@ -5,18 +5,25 @@ Ray picks Train V1 or V2 at import, and a cluster keeps spare processes from ear
 
 import json
 import os
+import random
+import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.answers import check, require
+from benchmarks.harness.race import Laps
 
 RECIPE = "Ray's recipe"
 V1 = "Train V1"
 FLOOR = "Floor: plain Tune, 1 process"
+ROUNDS = 3
+STEP_S = 0.05
+STORAGE_BYTES_PER_S = 2**30 / 10
 _ROOT = Path(__file__).parents[2]
 _PATIENCE_S = 600
 
@@ -30,6 +37,8 @@ class Experiment:
     reuse_actors: bool = False
     idle_s: float = 0
     pbt_interval: int = 0
+    logs: int = 0  # Training steps of `STEP_S` before the reports, each with a call of `log`.
+    upload_bytes: int = 0  # If set, the storage is slow, and each report is of another kind.
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,23 @@ class Outcome:
 
     def noted(self, event: str) -> list[dict[str, Any]]:
         return [each for each in self.events if each["event"] == event]
+
+    def median_seconds(self, event: str) -> float:
+        return statistics.median(each["seconds"] for each in self.noted(event))
+
+
+def in_rounds(experiments: Mapping[str, Experiment], quick: bool) -> dict[str, list[Outcome]]:
+    """Each experiment once in every round, in shuffled order."""
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in experiments}
+    order = random.Random(0)
+    for _ in range(1 if quick else ROUNDS):
+        for name in order.sample(list(experiments), len(experiments)):
+            outcomes[name].append(conduct(experiments[name]))
+    return outcomes
+
+
+def laps_of(outcomes: Mapping[str, list[Outcome]], measure: Callable[[Outcome], float]) -> Laps:
+    return Laps({name: list(map(measure, each)) for name, each in outcomes.items()})
 
 
 def conduct(experiment: Experiment) -> Outcome:

@@ -15,7 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks.trials.experiment import STEP_S
+
 WORKERS = 2
+_ASYNC = "`ASYNC`"
+_KEPT = "`ASYNC`, keeping the directory"
+# A trial with large checkpoints reports in these ways by turns.
+UPLOADS = ("Waiting for the upload, the default", _ASYNC, _KEPT)
 # A cluster has these processes with or without a trial.
 _NOT_ACTORS = ("ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent")
 
@@ -61,23 +67,51 @@ def _reports(
                 print(json.dumps({"event": event, "at": time.time(), **facts}), file=log)
 
     note("ready", step=first, pid=os.getpid())
+    if config["logs"]:
+        note("logged", seconds=_mean_log_seconds(config["logs"]))
     for step in range(first, config["reports"]):
         with tempfile.TemporaryDirectory() as directory:
             checkpoint = None
             if leads and config["checkpoints"]:
                 torch.save({"model": model.state_dict(), "step": step}, Path(directory, "model.pt"))
                 checkpoint = api.Checkpoint.from_directory(directory)
+            options = _large(config, directory, step, leads) if config["upload_bytes"] else {}
             metrics = {"score": score(step), "step": step}
             note("reporting")
             start = time.perf_counter()
-            api.report(metrics, checkpoint=checkpoint)
+            api.report(metrics, checkpoint=checkpoint, **options)
             note("reported", seconds=time.perf_counter() - start)
+        if options:
+            ray.train.get_checkpoint()  # Waits for the upload, as the next epoch would outlast it.
     if idle := config["idle_s"]:
         time.sleep(idle / 5)  # For the last report to be handled.
         if leads:
             note("idled", **_actors_cpu(idle))
         if dist.is_initialized():
             dist.barrier()
+
+
+def _mean_log_seconds(steps: int) -> float:
+    from ray_syncval import log
+
+    loss, total = torch.tensor(0.5), 0.0
+    for _ in range(steps):
+        time.sleep(STEP_S)
+        start = time.perf_counter()
+        log({"train_loss": loss})
+        total += time.perf_counter() - start
+    return total / steps
+
+
+def _large(config: dict[str, Any], directory: str, step: int, leads: bool) -> dict[str, Any]:
+    """Fill the checkpoint up, and return the options of this step's report."""
+    if leads:
+        with open(Path(directory, "ballast"), "wb") as file:
+            file.writelines([os.urandom(2**20)] * (config["upload_bytes"] // 2**20))
+    dist.barrier()
+    way = UPLOADS[step % len(UPLOADS)]
+    mode = ray.train.CheckpointUploadMode["ASYNC" if way in (_ASYNC, _KEPT) else "SYNC"]
+    return {"checkpoint_upload_mode": mode, "delete_local_checkpoint_after_upload": way == _ASYNC}
 
 
 def _actors_cpu(seconds: float) -> dict[str, float]:
