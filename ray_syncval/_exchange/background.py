@@ -1,5 +1,6 @@
 """Puts an end to waits that torch would let go on: for gloo to connect, or the store to answer."""
 
+import atexit
 import threading
 import time
 from collections.abc import Callable
@@ -9,15 +10,17 @@ from torch.distributed import Store
 
 T = TypeVar("T")
 ANSWER_S = 10.0
+_EXIT_S = 2.0
+_NAME = "ray_syncval wait"
 
 
 class Background(Generic[T]):
-    """A call on a thread of its own, which holds up neither its caller nor the process's exit."""
+    """A call on a thread of its own, which holds up neither its caller nor, for long, an exit."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._start = time.monotonic()
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(call,), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(call,), name=_NAME, daemon=True)
         self._thread.start()
 
     def ends_within(self, seconds: float) -> bool:
@@ -39,6 +42,15 @@ class Background(Generic[T]):
             self._result = call()
         except Exception as error:
             self._error = error
+
+
+@atexit.register
+def _let_calls_end() -> None:
+    """A call that returns from torch while Python shuts down aborts the process."""
+    deadline = time.monotonic() + _EXIT_S
+    for thread in threading.enumerate():
+        if thread.name == _NAME and thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0.0))
 
 
 class StoreSilent(RuntimeError):

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -126,3 +128,22 @@ def test_a_rank_with_no_such_interface_fails_all_at_once(doomed):
 
     message = doomed.refusal(3, job)
     assert message.startswith("Rank 1, on ") and "missing0" in message
+
+
+ANSWERED_AT_EXIT = """
+import datetime, sys, time
+import torch.distributed as dist
+from ray_syncval._exchange.background import Background
+
+class SlowToEnd:
+    def __del__(self, sleep=time.sleep):
+        sleep(1)
+
+sys.modules["slow_to_end"] = SlowToEnd()
+store = dist.HashStore()
+Background(lambda: store.wait(["never"], datetime.timedelta(seconds=0.7))).ends_within(0.1)
+"""
+
+
+def test_a_request_that_ends_while_python_shuts_down_does_not_abort_the_process():
+    assert subprocess.run([sys.executable, "-c", ANSWERED_AT_EXIT], timeout=120).returncode == 0
