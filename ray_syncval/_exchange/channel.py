@@ -6,11 +6,13 @@ import socket
 import struct
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from ray_syncval._exchange.background import Background, StoreSilent
 from ray_syncval._exchange.beacon import Beacon
 from ray_syncval._exchange.roster import POLL_S, Roster, Verdict, Wait
 
+T = TypeVar("T")
 # A message that fits its slot takes one collective. A longer one takes a second.
 SLOT_BYTES = 8192
 # The message's length, and its sender's size limit: all ranks must apply the same one.
@@ -33,53 +36,40 @@ _POLL = timedelta(seconds=POLL_S)
 # ours. It counts milliseconds in 32 bits.
 _GROUP_TIMEOUT = timedelta(days=24)
 _Bytes = bytes | bytearray
+# Takes messages of ranks in order, and returns as many that say the same in fewer bytes, or None.
+Shorten = Callable[[list[bytes]], list[bytes] | None]
 
 
 class TooLarge(LimitError):
     """Raised on every rank, before the messages are sent. Its argument is the limit."""
 
 
-class Channel:
+class Channel(ABC):
     """This rank's connection to the others. Every rank must make the same calls on it."""
+
+    # Whether messages pass through other ranks, which may shorten them.
+    relays = False
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
         self._store = store
         self._roster = Roster(store, rank, size)
-        self._group: Any = None
+        self._groups: list[Any] = []  # The first is the whole world's.
         self._beacon: Beacon | None = None
         self._turn = 0
         self._failure: Verdict | None = None
         self._lock = threading.Lock()
-        self._out = np.zeros((size, SLOT_BYTES), np.uint8)
-        self._in = np.zeros((size, SLOT_BYTES), np.uint8)
-        self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
         # An old channel may be garbage that nothing has collected yet. If a forked loader worker
         # collected it, the group's destructor would wait for threads that the worker does not have.
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=partial(_keep_if_alive, weakref.ref(self)))
 
-    def all_gather(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
+    @abstractmethod
+    def all_gather(
+        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
+    ) -> Sequence[Any]:
         """Every rank's bytes, in rank order."""
-        with self._lock:
-            head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
-            self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
-            self._all_to_all(*self._slots, [], [], call, timeout)
-            parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
-            if sum(lengths) > limit:
-                raise TooLarge(int(limit))
-            long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
-            if len(long) == 1:
-                parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
-            elif long:
-                wanted = [length if length > _ROOM else 0 for length in lengths]
-                sent = [wanted[self.rank]] * self.size
-                mine = bytearray(data) * self.size if wanted[self.rank] else b""
-                received = self._scatter(mine, sent, wanted, call, timeout)
-                for rank in long:
-                    parts[rank] = received[rank]
-            return parts
 
     def gather(self, data: _Bytes, lengths: list[int], call: str, timeout: float) -> list[Any]:
         """Every rank's bytes on rank 0, and empty ones elsewhere."""
@@ -114,32 +104,42 @@ class Channel:
             return {}
 
     def connect(self, call: str, timeout: float) -> None:
-        """Create the group. The first collective does so if nothing did before."""
-        if self._group is None:
+        """Create the groups. The first collective does so if nothing did before."""
+        if not self._groups:
             self._guarded(call, lambda: self._connect(call, timeout))
+
+    def _members(self) -> list[range]:
+        """The ranks of each group that this rank is in, in the order in which they connect."""
+        return [range(self.size)]
 
     def _connect(self, call: str, timeout: float) -> None:
         route = network.route_to(network.store_host(self._store))
         # Before joining: inside gloo, the others would not hear that this rank has no device.
-        devices = self._attempt(lambda: network.devices_on(route))
+        devices = self._devices(route)
         seen_at = route.remote if route and route.leaves_host else None
         store_address = self._roster.join(call, timeout, seen_at)
         if store_address and not seen_at:
             # The store's own host may know it by a loopback address. The other hosts know better.
             route = network.route_to(store_address) or route
-            devices = self._attempt(lambda: network.devices_on(route))
+            devices = self._devices(route)
         if own := route or network.route_to(socket.gethostname()):
             with suppress(OSError):  # It only serves to explain a failure.
                 self._beacon = Beacon(own.local)
                 self._roster.announce(self._beacon.place)
-        self._group = self._build_group(devices, call)
+        self._groups = self._build_groups(devices, call)
         self._turn += 1
 
-    def _build_group(self, devices: list[Any], call: str) -> Any:
-        store = dist.PrefixStore("gloo", self._store)
-        building = Background(
-            lambda: network.gloo_group(store, self.rank, self.size, devices, _GROUP_TIMEOUT)
-        )
+    def _devices(self, route: network.Route | None) -> list[list[Any]]:
+        """Each group has its own, since a device tells its callers apart by their rank alone."""
+        return self._attempt(lambda: [network.devices_on(route) for _ in self._members()])
+
+    def _build_groups(self, devices: list[list[Any]], call: str) -> list[Any]:
+        def build(level: int, ranks: range) -> Any:
+            store = dist.PrefixStore(f"gloo/{level}/{ranks[0]}", self._store)
+            rank = ranks.index(self.rank)
+            return network.gloo_group(store, rank, len(ranks), devices[level], _GROUP_TIMEOUT)
+
+        building = Background(lambda: [build(*each) for each in enumerate(self._members())])
         patience = network.connect_seconds(self.size)
         while not building.ends_within(building.age() + self._roster.pause(patience)):
             with suppress(StoreSilent):  # gloo holds the store while it waits for an address.
@@ -148,7 +148,7 @@ class Channel:
                 raise self._cannot_connect(f"no connection after {patience:.0f} s")
         return self._attempt(building.result)
 
-    def _attempt(self, step: Callable[[], Any]) -> Any:
+    def _attempt(self, step: Callable[[], T]) -> T:
         try:
             return step()
         except (RuntimeError, ValueError) as error:
@@ -163,19 +163,26 @@ class Channel:
             )
         )
 
-    def _broadcast(self, data: bytes, root: int, length: int, call: str, timeout: float) -> Any:
+    def _broadcast(self, data: _Bytes, root: int, length: int, call: str, timeout: float) -> Any:
         buffer = _buffer(data) if self.rank == root else _empty(length)
         options = c10d.BroadcastOptions()
         options.rootRank = root
-        self._run(lambda: self._group.broadcast([buffer], options), options, call, timeout)
+        self._run(lambda: self._groups[0].broadcast([buffer], options), options, call, timeout)
         return buffer.numpy().data
 
     def _scatter(
-        self, data: _Bytes, sent: list[int], wanted: list[int], call: str, timeout: float
+        self,
+        data: _Bytes,
+        sent: list[int],
+        wanted: list[int],
+        call: str,
+        timeout: float,
+        group: int = 0,
     ) -> list[Any]:
         received = _empty(sum(wanted))
-        self._all_to_all(received, _buffer(data), wanted, sent, call, timeout)
-        return [part.numpy().data for part in received.split(wanted)]
+        self._all_to_all(received, _buffer(data), wanted, sent, call, timeout, group)
+        whole, ends = received.numpy().data, accumulate(wanted)
+        return [whole[end - length : end] for end, length in zip(ends, wanted, strict=True)]
 
     def _all_to_all(
         self,
@@ -185,22 +192,28 @@ class Channel:
         sent: list[int],
         call: str,
         timeout: float,
+        group: int = 0,
     ) -> None:
         # gloo's all-gather is a ring of size - 1 steps. Its all-to-all is a single step.
         options = c10d.AllToAllOptions()
         self._run(
-            lambda: self._group.alltoall_base(into, data, wanted, sent, options),
+            lambda: self._groups[group].alltoall_base(into, data, wanted, sent, options),
             options,
             call,
             timeout,
+            group,
         )
 
-    def _run(self, start: Callable[[], Any], options: Any, call: str, timeout: float) -> None:
+    def _run(
+        self, start: Callable[[], Any], options: Any, call: str, timeout: float, group: int = 0
+    ) -> None:
         self.connect(call, timeout)
         # Our own timeout, which can name the absent ranks, must come first.
         options.timeout = timedelta(seconds=timeout + 60)
         self._guarded(call, lambda: self._finish(start(), call, timeout))
-        self._turn += 1
+        # All ranks must count alike, so a team's step is part of the world's next turn.
+        if group == 0:
+            self._turn += 1
 
     def _finish(self, work: Any, call: str, timeout: float) -> None:
         wait = None
@@ -216,15 +229,15 @@ class Channel:
                 wait = wait or Wait(self._roster, call, self._turn, timeout)
                 wait.check()
 
-    def _guarded(self, call: str, action: Callable[[], None]) -> None:
+    def _guarded(self, call: str, action: Callable[[], T]) -> T:
         """Run a step after whose failure the ranks are out of step for good."""
         if self._failure is not None:
             raise self._failure.error(f"`{call}` cannot run after an earlier failure. ")
         try:
-            action()
+            return action()
         except BaseException as error:
             # A group's destructor waits for its pending collective, which would hang the exit.
-            _never_destroy(self._group)
+            _never_destroy(self._groups)
             if isinstance(error, SyncValError):
                 self._failure = Verdict.of(error)
                 raise
@@ -246,6 +259,38 @@ class Channel:
             f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
             f"the store has exited or was killed ({str(error).splitlines()[0]})"
         )
+
+
+class DirectChannel(Channel):
+    """Each rank sends its message to every rank, in one step. Nothing is quicker for a few."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        super().__init__(store, rank, size)
+        self._out = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._in = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
+
+    def all_gather(
+        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
+    ) -> Sequence[Any]:
+        with self._lock:
+            head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
+            self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
+            self._all_to_all(*self._slots, [], [], call, timeout)
+            parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
+            if sum(lengths) > limit:
+                raise TooLarge(int(limit))
+            long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
+            if len(long) == 1:
+                parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
+            elif long:
+                wanted = [length if length > _ROOM else 0 for length in lengths]
+                sent = [wanted[self.rank]] * self.size
+                mine = bytearray(data) * self.size if wanted[self.rank] else b""
+                received = self._scatter(mine, sent, wanted, call, timeout)
+                for rank in long:
+                    parts[rank] = received[rank]
+            return parts
 
 
 def _never_destroy(value: object) -> None:

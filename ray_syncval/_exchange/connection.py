@@ -5,7 +5,11 @@ import os
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ray_syncval._exchange.channel import Channel
+from ray_syncval._exchange.channel import Channel, DirectChannel
+from ray_syncval._exchange.tree import TreeChannel
+
+# The most ranks that one rank hears from in one step.
+FAN_OUT = 32
 
 
 class Connection:
@@ -43,4 +47,10 @@ def open_channel() -> Channel:
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"ray_syncval/{restart}", c10d._get_default_store())
     store = dist.PrefixStore(str(store.add(f"channels/{rank}", 1)), store)
-    return Channel(store, rank, dist.get_world_size())
+    return make_channel(store, rank, dist.get_world_size())
+
+
+def make_channel(store: dist.Store, rank: int, size: int) -> Channel:
+    if size <= FAN_OUT:
+        return DirectChannel(store, rank, size)
+    return TreeChannel(store, rank, size, FAN_OUT)

@@ -4,6 +4,7 @@ import io
 import pickle
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -50,10 +51,8 @@ loads = pickle.loads
 
 
 def loads_alike(messages: Sequence[Any]) -> list[Any]:
-    """Decode messages of which most are the same as the first. Those share one object."""
-    first = bytes(messages[0])
-    decoded = loads(first)
-    return [decoded if bytes(data) == first else loads(data) for data in messages]
+    """Decode messages of which many are the same. Those share one object."""
+    return list(map(cache(loads), map(bytes, messages)))
 
 
 class Parcel:

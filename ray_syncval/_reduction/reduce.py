@@ -12,6 +12,7 @@ from ray_syncval._base.log import caveat, logger, process_warnings
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._exchange.layout import Ranks, RunLayout, Ties, given_ranks, layout_of
 from ray_syncval._reduction.rules import Merge, Rule, Rules, WeightedBy, flatten_rules
+from ray_syncval._reduction.tallies import NoTally, TallyMerge, tally
 from ray_syncval._tensors.values import plain
 
 T = TypeVar("T")
@@ -29,23 +30,33 @@ def reduce_over(
     """The reduced values, every rank's `extra()` from the same exchange, and the rules used."""
     exchange.require_group()
     own: dict[str, Rule] = {}
+    layout = run_layout.last if run_layout else None
+    group = None
 
     def message() -> tuple[dict[str, Any], bytes, Ranks | None, T]:
+        nonlocal group
         report = _as_report(values)
         own.update(flatten_rules(rules))
-        return report, _packed(own), given_ranks(data_parallel, run_layout), extra()
+        group = given_ranks(data_parallel, run_layout)
+        return report, _packed(own), group, extra()
 
-    sent = exchange.all_gather(message, lambda sent: sent[0])
+    def combine(reports: list[dict[str, Any]]) -> dict[str, Any]:
+        if len(group) < exchange.size if group else layout and layout.shared:
+            raise NoTally("Ranks that share a batch must be compared one by one.")
+        return tally(reports, own)
+
+    sent = exchange.all_gather(message, lambda sent: sent[0], combine=combine)
     reports, packed, groups, extras = zip(*sent, strict=True)
     if packed.count(packed[0]) != len(packed):
         _require_same_rules(packed)
-    layout = run_layout.last if run_layout else None
     if any(groups):
         layout = layout_of([Ties(given=group) for group in groups], exchange.rank)
-    merge = Merge(own)
-    reduced = merge(
-        merge.without_copies(reports, layout.members) if layout and layout.shared else reports
-    )
+    tallied = reports[-1] is None
+    merge = TallyMerge(own) if tallied else Merge(own)
+    if layout and layout.shared:
+        reduced = merge(merge.without_copies(reports, layout.members))
+    else:
+        reduced = merge(reports[:1] if tallied else reports)
     if run_layout and not layout:
         run_layout.summed_blindly |= any(own[path] == "sum" for path in merge.used_rules)
     if exchange.rank == 0:

@@ -35,7 +35,7 @@ Rule: TypeAlias = Literal["mean", "sum", "min", "max", "rank0"] | WeightedBy
 Rules: TypeAlias = Mapping[str, "Rule | str | Rules"]
 _NAMED_RULES = ("mean", "sum", "min", "max", "rank0")
 # The dicts around a value, innermost first, each as a list with one entry a rank.
-_Scopes: TypeAlias = tuple[Sequence[dict[Any, Any]], ...]
+Scopes: TypeAlias = tuple[Sequence[dict[Any, Any]], ...]
 _NUMBERS = {int, float}
 
 
@@ -89,18 +89,18 @@ class Merge:
         values = [value for value in column if value is not None]
         if values and all(type(value) is dict for value in values):
             copy = {}
-            for key, inner in zip(*_columns(values), strict=True):
+            for key, inner in zip(*columns_of(values), strict=True):
                 at = f"{path}/{key}" if path else str(key)
                 copy[key] = self._one_copy(inner, at, self.rules.get(at, rule))
             return copy
         if values and rule in ("min", "max"):
-            return _combine(values, str(rule), None, path)
-        if values and rule != "rank0" and not _all_equal([*map(_comparable, values)]):
+            return apply_rule(values, str(rule), None, path)
+        if values and rule != "rank0" and not all_equal([*map(_comparable, values)]):
             self.unlike_copies.append(path)
         return values[0] if values else None
 
-    def _dicts(self, scopes: _Scopes, prefix: str, inherited: Rule | None) -> dict[Any, Any]:
-        keys, columns = _columns(scopes[0])
+    def _dicts(self, scopes: Scopes, prefix: str, inherited: Rule | None) -> dict[Any, Any]:
+        keys, columns = columns_of(scopes[0])
         rules = self.rules
         # Most reports are floats and a few counts, and then a column's types need no other look.
         kinds = set(map(type, chain.from_iterable(map(dict.values, scopes[0]))))
@@ -130,7 +130,7 @@ class Merge:
             merged[key] = value
         return merged
 
-    def _column(self, column: Sequence[Any], path: str, rule: Rule | None, scopes: _Scopes) -> Any:
+    def _column(self, column: Sequence[Any], path: str, rule: Rule | None, scopes: Scopes) -> Any:
         """Merge one key. `column` has each rank's value, and None where it has none."""
         values = [value for value in column if value is not None]
         if not values:
@@ -147,12 +147,12 @@ class Merge:
             return values[0]
         if isinstance(rule, WeightedBy):
             return self._weighted(column, path, rule, scopes)
-        return _combine(values, rule, None, path)
+        return apply_rule(values, rule, None, path)
 
     def _unruled(
         self, column: Sequence[Any], values: list[Any], kinds: set[type], path: str
     ) -> Any:
-        if _all_equal(values):
+        if all_equal(values):
             return values[0]
         if kinds <= {int, float} or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):
             return self._average(values, column[0], path)
@@ -165,28 +165,15 @@ class Merge:
             self.filler.append(path)
         return exact_sum(values) / len(values)
 
-    def _weighted(self, column: Sequence[Any], path: str, rule: WeightedBy, scopes: _Scopes) -> Any:
-        values, weights = [], []
-        for rank, value in enumerate(column):
-            if value is None:
-                continue
-            weight = _weight(rule.key, rank, scopes)
-            if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-                problem = "did not report it" if weight is None else f"reported {weight!r} for it"
-                raise SetupError(
-                    f"{path!r} is weighted by {rule.key!r}, which must be a number that is not "
-                    f"negative, but rank {rank} {problem}."
-                )
-            if weight:
-                values.append(value)
-                weights.append(weight)
+    def _weighted(self, column: Sequence[Any], path: str, rule: WeightedBy, scopes: Scopes) -> Any:
+        values, weights = weighed(column, path, rule, scopes)
         if not values:
             self.weightless.append(path)
             return math.nan
-        return _combine(values, "mean", weights, path)
+        return apply_rule(values, "mean", weights, path)
 
 
-def _columns(reports: Sequence[dict[Any, Any]]) -> tuple[list[Any], Iterable[Sequence[Any]]]:
+def columns_of(reports: Sequence[dict[Any, Any]]) -> tuple[list[Any], Iterable[Sequence[Any]]]:
     """Every key, and its value on each rank, or None."""
     keys = list(reports[0])
     if all(list(report) == keys for report in reports[1:]):
@@ -195,14 +182,35 @@ def _columns(reports: Sequence[dict[Any, Any]]) -> tuple[list[Any], Iterable[Seq
     return keys, ([report.get(key) for report in reports] for key in keys)
 
 
-def _weight(key: str, rank: int, scopes: _Scopes) -> Any:
+def weighed(
+    column: Sequence[Any], path: str, rule: WeightedBy, scopes: Scopes
+) -> tuple[list[Any], list[float]]:
+    """The values whose weight is not 0, and their weights."""
+    values, weights = [], []
+    for rank, value in enumerate(column):
+        if value is None:
+            continue
+        weight = _weight(rule.key, rank, scopes)
+        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+            problem = "did not report it" if weight is None else f"reported {weight!r} for it"
+            raise SetupError(
+                f"{path!r} is weighted by {rule.key!r}, which must be a number that is not "
+                f"negative, but rank {rank} {problem}."
+            )
+        if weight:
+            values.append(value)
+            weights.append(weight)
+    return values, weights
+
+
+def _weight(key: str, rank: int, scopes: Scopes) -> Any:
     for scope in scopes:
         if (weight := _look_up(scope[rank], key)) is not None:
             return weight
     return None
 
 
-def _positive_weights(key: str, scopes: _Scopes) -> list[Any] | None:
+def _positive_weights(key: str, scopes: Scopes) -> list[Any] | None:
     """Each rank's weight, unless one is missing, zero or wrong."""
     weights = [_weight(key, rank, scopes) for rank in range(len(scopes[0]))]
     return weights if all(type(w) in _NUMBERS and 0 < w < math.inf for w in weights) else None
@@ -217,7 +225,7 @@ def _look_up(report: Any, path: str) -> Any:
     return _look_up(report.get(head), rest) if rest else None
 
 
-def _all_equal(values: list[Any]) -> bool:
+def all_equal(values: list[Any]) -> bool:
     try:
         return values.count(values[0]) == len(values)
     except Exception:  # Some objects, such as data frames, have no plain answer to ==.
@@ -236,7 +244,7 @@ def _mean(values: Sequence[Any], weights: Sequence[float] | None) -> float:
     return exact_sum(list(map(mul, values, weights))) / exact_sum(weights)
 
 
-def _combine(values: list[Any], rule: str, weights: list[float] | None, path: str) -> Any:
+def apply_rule(values: list[Any], rule: str, weights: list[float] | None, path: str) -> Any:
     """Apply an arithmetic rule to numbers, or item by item to lists of one length."""
     if set(map(type, values)) <= _NUMBERS or all(isinstance(value, Real) for value in values):
         if rule == "sum":
@@ -247,7 +255,7 @@ def _combine(values: list[Any], rule: str, weights: list[float] | None, path: st
             return math.nan
         return min(values) if rule == "min" else max(values)
     if all(isinstance(value, list | tuple) and len(value) == len(values[0]) for value in values):
-        return [_combine(list(items), rule, weights, path) for items in zip(*values, strict=True)]
+        return [apply_rule(list(items), rule, weights, path) for items in zip(*values, strict=True)]
     raise SetupError(
         f"The rule for {path!r} needs numbers, or lists of numbers of one length, but the ranks "
         f"reported {str(values)[:200]}. The rule 'rank0' takes any value."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._exchange.exchange import Exchange, Parts
+from ray_syncval._exchange.exchange import Combine, Exchange, Parts
 from ray_syncval._validation.interception import Origin
 from ray_syncval._validation.stand_ins import unequal_calls
 
@@ -29,7 +29,7 @@ class Meetings:
             self._ended = error
             raise
 
-    def close(self, work: Callable[[], T], parts: Parts) -> list[T]:
+    def close(self, work: Callable[[], T], parts: Parts, combine: Combine) -> list[T]:
         """Every rank's `work()`, which may hold meetings."""
         failure = None
         try:
@@ -44,7 +44,7 @@ class Meetings:
                 raise failure
             return result
 
-        sent = self._exchange.all_gather(outcome, parts)
+        sent = self._exchange.all_gather(outcome, parts, combine=combine)
         _require_all_or_none(sent)
         return sent
 

@@ -105,7 +105,7 @@ class _Opening(NamedTuple):
 
 
 class _Closing(NamedTuple):
-    states: list[Any]
+    states: list[Any] | None  # None if they were merged into rank 0's on the way.
     scored: int
     evidence: Any
     moved: list[str]
@@ -213,14 +213,18 @@ class _Pass:
 
         # The ranks have agreed on the names, so the states travel in that order without them.
         names = [name for name in self._names if not scorer.is_at_root(name)]
+        if exchange.relays:  # What cannot be merged is too much for every rank to take.
+            names = [name for name in names if scorer.merges(name)]
 
         def finish() -> _Closing | None:
             if not lockstep and not loop.run(batches):
                 return None
             bulky.update(alone(lambda: scorer.states(at_root=True)))
             own = alone(lambda: scorer.states(at_root=False))
+            shared = [own.pop(name) for name in names]
+            bulky.update(own)
             return _Closing(
-                [own[name] for name in names],
+                shared,
                 loop.scored,
                 share.evidence(),
                 self._weights.moved()[:4] if layout.seats > 1 else [],
@@ -229,17 +233,20 @@ class _Pass:
                 isolation.broadcasts() if isolation else None,
             )
 
-        closings = self._verified(
-            meetings.close(
-                finish, lambda sent: dict(zip(names, sent.states, strict=True)) if sent else {}
-            )
-        )
+        def parts(sent: Any) -> dict[str, Any]:
+            return dict(zip(names, sent.states, strict=True)) if sent else {}
+
+        def combine(states: list[list[Any]]) -> list[Any]:
+            return list(map(scorer.merge, names, zip(*states, strict=True)))
+
+        closings = self._verified(meetings.close(finish, parts, combine))
+        states = [each.states for each in closings if each.states is not None]
         device_type = self._model.device.type if self._model.device else "cpu"
         with torch.autocast(device_type, enabled=False):
             # The last exchange comes first, so that a rank that fails below leaves none waiting.
             results = exchange.at_root(bulky, partial(alone, scorer.compute)) if bulky else {}
             for number, name in enumerate(names):
-                results[name] = alone(scorer.result, name, [c.states[number] for c in closings])
+                results[name] = alone(scorer.result, name, [own[number] for own in states])
         return {name: results[name] for name in self._names}
 
     def _verified(self, sent: Sequence[_Closing | None]) -> list[_Closing]:
