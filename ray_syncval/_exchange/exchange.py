@@ -105,6 +105,7 @@ class Exchange:
         """Send `values` to rank 0 alone. It calls `finish` on them, and all get the result.
 
         Rank 0 holds each large tensor once: its own are not copied, nor those that it receives.
+        `values` is emptied once it is sent, so that `finish` can free them.
         """
         if self._channel is None:
             return self.from_root(lambda: finish([values]))
@@ -121,6 +122,7 @@ class Exchange:
         received = self._channel.gather(
             own.pop() if self.rank else b"", [0, *lengths[1:]], self._call, self.limits.timeout
         )[1:]
+        values.clear()
 
         def opened() -> list[Any]:
             # Popped, so that `finish` has the memory of whatever was copied out of a part.

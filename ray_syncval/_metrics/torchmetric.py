@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -35,14 +36,23 @@ _ORDERLESS = (dim_zero_sum, dim_zero_max, dim_zero_min)
 _SHARED_BYTES = 4096
 # Larger inputs, such as a language model's logits, are not doubled to float64.
 _WIDENED_ELEMENTS = 2**22
+_ORDER = itemgetter(0)
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class _Joined:
+    """A list state as one tensor, which is much cheaper to send than one for each batch."""
+
+    rows: Tensor
+    ends: list[tuple[tuple[int, int], int]]  # Each batch's order, and the rows up to its end.
 
 
 @dataclass
 class _State:
     """What one rank that had data sends."""
 
-    # In the order of the slots. A state that grows is a list of (batch order, part) pairs.
+    # In the order of the slots. A state that grows is joined, or a list of (batch order, part).
     values: list[Any]
     changes: dict[tuple[int, str], Any]
     # The first batch's arguments, where the merge has to be put to the test.
@@ -127,13 +137,14 @@ class TorchMetricAccumulator(Accumulator):
         if not self._updated:
             return None
         values = [
-            by_batch(value, ends) if ends else value
-            for value, ends in zip(to_host(self._copy.values()), self._ends, strict=True)
+            _as_sent(metric, name, ends)
+            for (metric, name), ends in zip(self._copy.slots, self._ends, strict=True)
         ]
         return _State(values, self._copy.changes(), to_host(self._sample), self._misuse.counts())
 
     def compute(self, states: Sequence[_State | None]) -> Any:
         present = [state for state in states if state is not None]
+        _pool_rows(present)
         if len(states) == 1:
             # Nothing to merge, so attributes outside the states are right as they are.
             if not self._has_network:
@@ -210,6 +221,27 @@ def by_batch(value: Any, ends: list[tuple[tuple[int, int], int]]) -> list[Any]:
     return parts
 
 
+def _as_sent(metric: Metric, name: str, ends: list[tuple[tuple[int, int], int]]) -> Any:
+    value = to_host(getattr(metric, name))
+    # Their `compute` begins by joining the list, and also takes what torchmetrics' sync has joined.
+    joins = type(metric).__module__.startswith("torchmetrics.classification")
+    if joins and isinstance(value, list) and value and metric._reductions[name] is dim_zero_cat:
+        rows = [0, *accumulate(part.shape[0] if part.ndim else 1 for part in value)]
+        return _Joined(dim_zero_cat(value), [(order, rows[end]) for order, end in ends])
+    return by_batch(value, ends) if ends else value
+
+
+def _pool_rows(states: Sequence[_State]) -> None:
+    """Give all states the same tensor of all rows, so that their own are freed for `compute`."""
+    for slot, first in enumerate(states[0].values if states else ()):
+        if isinstance(first, _Joined) and first.ends:
+            own = (state.values[slot] for state in states)
+            pairs = sorted((p for each in own for p in by_batch(each.rows, each.ends)), key=_ORDER)
+            pooled = _Joined(torch.cat([part for _, part in pairs]), [])
+            for state in states:
+                state.values[slot] = pooled
+
+
 def _as_state(own: MetricCopy, index: int) -> list[Any]:
     """The values of a copy that has seen the `index`th stretch of the data."""
     return [[((index, 0), v)] if isinstance(v, list) else v for v in to_host(own.values())]
@@ -219,8 +251,10 @@ def merge_state(metric: Metric, name: str, column: list[Any]) -> Any:
     """One state from the ranks that had data, as one process would hold it."""
     reduction: Any = metric._reductions[name]
     default = to_host(metric._defaults[name])
+    if isinstance(column[0], _Joined):
+        return column[0].rows
     if isinstance(column[0], list):
-        pairs = sorted((pair for pairs in column for pair in pairs), key=itemgetter(0))
+        pairs = sorted((pair for pairs in column for pair in pairs), key=_ORDER)
         if isinstance(pairs[0][1], Tensor):
             return torch.cat([part for _, part in pairs])
         return [item for _, part in pairs for item in part]
