@@ -19,6 +19,7 @@ PARTS = {
     "errors": "core.errors",
     "model": "core.real_model",
     "rows": "core.rows",
+    "auroc": "core.auroc",
     "ranks": "core.real_ranks",
     "simulated": "core.simulated_ranks",
     "skew": "core.skew",
