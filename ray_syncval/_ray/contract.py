@@ -197,6 +197,69 @@ READ: Table = {
     "ray.tune.schedulers.pbt:_PBTTrialState": ("last_checkpoint",),
 }
 
+# What we also read or call on Ray's internal classes, under names that look public.
+MEMBERS: Table = {
+    _CONTROLLER: ("get_result", "get_state", "get_training_failed_error"),
+    _GROUP: (
+        "execute",
+        "execute_single",
+        "execute_single_async",
+        "get_latest_poll_status",
+        "get_workers",
+        "poll_status",
+    ),
+    _TRAINER: ("backend_config", "datasets", "train_loop_per_worker", "validation_config"),
+    _TUNE: (
+        "experiment_path",
+        "experiment_state_file_name",
+        "experiment_state_path",
+        "get_trials",
+        "resumed",
+        "scheduler_alg",
+        "search_alg",
+    ),
+    _TUNE_CHECKPOINTS: ("checkpoint_config", "latest_checkpoint_result"),
+    "ray.train.huggingface.transformers._transformers_utils:RayTorchIterableDataset": (
+        "data_iterable",
+    ),
+    f"{_V1}.session:_FutureTrainingResult": ("future",),
+    f"{_V1}.storage:StorageContext": (
+        "experiment_dir_name",
+        "experiment_fs_path",
+        "persist_artifacts",
+        "storage_filesystem",
+        "trial_dir_name",
+        "trial_fs_path",
+        "trial_working_directory",
+    ),
+    f"{_V1}.storage:_FilesystemSyncer": ("sync_period", "sync_timeout"),
+    f"{_RUN}.context:ExecutionContext": ("training_thread_runner",),
+    f"{_RUN}.context:TrainContext": (
+        "execution_context",
+        "get_experiment_name",
+        "get_local_rank",
+        "get_local_world_size",
+        "get_node_rank",
+        "get_result_queue",
+        "get_storage",
+        "get_world_rank",
+        "get_world_size",
+    ),
+    # `Barriers` stands in for this actor, and tells a report's call from the others by its name.
+    f"{_RUN}.checkpoint.sync_actor:SynchronizationActor": ("broadcast_from_rank_zero",),
+    f"{_RUN}.context:TrainContext._sync_checkpoint_dir_name_across_ranks": ("ray.train.report",),
+    f"{_RUN}.controller.state:FinishedState": ("is_terminal",),
+    f"{_RUN}.worker_group.poll:WorkerGroupPollStatus": ("errors", "worker_statuses"),
+    f"{_RUN}.worker_group.poll:WorkerStatus": ("error", "running", "training_report"),
+    f"{_RUN}.worker_group.state:WorkerGroupState": ("placement_group_handle",),
+    f"{_RUN}.worker_group.thread_runner:ThreadRunner": (
+        "get_error",
+        "get_exception_queue",
+        "is_running",
+    ),
+    f"{_RUN}.worker_group.worker:Worker": ("actor",),
+}
+
 # Only Ray's C++ knows these, and it fails the call that names one that it does not know.
 IN_CORE = ("_ray_system",)
 
@@ -234,7 +297,7 @@ _NEWER = (f"{_V2}.callbacks.preemption_callback", f"{_RUN}.preemption")
 
 def missing_names(part: str | None = None) -> list[str]:
     """What Ray lacks in one of the `_WHEN_IMPORTED`, or by default in all its other modules."""
-    tables = (IMPORTED, OVERRIDDEN, PATCHED, READ)
+    tables = (IMPORTED, OVERRIDDEN, PATCHED, READ, MEMBERS)
     missing = []
     for home, names in [*(entry for table in tables for entry in table.items()), *FRAMES]:
         if next(filter(home.startswith, _WHEN_IMPORTED), None) != part:

@@ -36,8 +36,22 @@ PUBLIC = {
 }
 # Documented fields, which we set on our own copies of Ray's configs.
 PUBLIC_FIELDS = {"num_to_keep", "num_workers"}
-# Of the standard library, whose names Ray's source also has.
-STANDARD = {"__iter__", "_current_frames", "msg"}
+# Of the standard library and torch, whose names Ray's source also has.
+STANDARD = {"__iter__", "_current_frames", "batch_sampler", "msg"}
+# Internal classes have these too, but we use them on public ones, of Ray's or of others.
+ALSO_PUBLIC = {
+    "batch_sampler",
+    "current",
+    "get",
+    "is_finished",
+    "iter_batches",
+    "last_result",
+    "num_workers",
+    "placement_group",
+    "resolve",
+    "storage_context",
+    "train",
+}
 _NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 
 
@@ -149,8 +163,15 @@ def inherited(module):
     return found
 
 
+def members(source, classes):
+    """The attributes that `source` reads, and that one of Ray's internal `classes` has."""
+    internal = [kind for kind in classes if inspect.isclass(kind) and _is_internal_class(kind)]
+    nodes = runtime_nodes(ast.parse(source))
+    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)} - ALSO_PUBLIC
+    return {n for n in names if not n.startswith("_") and any(has(kind, n) for kind in internal)}
+
+
 def _is_internal_class(kind):
-    exported = (
-        find(f"{m}:{kind.__name__}") for m in ("ray.train", "ray.train.backend", "ray.tune")
-    )
+    homes = "ray.data", "ray.train", "ray.train.backend", "ray.tune", "ray.tune.schedulers"
+    exported = (find(f"{home}:{kind.__name__}") for home in homes)
     return _is_rays(kind.__module__) and kind not in exported

@@ -18,12 +18,13 @@ import ray_syncval._ray
 from ray_syncval import SetupError
 from ray_syncval._ray import contract
 from ray_syncval._ray.driver.attach import attach
-from tests.ray.contacts import contacts, defined_names, inherited, rays_words
+from ray_syncval._ray.names import find
+from tests.ray.contacts import contacts, defined_names, inherited, members, rays_words
 
 pytestmark = pytest.mark.contract
 ROOT = Path(ray_syncval._ray.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
-TABLES = contract.IMPORTED, contract.OVERRIDDEN, contract.PATCHED, contract.READ
+TABLES = contract.IMPORTED, contract.OVERRIDDEN, contract.PATCHED, contract.READ, contract.MEMBERS
 LISTED = {name for table in TABLES for names in table.values() for name in names}
 LISTED |= {name for frame in contract.FRAMES for name in frame.variables} | {*contract.IN_CORE}
 # Beside the frameworks' own names, these files can reach only what is in Ray's modules for them.
@@ -32,6 +33,9 @@ INTEGRATIONS = "train/lightning/*.py", "train/huggingface/**/*.py", "*/*/keras.p
 
 def used_names():
     ours = {name for path in ROOT.parent.rglob("*.py") for name in defined_names(path.read_text())}
+    homes = [home for table in TABLES for home in table if ":" in home]
+    homes += [f"{module}:{name}" for module, names in contract.IMPORTED.items() for name in names]
+    classes = [find(home) for home in homes if not home.startswith(contract._WHEN_IMPORTED)]
     used = {}
     for path in SOURCES:
         if path.name != "contract.py":
@@ -47,6 +51,7 @@ def used_names():
                     "_private/*.py",
                     "util/*.py",
                 )
+                found |= members(path.read_text(), classes) - ours
             module = ".".join(path.relative_to(ROOT.parents[1]).with_suffix("").parts)
             used[module] = found | (set() if "tensorflow" in module else inherited(module))
     return used
@@ -58,7 +63,8 @@ def test_the_contract_lists_every_use():
 
 def test_the_contract_lists_nothing_else():
     sources = [path.read_text() for path in SOURCES if path.name != "contract.py"]
-    assert LISTED - set(re.findall(r"\w+", "".join(sources))) == set()
+    text = "".join(sources)
+    assert {name for name in LISTED if not re.search(rf"\b{name}\b", text)} == set()
 
 
 @pytest.mark.parametrize(
@@ -84,6 +90,11 @@ def test_the_search_finds_overrides_and_patches_on_self():
     assert {"_get_poll_tasks", "_worker_group_state"} <= inherited(
         "ray_syncval._ray.controller.worker_group"
     )
+
+
+def test_the_search_finds_a_member_of_an_internal_class():
+    source = "controller.get_live_trials(), controller.of_our_own"
+    assert members(source, [find(contract._TUNE)]) == {"get_live_trials"}
 
 
 def test_ray_has_all_that_is_listed():
