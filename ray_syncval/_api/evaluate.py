@@ -1,11 +1,12 @@
 """`evaluate`."""
 
 import os
+import pickle
 import posixpath
 import tempfile
 import uuid
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +14,9 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
-from pyarrow.fs import LocalFileSystem
+from pyarrow.fs import FileSystem, LocalFileSystem
 from ray.data import Dataset
 from ray.train import Checkpoint
-from ray.util.queue import Queue
 
 from ray_syncval._api.checkpoints import as_checkpoint
 from ray_syncval._api.trainer import SyncValTrainer
@@ -170,21 +170,22 @@ def _on_workers(job: _Job, sets: dict[str | None, Any], scaling_config: Any) -> 
     shards = {n: f"set{i}" for i, (n, each) in enumerate(sets.items()) if isinstance(each, Dataset)}
     others = {name: each for name, each in sets.items() if name not in shards}
     order = list(sets)
-    with ExitStack() as stack:
+    with _scratch(job.checkpoint) as (fs, directory):
         # The scores do not travel as a report, which is limited in size and goes into logs.
-        outbox = Queue(actor_options={"num_cpus": 0})
-        stack.callback(outbox.shutdown, force=True)
+        outbox = posixpath.join(directory, "scores.pickle")
 
         def loop() -> None:
             own = others | {n: ray.train.get_dataset_shard(key) for n, key in shards.items()}
             scores = job.run({name: own[name] for name in order}, ray.train.torch.get_device())
             if ray.train.get_context().get_world_rank() == 0:
-                outbox.put(scores)
+                storage.write(fs, outbox, pickle.dumps(scores))
 
+        parent, name = posixpath.split(directory)
+        run_config: Any = ray.train.RunConfig
         trainer = SyncValTrainer(
             loop,
             scaling_config=scaling_config,
-            run_config=_scratch_run(job.checkpoint, stack),
+            run_config=run_config(name=name, storage_path=parent, storage_filesystem=fs),
             datasets={key: sets[name] for name, key in shards.items()},
             exact_datasets=list(shards.values()),
             timeout=job.limits.timeout,
@@ -198,16 +199,32 @@ def _on_workers(job: _Job, sets: dict[str | None, Any], scaling_config: Any) -> 
                 if isinstance(failure, SyncValError):
                     raise failure from error
             raise
-        scores: dict[str, Any] = outbox.get_nowait()
+        scores: dict[str, Any] = pickle.loads(storage.read(fs, outbox))
         return scores
 
 
-def _scratch_run(checkpoint: Checkpoint, stack: ExitStack) -> Any:
-    """Storage that all nodes share, for as long as the run takes."""
+@contextmanager
+def _scratch(checkpoint: Checkpoint) -> Iterator[tuple[FileSystem, str]]:
+    """A directory for the run, beside the checkpoint, since every worker must reach that.
+
+    Counting nodes would not do: a cluster that has scaled down starts new ones for the run.
+    """
     name = f"syncval-evaluate-{uuid.uuid4().hex[:8]}"
-    fs, parent = LocalFileSystem(), tempfile.gettempdir()
-    if sum(node["Alive"] for node in ray.nodes()) > 1:
-        fs, parent = checkpoint.filesystem, posixpath.dirname(checkpoint.path.rstrip("/"))
-    stack.callback(storage.discard, fs, posixpath.join(parent, name))
-    config: Any = ray.train.RunConfig
-    return config(name=name, storage_path=parent, storage_filesystem=fs)
+    fs, parent = checkpoint.filesystem, posixpath.dirname(checkpoint.path.rstrip("/"))
+    if not storage.exists(fs, checkpoint.path):
+        raise SetupError(f"The checkpoint {checkpoint.path!r} does not exist.")
+    if isinstance(fs, LocalFileSystem):
+        parent = os.path.abspath(parent)
+    try:
+        storage.write_marker(fs, posixpath.join(parent, name, storage.new_marker_name()))
+    except OSError as error:
+        if ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1:
+            raise SetupError(
+                f"On several nodes, `evaluate` needs to write beside the checkpoint: {error}. Copy "
+                "it to shared storage that you may write to, or leave out `scaling_config`."
+            ) from error
+        fs, parent = LocalFileSystem(), tempfile.gettempdir()
+    try:
+        yield fs, posixpath.join(parent, name)
+    finally:
+        storage.discard(fs, posixpath.join(parent, name))

@@ -1,7 +1,6 @@
 """`evaluate`, in this process and on workers, against NumPy."""
 
 import os
-import tempfile
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ray_syncval import Collect, SetupError, SyncValError, SyncValTrainer, best_result
 from ray_syncval._api.checkpoints import load_checkpoint, save_checkpoint
 from ray_syncval._api.evaluate import evaluate
+from ray_syncval._base import storage
 from tests.helpers import LOSS, as_lists, class_loader, labelled, loss_of, network
 
 
@@ -115,6 +115,8 @@ def test_bad_arguments_are_named(checkpoint, tmp_path):
     with pytest.raises(SetupError, match="Rename that metric"):
         metrics = {"index": nn.CrossEntropyLoss()}
         evaluate(checkpoint, load_model, class_loader(5), metrics, predictions=tmp_path)
+    with pytest.raises(SetupError, match="does not exist"):
+        evaluate(tmp_path / "a" / "b", load_model, [], LOSS, scaling_config=ScalingConfig())
     assert os.listdir(tmp_path) == []
 
 
@@ -135,7 +137,7 @@ def test_workers_reproduce_the_winner(sweep, tmp_path, monkeypatch):
     best = best_result(sweep(trainer, space, metric="loss", mode="min")[0])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    before = set(os.listdir(tempfile.gettempdir()))
+    before = set(os.listdir(best.path))
     sets = {"val": class_loader(23), "a/b": lambda config: class_loader(2)}
     metrics = {**LOSS, "large": Collect(lambda output, target: output.repeat(1, 3000))}
     found = evaluate(best, load, sets, metrics, scaling_config=three, predictions="out")
@@ -145,11 +147,11 @@ def test_workers_reproduce_the_winner(sweep, tmp_path, monkeypatch):
     for name, count in [("val", 23), ("a/b", 2)]:
         assert_rows(pq.read_table("out", filters=[("set", "=", name)]), count, network(seed=3))
     assert not (tmp_path / "ray_results").exists()
-    assert not [n for n in set(os.listdir(tempfile.gettempdir())) - before if "-evaluate-" in n]
+    assert set(os.listdir(best.path)) == before
 
 
 def test_a_ray_dataset_loses_no_row_and_a_failed_worker_leaves_nothing(
-    cluster, checkpoint, tmp_path
+    cluster, checkpoint, tmp_path, monkeypatch
 ):
     inputs, target = labelled(11).tensors
     rows = ray.data.from_arrow(pa.table({"row": range(11)}))
@@ -157,10 +159,18 @@ def test_a_ray_dataset_loses_no_row_and_a_failed_worker_leaves_nothing(
     def step(model, batch):
         return model(inputs[batch["row"]]), target[batch["row"]]
 
-    two = ScalingConfig(num_workers=2)
+    def read_only(fs, path, write=storage.write_marker):
+        if path.startswith(os.path.dirname(checkpoint.path)) and not refused:
+            refused.append(path)
+            raise PermissionError(path)
+        write(fs, path)
+
+    two, refused = ScalingConfig(num_workers=2), []
+    monkeypatch.setattr(storage, "write_marker", read_only)
     for scaling in (None, two):
         found = evaluate(checkpoint, load_model, rows, LOSS, step=step, scaling_config=scaling)
         assert found.metrics["loss"] == pytest.approx(loss_of(network(), labelled(11)))
+    assert refused
 
     def fails(model, batch):
         assert ray.train.get_context().get_world_rank() == 0
