@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -28,11 +29,16 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
+    # Tune pickles configs, which may name the user's modules. `python -m` looks here too.
+    sys.path.append(os.curdir)
+    logging.disable(logging.INFO)  # Ray would give advice on resuming the run that it reads.
     try:
         print(_run(args))
     except (SyncValError, OSError, ValueError) as error:
         print(f"ray-syncval: {wording.printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 1
+    finally:
+        logging.disable(logging.NOTSET)
     return 0
 
 
@@ -57,7 +63,10 @@ def _run(args: argparse.Namespace) -> str:
     if args.command == "report":
         require_extra("report", "matplotlib")
     found = read_sweep(args.path)
-    goal = goal_of(found, args.metric, args.mode)
+    try:
+        goal = goal_of(found, args.metric, args.mode)
+    except SyncValError as error:
+        raise SyncValError(f"{error} The options are --metric and --mode.") from error
     if args.command == "best":
         return _best(found, goal, args.json)
     trials = scored_trials(found, goal)
@@ -85,7 +94,7 @@ def _best(found: Results, goal: Goal, as_json: bool) -> str:
     facts = {
         "trial": trial.id or metrics.get("trial_id"),
         "iteration": metrics.get("training_iteration"),
-        "checkpoint": report.path,
+        "checkpoint": report.location(),
     }
     if as_json:
         head = {"version": 1, "metric": goal.metric, "mode": goal.mode, "score": score}

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -52,6 +53,12 @@ def _store(directory: str, trials: int, reports: int) -> float:
     return best
 
 
+def _peak_mib() -> float:
+    if sys.platform == "linux":  # There `ru_maxrss` starts at the parent's.
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def _measure(path: str) -> None:
     importlib.import_module("ray_syncval._api.best")  # Importing Ray is not timed.
 
@@ -62,7 +69,7 @@ def _measure(path: str) -> None:
         "cpu": time.process_time() - cpu,
         "best": result.table["score"][0].as_py(),
         "intervals": len(result.table["gap_low"].drop_null()),
-        "MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10,
+        "MiB": _peak_mib(),
     }
     print(json.dumps(found))
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from ray_syncval._report.page_data import Curve, Groups, Parameter
-from ray_syncval._report.wording import cell
+from ray_syncval._report.wording import cell, key_title
 from ray_syncval._results.standings import Line, Standings
 
 WINNER, TIED, OTHER = "#c2410c", "#2563eb", "#9ca3af"
@@ -46,7 +46,7 @@ def gaps(found: Standings) -> str:
         axes.plot(line.interval or [], [row] * len(line.interval or []), color=color, linewidth=2)
         axes.plot([line.gap or 0], [row], "o", color=color, markersize=5)
     axes.axvline(0, color=WINNER, linewidth=0.7)
-    axes.set_yticks(range(len(lines)), [cell(line.name, 24) for line in lines])
+    axes.set_yticks(range(len(lines)), [cell(str(line.name), 24) for line in lines])
     axes.set_ylim(len(lines) - 0.5, -0.5)
     axes.set_xlabel(f"gap to the winner in {cell(found.goal.metric)}")
     close = [abs(end) for line in lines if line.tied for end in line.interval or ()]
@@ -94,15 +94,17 @@ def parameter(found: Standings, one: Parameter) -> str:
         labels = [cell(name, 16) for name in names] + ["(others)"] * (len(names) in places)
         axes.set_xticks(range(len(labels)), labels, rotation=30, ha="right")
         axes.set_xlim(-0.5, len(labels) - 0.5)
-    elif min(places) > 0 and max(places) >= 50 * min(places):
+    elif min(places) > 0 and max(places) >= 20 * min(places):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(FuncFormatter(_tick))
         axes.xaxis.set_minor_formatter(NullFormatter())
+    elif all(isinstance(place, int) for place in places):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     scores = [line.score or 0.0 for line in one.lines]
     colors = [_color(line, found) for line in one.lines]
     sizes = [60 if color == WINNER else 16 for color in colors]
     axes.scatter(places[::-1], scores[::-1], sizes[::-1], colors[::-1], alpha=0.8, linewidths=0)
-    axes.set_xlabel(cell(one.key))
+    axes.set_xlabel(key_title(one.key))
     _score_axis(axes, found, scores)
     return _svg(axes)
 

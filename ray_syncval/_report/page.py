@@ -68,7 +68,7 @@ def draw(page: Page) -> str:
 
 def _winner(page: Page) -> list[str]:
     winner = page.standings.lines[0]
-    config = [f"{wording.cell(k, 80)} = {wording.cell(v, 80)}" for k, v in winner.config.items()]
+    config = [f"{wording.key_title(k)} = {wording.cell(v, 80)}" for k, v in winner.config.items()]
     checkpoint = wording.printable(winner.checkpoint or "none")
     return [f"Config: {', '.join(config) or 'none'}", f"Checkpoint: {checkpoint}"]
 

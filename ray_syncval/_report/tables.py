@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ray_syncval._report import wording
@@ -100,6 +101,8 @@ def as_json(found: Standings) -> dict[str, Any]:
 
 def json_value(value: Any) -> Any:
     """Strict JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
     if isinstance(value, dict):
         return {str(key): json_value(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -1,13 +1,18 @@
 """The words and cells of a leaderboard, which the terminal, a notebook and the page share."""
 
+import re
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ray_syncval._results.standings import Line, Standings
 
 _LONGEST_CELL = 40
 _NONE = "-"
+_NAMED = re.compile(r"<class '(?:[^']*\.)?([^'.]+)'>|<function (\S+) at 0x[0-9a-f]+>")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+>")
 
 
 class Column(NamedTuple):
@@ -17,15 +22,30 @@ class Column(NamedTuple):
 
 
 def plain(value: Any) -> bool | int | float | str | None:
-    """A config's value as a number or as text. A config may hold any object."""
+    """A config's value as a number or as text. A config may hold any object.
+
+    A saved report has the object itself, and any other only what Tune's JSON made of it. Both must
+    read the same, or one value would count as two.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, Integral):
         return int(value)
     if isinstance(value, Real):
         return float(value)
-    text = value.__qualname__ if hasattr(value, "__qualname__") else str(value)
-    return str(text).encode(errors="backslashreplace").decode()
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(str(plain(each)) for each in value)}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {plain(each)}" for key, each in value.items()) + "}"
+    text = _NAMED.sub(lambda match: match[1] or match[2], str(value))
+    return _ADDRESS.sub(">", text).encode(errors="backslashreplace").decode()
+
+
+def key_title(key: str) -> str:
+    """A config's key, as the loop knew it."""
+    return cell(key.removeprefix("train_loop_config/"))
 
 
 def printable(text: str) -> str:
@@ -51,16 +71,18 @@ def verdict(found: Standings) -> list[str]:
     """The winner, the ties and what to expect, as sentences."""
     winner, metric = found.lines[0], printable(found.goal.metric)
     when = "" if winner.iteration is None else f" at iteration {winner.iteration}"
-    best = f"Best {metric}: {winner.score:.6g}, from {cell(winner.name)}{when}."
+    best = f"Best {metric}: {winner.score:.6g}, from {cell(str(winner.name))}{when}."
     if (tied := found.tied) is None:
         return [best, f"No intervals. {printable(found.why_not or '')}"]
     basis = f"{found.rows:,} rows at {100 * found.confidence:g}% confidence"
-    if len(found.lines) == 1:
-        ties = "There is no other to compare it with."
+    if not any(line.score is not None for line in found.lines[1:]):
+        ties = "No other has a score to compare it with."
     elif len(tied) == 1:
         ties = f"It is a clear winner: {basis} tell it from all others."
     else:
-        ties = f"{len(tied)} of {len(found.lines)} are tied: {basis} cannot tell them apart."
+        ties = (
+            f"{len(tied)} of {len(found.lines)} are tied: {basis} cannot tell them from the best."
+        )
     picked = f", allowing for its being the best of {found.candidates:,} scores"
     return [
         best,
@@ -78,7 +100,7 @@ def columns(found: Standings, shown: int, most_keys: int) -> list[Column]:
 
     made = [
         numbers("#", [None if e.score is None else n for n, e in enumerate(lines, 1)], "d"),
-        Column("name", [cell(line.name) for line in lines]),
+        Column("name", [cell(str(line.name)) for line in lines]),
         numbers(cell(found.goal.metric), [line.score for line in lines], "#.5g"),
         numbers("gap", [None, *(line.gap for line in lines[1:])], "#.3g"),
     ]
@@ -91,7 +113,7 @@ def columns(found: Standings, shown: int, most_keys: int) -> list[Column]:
         made.append(numbers("iteration", [line.iteration for line in lines], "d"))
     for key in varying_keys(found.lines)[:most_keys]:
         values = [cell(line.config[key]) if key in line.config else _NONE for line in lines]
-        made.append(Column(cell(key), values))
+        made.append(Column(key_title(key), values))
     return made
 
 

@@ -31,6 +31,7 @@ class Estimates(NamedTuple):
     low: Floats  # For each line, the ends of the interval for its gap to the winner.
     high: Floats
     optimism: float  # How much better the winner looks for having been picked.
+    error: float  # The standard error of the winner's own score.
 
 
 def estimate(
@@ -59,7 +60,7 @@ def estimate(
         better = best < lead - noise
         lead[better], picked[better] = best[better], start + drawn.argmin(0)[better]
         own[np.isnan(own)] = 0
-        spreads[part] = np.sqrt(np.einsum("ij,ij->i", own, own) / RESAMPLES)
+        spreads[part] = _spread_at_any_scale(own)
         shifts[part] = (own / unit).clip(-_LARGEST_SHIFT, _LARGEST_SHIFT)
 
     below, above = _critical_values(shifts, lines, confidence)
@@ -74,7 +75,10 @@ def estimate(
     excess = draws.left_out(candidates, picked) - draws.left_out(candidates, picked * 0)
     excess = excess[np.isfinite(excess)]
     optimism = float(excess.mean()) if len(excess) else 0.0
-    return Estimates(low, high, optimism if optimism > noise else 0.0)
+    (error,) = _spread_at_any_scale(np.nan_to_num(winner))
+    return Estimates(
+        low, high, optimism if optimism > noise else 0.0, error if error > noise else 0
+    )
 
 
 class _Draws:
@@ -110,6 +114,12 @@ class _Draws:
 
 def _ratio(totals: Floats, weights: Floats) -> Floats:
     return totals / np.where(weights == 0, np.nan, weights)
+
+
+def _spread_at_any_scale(shifts: Floats) -> Floats:
+    scale = np.abs(shifts).max(1, initial=np.finfo(np.float64).tiny)
+    spread: Floats = scale * np.linalg.norm(shifts / scale[:, None], axis=1) / np.sqrt(RESAMPLES)
+    return spread
 
 
 def _spread(shifts: Shifts) -> Shifts:

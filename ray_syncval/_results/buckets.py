@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-BUCKETS = 1024
+BUCKETS = 1024  # A power of two.
 Floats = NDArray[np.float64]
 
 
@@ -26,30 +26,36 @@ def scrambled(indices: NDArray[Any]) -> NDArray[np.uint64]:
     """A 64-bit hash of each index (SplitMix64). Stored sweeps depend on it, so it never changes."""
     bits: NDArray[np.uint64] = indices.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
     return bits ^ (bits >> np.uint64(31))
 
 
-def slots_of(indices: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where rows are summed until all are known: a low index alone, and any other by its hash."""
-    low = (indices >= 0) & (indices < BUCKETS)
-    return np.where(low, indices, BUCKETS + _bucket_of(indices))
-
-
-def to_buckets(slots: NDArray[Any], values: Floats) -> Floats:
-    """The sums of `values` by bucket. With only low indices, each row has a bucket of its own."""
-    if len(slots) and slots.max() >= BUCKETS:
-        slots = np.where(slots < BUCKETS, _bucket_of(slots), slots - BUCKETS)
-    return np.asarray(np.bincount(slots, values, BUCKETS), dtype=np.float64)
-
-
-def _bucket_of(indices: NDArray[Any]) -> NDArray[np.int64]:
+def _bucket_of(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
     # With `index % BUCKETS`, data sorted by class would put the same mix into every bucket, and
     # resampling the buckets would miss that part of the noise.
-    return (scrambled(indices) % np.uint64(BUCKETS)).astype(np.int64)
+    return hashes.view(np.int64) & (BUCKETS - 1)
+
+
+_BUCKET_OF_SLOT = np.concatenate([_bucket_of(scrambled(np.arange(BUCKETS))), np.arange(BUCKETS)])
+
+
+def slots_of(indices: NDArray[np.int64], hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
+    """Where rows are summed until all are known: a low index alone, and any other by its hash."""
+    return np.where(indices.view(np.uint64) < BUCKETS, indices, BUCKETS + _bucket_of(hashes))
+
+
+def buckets_of(slots: NDArray[Any]) -> NDArray[np.int64]:
+    """The buckets of all a pass's slots. With only low indices, each row has one of its own."""
+    return _BUCKET_OF_SLOT[slots] if slots.max() >= BUCKETS else slots.astype(np.int64)
+
+
+def summed(buckets: NDArray[np.int64], values: Floats) -> Floats:
+    return np.asarray(np.bincount(buckets, values, BUCKETS), dtype=np.float64)
 
 
 def sums_of(values: Floats) -> RowSums:
     """One score for each row, in the buckets that a pass would have kept."""
-    slots = slots_of(np.arange(len(values), dtype=np.int64))
-    return RowSums(to_buckets(slots, values), to_buckets(slots, np.ones(len(values))), len(values))
+    indices = np.arange(len(values), dtype=np.int64)
+    buckets = buckets_of(slots_of(indices, scrambled(indices)))
+    return RowSums(summed(buckets, values), summed(buckets, np.ones(len(values))), len(values))

@@ -74,7 +74,7 @@ class RowWriter:
             storage.write(self._fs, path, _encode(self._open))
             older, self._path = self._path, path
             if older is not None:
-                storage.delete(self._fs, older)
+                storage.discard(self._fs, older)
         finally:
             sums = sum(isinstance(each.sums, RowSums) for each in self._open)
             if self._count - self._first >= _MOST_REPORTS or sums >= _MOST_SUMS:

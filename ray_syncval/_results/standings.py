@@ -15,6 +15,8 @@ from ray_syncval._results.selection import Goal, finite
 # Further out, too few resamples fall in a tail to place its end.
 _HIGHEST_CONFIDENCE = 0.995
 _FEW_ROWS = 30
+# In standard errors of its score. Luck among a million equal candidates is worth five.
+_MOST_LUCK = 10
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ def with_intervals(board: Standings, candidates: Sequence[tuple[float, RowSums]]
     ]
     lines += [replace(line, tied=False) for line in board.lines[count:]]
     notes = [f"With only {rows} rows, the intervals are too narrow."] if rows < _FEW_ROWS else []
+    if found.optimism > _MOST_LUCK * found.error > 0:
+        notes.append(
+            "The expected score may be far too gloomy. It comes from rivals that are close to the "
+            "winner on most rows and far worse on a few. Score the winner on test data."
+        )
     return replace(
         board,
         lines=lines,
@@ -109,6 +116,10 @@ def standings_of_rows(given: Mapping[Any, Any], goal: Goal, confidence: float) -
     if not sums:
         raise SyncValError("Every entry has a score that is NaN or infinite, so none is best.")
     board = leaderboard(goal, confidence, lines)
+    if unscored := [line.name for line in lines if line.score is None]:
+        more = f" and {len(unscored) - 1:,} more" if len(unscored) > 1 else ""
+        note = f"Left out for a row that is NaN, infinite or missing: {unscored[0]!r}{more}."
+        board = replace(board, notes=[note])
     winner = board.lines[0].name
     for name, each in sums.items():
         if each.rows != sums[winner].rows:
@@ -127,10 +138,12 @@ def _row_scores(name: Any, scores: Any) -> Floats:
     try:
         # `tolist` reads a tensor on any device and of any type, without importing torch.
         values = np.asarray(scores.tolist() if hasattr(scores, "detach") else scores)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise SetupError(f"{wanted}: {error}") from error
     if values.dtype.kind not in "biuf":
         raise SetupError(f"{wanted}, not {str(scores)[:80]}.")
     if not values.ndim or not values.size or values.size != len(values):
         raise SetupError(f"{wanted}, but its shape is {values.shape}.")
+    if isinstance(scores, np.ma.MaskedArray):  # `asarray` gives what lies under the mask.
+        values = np.where(scores.mask, np.nan, values)
     return values.astype(np.float64).reshape(-1)

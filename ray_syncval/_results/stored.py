@@ -9,6 +9,8 @@ from pyarrow.fs import FileSystem
 from ray_syncval._results.record import Record
 from ray_syncval._results.selection import flatten
 
+_SCHEMES = {"s3": "s3://", "gcs": "gs://"}
+
 
 class SavedReport(NamedTuple):
     """A checkpoint with its own report."""
@@ -16,6 +18,10 @@ class SavedReport(NamedTuple):
     path: str
     fs: FileSystem
     metrics: dict[str, Any]
+
+    def location(self) -> str:
+        """The path, or on an object store its URI, which other tools and `evaluate` take."""
+        return _SCHEMES.get(self.fs.type_name, "") + self.path
 
 
 @dataclass

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
+
 from ray_syncval._base.errors import describe
 from ray_syncval._base.log import logger
 from ray_syncval._results.buckets import RowSums
@@ -17,10 +19,17 @@ from ray_syncval._results.standings import Line, Standings, leaderboard, with_in
 from ray_syncval._results.stored import Results
 
 _READERS = 8  # On an object store, most of the time goes in waiting.
+# Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
+_MOST_REPORTS_UNASKED = 50_000
 _NOT_KEPT = (
     "no rows were stored for it. They are kept for the scores of `validate` and `val_metrics` "
     "under our trainers, but not for a number that the loop or a framework worked out "
     "(`self.log`), with keep_rows=False, or by an earlier version of ray_syncval"
+)
+_ONLY_RECORD = (
+    "Tune's snapshot could not be read, so only the report that SyncValCallback recorded is known, "
+    "and not its rivals. If the config holds your own classes or functions, run this where they "
+    "can be imported."
 )
 _WAY_OUT = (
     "For other scores, get one for each row with evaluate(..., predictions=path), and pass "
@@ -51,13 +60,19 @@ def standings_of_sweep(trials: Sequence[ScoredTrial], goal: Goal, confidence: fl
             "The winning report has no checkpoint, so `best_result` returns another. "
             f"SyncValCallback({goal.metric!r}, {goal.mode!r}) keeps the best from being deleted."
         )
-    return _compared(replace(board, notes=notes), [trial for trial in ranked if trial.best])
+    board = replace(board, notes=notes)
+    if all(trial.stored.history is None for trial in trials):
+        return replace(board, why_not=_ONLY_RECORD)
+    return _compared(board, [trial for trial in ranked if trial.best])
 
 
 def closing_remark(read: Callable[[], Results], goal: Goal) -> str:
     """A sentence for the end of a sweep, or "" if there is none to give. It never raises."""
     try:
-        found = standings_of_sweep(scored_trials(read(), goal), goal, 0.95)
+        trials = scored_trials(read(), goal)
+        if sum(len(trial.reports) for trial in trials) > _MOST_REPORTS_UNASKED:
+            return ""
+        found = standings_of_sweep(trials, goal, 0.95)
     except Exception as error:
         logger.debug("The trials could not be compared: %s", describe(error))
         return ""
@@ -76,7 +91,7 @@ def _line(trial: ScoredTrial) -> Line:
     best = trial.best
     if best is None:
         return Line(trial.name, None, config=trial.config(None))
-    checkpoint = best.saved.path if best.saved else None
+    checkpoint = best.saved.location() if best.saved else None
     return Line(trial.name, best.score, best.iteration, trial.config(best), checkpoint)
 
 
@@ -93,11 +108,19 @@ def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
         return replace(board, why_not=f"The stored rows could not be read: {error}")
     lines: list[tuple[float, RowSums]] = []
     others: list[tuple[float, RowSums | str]] = []
+    unlisted: list[tuple[float, RowSums]] = []
     lacking: list[tuple[str, str]] = []
     for trial, rows in zip(trials, stored, strict=True):
         assert trial.best is not None
         best = trial.best._replace(saved=None)
-        for report, sums in zip(trial.reports, _matched(trial.reports, rows.scores), strict=True):
+        matched = _matched(trial.reports, rows.scores)
+        taken = set(map(id, matched))
+        unlisted += [
+            (each.score, each.sums)
+            for each in rows.scores
+            if isinstance(each.sums, RowSums) and id(each.sums) not in taken
+        ]
+        for report, sums in zip(trial.reports, matched, strict=True):
             if report._replace(saved=None) != best:
                 others.append((report.score, sums))
             elif isinstance(sums, str):
@@ -123,6 +146,13 @@ def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
             f"{len(lines) + len(others):,}). None is a trial's best."
         )
         board = replace(board, notes=[*board.notes, note])
+    # The winner has beaten these too. Ray lists only the saved reports of a lone run, and those
+    # of a running sweep late.
+    alike += [
+        (score, sums)
+        for score, sums in unlisted
+        if not board.goal.beats(score, lines[0][0]) and data.fits(sums)
+    ]
     return with_intervals(board, [*lines, *alike])
 
 
@@ -162,6 +192,10 @@ class _Data:
             return "which rows were scored"
         if sums.targets and self._targets.setdefault(*sums.targets) != sums.targets[1]:
             return "the rows' targets"
+        # Padded targets have no checksum, but a loss weighs each row by its number of tokens.
+        checked = sums.targets and self._winner.targets
+        if not checked and not np.allclose(sums.weights, self._winner.weights, atol=0):
+            return "the rows' weights"
         return None
 
     def fits(self, sums: RowSums) -> bool:

@@ -1,6 +1,7 @@
 """Keeps what `compare` needs of a pass: each mean's sums over a fixed number of buckets of rows."""
 
 import math
+from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from ray_syncval._base.errors import LimitError, describe
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._results.buckets import BUCKETS, RowSums, scrambled, slots_of, to_buckets
+from ray_syncval._results.buckets import BUCKETS, RowSums, buckets_of, scrambled, slots_of, summed
 from ray_syncval._results.selection import flatten
 from ray_syncval._sharding.base import Share
 
@@ -27,7 +28,10 @@ _FOLD_ROWS = 65_536
 _NO_MEAN = "it is not a mean over rows, as a torch loss or a `Mean` is"
 _TOO_MANY = f"only the tuned metric and the first {FIRST_FEW} means over rows are kept"
 _NO_INDICES = "its rows have no dataset indices, as in a stream or a presharded loader"
-_NOT_BY_ROW = "its function gives no value for each row, but a scalar for a batch, for instance"
+_NOT_BY_ROW = (
+    "its values are not by row, as with a scalar for a batch or with flattened tokens. Keep the "
+    "rows as the first dimension: a loss over tokens takes `output.transpose(1, 2)`"
+)
 
 
 class PassScore(NamedTuple):
@@ -36,10 +40,19 @@ class PassScore(NamedTuple):
     sums: RowSums | str  # Or why there are none.
 
 
-class RowSumsObserver:
-    """Gives rank 0's `keep` the scores of each set. A fault in here only costs the sums."""
+class KeptPass(NamedTuple):
+    """This rank's part of a pass over one set, which waits for a report."""
 
-    def __init__(self, tuned: Collection[str], keep: Callable[[list[PassScore]], None]) -> None:
+    numbers: list[tuple[str, str, float]]  # The metric, the flat name and the value.
+    unkept: dict[str, str]  # Why a metric has no sums.
+    data: str | None  # On rank 0, a name for the rows.
+    rows: "_RankRows"
+
+
+class RowSumsObserver:
+    """Gives `keep` each set's pass. It never communicates, and a fault here only costs the sums."""
+
+    def __init__(self, tuned: Collection[str], keep: Callable[[KeptPass], None]) -> None:
         self._tuned = tuned
         self._keep = keep
 
@@ -62,26 +75,57 @@ class RowSumsObserver:
         self._rows.add_batch(position.rows, target)
 
     def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
-        states: list[dict[str, Any]] = []
+        numbers = [
+            (metric, key, value)
+            for metric, score in scores.items()
+            for key, value in flatten({metric: score}, "" if name is None else f"{name}/").items()
+            if isinstance(value, int | float)
+        ]
+        data = None
         try:
-            exchange.at_root(self._rows.state(), lambda found: states.extend(found) or {})
-        except LimitError:  # All ranks raise it together.
-            states = [{"why_not": "its rows are over `max_exchange_bytes`"}]
-        if exchange.rank:
-            return
-        kept = []
-        for metric, score in scores.items():
-            for key, value in flatten({metric: score}, "" if name is None else f"{name}/").items():
-                if isinstance(value, int | float):
-                    sums = self._unkept.get(metric) or self._sums(metric, value, states)
-                    kept.append(PassScore(key, value, sums))
-        self._keep(kept)
+            data = None if exchange.rank else self._share.identity()
+        except Exception as error:
+            self._rows.why_not = _failed(error)
+        self._keep(KeptPass(numbers, self._unkept, data, self._rows))
 
-    def _sums(self, metric: str, score: float, states: list[dict[str, Any]]) -> RowSums | str:
+
+def gather_scores(
+    exchange: Exchange, passes: Sequence[KeptPass], reported: Collection[float | None]
+) -> list[PassScore]:
+    """On rank 0, the scores of `passes` whose value was reported. Every rank must make the call.
+
+    However many passes and sets there were, their sums travel together, and only if they count.
+    """
+    wanted = {
+        str(number): each
+        for number, each in enumerate(passes)
+        if any(value in reported for _, _, value in each.numbers)
+    }
+    sent: list[dict[str, Any]] = []
+
+    def take(found: list[dict[str, Any]]) -> dict[str, Any]:
+        sent.extend(found)
+        return {}
+
+    try:
+        exchange.at_root({number: each.rows.state() for number, each in wanted.items()}, take)
+    except LimitError:  # All ranks raise it together.
+        sent = [
+            {number: {"why_not": "its rows are over `max_exchange_bytes`"} for number in wanted}
+        ]
+
+    def sums(number: str, metric: str, score: float) -> RowSums | str:
         try:
-            return _merged(metric, score, states, self._share.identity())
+            return _merged(metric, score, [own[number] for own in sent], wanted[number].data)
         except Exception as error:
             return _failed(error)
+
+    return [
+        PassScore(key, value, each.unkept.get(metric) or sums(number, metric, value))
+        for number, each in wanted.items()
+        for metric, key, value in each.numbers
+        if exchange.rank == 0 and value in reported
+    ]
 
 
 def _failed(error: Exception) -> str:
@@ -98,9 +142,9 @@ def _merged(
     states = [state for state in states if state["rows"]]
     if any(state["sums"].get(metric) is None for state in states):
         return _NOT_BY_ROW
-    slots = np.concatenate([state["slots"] for state in states]).astype(np.int64)
+    buckets = buckets_of(np.concatenate([state["slots"] for state in states]))
     parts = np.concatenate([state["sums"][metric] for state in states], axis=1)
-    totals, weights = (to_buckets(slots, part) for part in parts)
+    totals, weights = (summed(buckets, part) for part in parts)
     if (weights < 0).any():
         return "some of its weights are negative"
     with np.errstate(all="ignore"):
@@ -119,12 +163,12 @@ class _RankRows:
     """This rank's sums, and a checksum of its targets by which to tell one split from another."""
 
     def __init__(self) -> None:
-        self._why_not: str | None = None
+        self.why_not: str | None = None
         self._counts = np.zeros(2 * BUCKETS, dtype=np.int64)
         self._sums: dict[str, NDArray[np.float64] | None] = {}
         self._shapes: set[tuple[int, ...] | None] = set()
         self._checksum = 0
-        self._indices: list[Any] = []
+        self._indices = array("q")
         self._targets: list[Tensor] = []
         self._batches = 0
         self._values: dict[str, list[tuple[Tensor, Tensor]]] = {}
@@ -134,44 +178,51 @@ class _RankRows:
     ) -> None:
         if totals is None or weights is None:
             self._sums[name] = None
-        elif self._why_not is None:
+        elif self.why_not is None:
             self._values.setdefault(name, []).append((totals, weights))
 
     def add_batch(self, rows: Sequence[Any] | None, target: Any) -> None:
         if rows is None:
-            self._why_not = _NO_INDICES
-        elif self._why_not is None:
-            self._guarded(self._add_batch, rows, target)
+            self.why_not = _NO_INDICES
+        elif self.why_not is None:
+            try:
+                self._add_batch(rows, target)
+            except Exception as error:
+                self.why_not = _failed(error)
+
+    def fold(self) -> None:
+        """Reduce the batches that wait to sums of a fixed size."""
+        if self.why_not is None:
+            try:
+                self._fold()
+            except Exception as error:
+                self.why_not = _failed(error)
 
     def state(self) -> dict[str, Any]:
-        if self._why_not is None:
-            self._guarded(self._fold)
+        self.fold()
         slots = np.flatnonzero(self._counts)
         return {
-            "why_not": self._why_not,
+            "why_not": self.why_not,
             "rows": int(self._counts.sum()),
             "slots": slots.astype(np.int16),
-            "sums": {name: s if s is None else s[:, slots] for name, s in self._sums.items()},
+            "sums": {name: s if s is None else s.take(slots, 1) for name, s in self._sums.items()},
             "shapes": self._shapes,
             "checksum": self._checksum,
         }
 
-    def _guarded(self, work: Callable[..., None], *args: Any) -> None:
-        try:
-            work(*args)
-        except Exception as error:
-            self._why_not = _failed(error)
-
     def _add_batch(self, rows: Sequence[Any], target: Any) -> None:
-        self._indices.extend(rows)
-        plain = type(target) is Tensor and target.layout == torch.strided and not target.is_nested
-        if plain and (shape := target.shape)[:1] == (len(rows),) and 0 not in shape:
-            self._shapes.add(tuple(shape[1:]))
+        try:
+            self._indices.fromlist(list(rows))
+        except (TypeError, OverflowError):
+            self.why_not = "its dataset's indices are not integers"
+            return
+        plain = type(target) is Tensor and target.layout is torch.strided and not target.is_nested
+        if plain and (shape := (*target.shape,))[:1] == (len(rows),) and 0 not in shape:
+            self._shapes.add(shape[1:])
             # One value a row is enough. It is copied, as a loader may use its buffer again.
-            middle = (
-                target if len(shape) == 1 else target[(slice(None), *(n // 2 for n in shape[1:]))]
-            )
-            self._targets.append(middle.clone())
+            if len(shape) > 1:
+                target = target[(slice(None), *(n // 2 for n in shape[1:]))]
+            self._targets.append(target.clone())
         else:
             self._shapes.add(None)
         self._batches += 1
@@ -179,19 +230,17 @@ class _RankRows:
             self._fold()
 
     def _fold(self) -> None:
-        indices, targets, values = np.array(self._indices), self._targets, self._values
-        self._indices, self._targets, self._values, self._batches = [], [], {}, 0
+        indices, targets, values = np.array(self._indices, np.int64), self._targets, self._values
+        self._indices, self._targets, self._values, self._batches = array("q"), [], {}, 0
         if not len(indices):
             return
-        if indices.ndim != 1 or indices.dtype.kind not in "iu":
-            self._why_not = "its dataset's indices are not integers"
-            return
-        slots = slots_of(indices.astype(np.int64))
+        hashes = scrambled(indices)
+        slots = slots_of(indices, hashes)
         self._counts += np.bincount(slots, minlength=2 * BUCKETS)
-        for name, batches in values.items():
+        for name, pairs in values.items():
             if (sums := self._sums.setdefault(name, np.zeros((2, 2 * BUCKETS)))) is not None:
-                for own, parts in zip(sums, zip(*batches, strict=True), strict=True):
+                for own, parts in zip(sums, zip(*pairs, strict=True), strict=True):
                     own += np.bincount(slots, torch.cat(parts).numpy(force=True), 2 * BUCKETS)
         if None not in self._shapes:
             bits = torch.cat(targets).real.float().numpy(force=True).view(np.uint32)
-            self._checksum += int(scrambled(scrambled(indices) + bits).sum())
+            self._checksum += int(scrambled(hashes + bits).sum())

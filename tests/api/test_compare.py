@@ -1,7 +1,9 @@
 """`compare` and the command, on one real sweep that nobody prepared for them."""
 
+import io
 import json
 import shutil
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ray_syncval import (
     ByGroup,
     Mean,
+    SyncValCallback,
     SyncValTrainer,
     best_result,
     compare,
@@ -48,10 +51,21 @@ def loop(config):
 
 
 @pytest.fixture(scope="module")
-def results(sweep):
+def printed():
+    return io.StringIO()
+
+
+@pytest.fixture(scope="module")
+def results(sweep, printed):
     trainer = SyncValTrainer(loop, scaling_config=ONE_AT_A_TIME)
     space = {"level": tune.grid_search(LEVELS)}
-    return sweep(trainer, space, metric="loss", mode="min", reuse_actors=True)[0]
+    with redirect_stdout(printed):
+        return sweep(trainer, space, [SyncValCallback("loss", "min")], reuse_actors=True)[0]
+
+
+def test_the_callbacks_last_line_has_the_ties_and_the_expected_score(results, printed):
+    expected = compare(results).expected
+    assert f"2 of 3 trials are tied for best; expect {expected:.4g} on" in printed.getvalue()
 
 
 def test_a_sweep_gives_what_its_rows_give(results):
@@ -100,7 +114,10 @@ def test_the_command_reads_s3(results, capsys):
         assert main(["compare", uri, "--json"]) == 0
     finally:
         server.stop()
-    assert json.loads(capsys.readouterr().out)["expected"] == compare(results).expected
+    found = json.loads(capsys.readouterr().out)
+    assert found["expected"] == compare(results).expected
+    saved = [line["checkpoint"] for line in found["table"] if line["checkpoint"]]
+    assert saved and all(each.startswith("s3://bucket/sweep/") for each in saved)
 
 
 def test_the_command_prints_the_best_and_writes_the_page(results, tmp_path, capsys):

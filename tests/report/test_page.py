@@ -1,5 +1,6 @@
 """The page in a real browser, and the tables, with names that look like markup."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,13 +10,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from pyarrow.fs import LocalFileSystem
+from ray.air._internal.json import SafeFallbackEncoder
 
 from ray_syncval._api.compare import Comparison
 from ray_syncval._report.page import draw
 from ray_syncval._report.page_data import page_of
+from ray_syncval._report.wording import plain, varying_keys
 from ray_syncval._results.buckets import sums_of
 from ray_syncval._results.row_files import RowWriter, StoredScore
 from ray_syncval._results.selection import Goal
+from ray_syncval._results.standings import Line
 from ray_syncval._results.stored import Results, TrialResults
 from ray_syncval._results.sweep_standings import scored_trials, standings_of_sweep
 
@@ -75,6 +79,20 @@ def test_a_browser_shows_every_trial_and_names_stay_text(page, tmp_path):
     assert not {"b", "i", "u", "img", "script", "link"} & set(shown.tags)
     assert {METRIC, VALUE, f"{GROUP} (60 rows)", f"gap to the winner in {METRIC}"} <= shown.texts
     assert file.stat().st_size < 2 * 2**20
+
+
+def test_a_config_reads_the_same_from_a_saved_report_and_from_tunes_log():
+    config = {
+        "class": HTMLParser,
+        "function": shutil.which,
+        "object": object(),
+        "layers": [(8, HTMLParser), {"p": np.float32(0.5)}],
+        "array": np.arange(3),
+        "flag": np.True_,
+    }
+    logged = json.loads(json.dumps({**config, "object": object()}, cls=SafeFallbackEncoder))
+    assert varying_keys([Line("a", 0, config=config), Line("b", 0, config=logged)]) == []
+    assert plain(logged["layers"]) == "[[8, HTMLParser], {p: 0.5}]"
 
 
 def test_the_tables_keep_names_as_text(page):

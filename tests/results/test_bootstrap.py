@@ -88,9 +88,19 @@ def test_scores_that_are_not_finite_never_win_and_huge_ones_spoil_nothing():
     result = compare({"nan": [np.nan, *a[1:]], "inf": a - np.inf, "a": a, "b": b}, mode="min")
     assert (result.tied, result.expected) == (alone.tied, alone.expected)
     assert result.table["score"].to_pylist()[2:] == [None, None]
-    assert compare({"a": a, "b": b, "huge": a * 1e30}, mode="min").tied == alone.tied
+    assert "infinite or missing: 'nan' and 1 more" in str(result)
+    for huge in (a * 1e30, a * 1e200, np.ma.array(a - 1, mask=a > 0.5)):
+        assert compare({"a": a, "b": b, "huge": huge}, mode="min").tied == alone.tied
+    assert "No other has a score" in str(compare({"a": a, "nan": a * np.nan}, mode="min"))
     with pytest.raises(SyncValError, match="none is best"):
         compare({"a": [np.nan, 1]}, mode="max")
+
+
+def test_an_expected_score_that_rests_on_a_rivals_worst_row_is_doubted():
+    a, b = np.random.default_rng(0).random((2, 100))
+    assert "gloomy" in str(compare({"a": a, "b": [1e6, *a[1:] - 0.01]}, mode="min"))
+    assert "gloomy" not in str(compare({"a": a, "b": b}, mode="min"))
+    assert "gloomy" not in str(compare({"a": a >= 0, "b": b > 0.01}, mode="max"))
 
 
 def test_a_single_candidate_is_expected_to_score_what_it_did():

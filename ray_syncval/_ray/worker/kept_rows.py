@@ -4,18 +4,24 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base.errors import describe
 from ray_syncval._base.log import warn_once
+from ray_syncval._ray.context import current_context
 from ray_syncval._results.buckets import RowSums
 from ray_syncval._results.row_files import RowWriter, StoredScore
 from ray_syncval._results.selection import finite, flatten
 from ray_syncval._validation.observers import PassObserver
-from ray_syncval._validation.row_sums import FIRST_FEW, PassScore, RowSumsObserver
+from ray_syncval._validation.row_sums import (
+    FIRST_FEW,
+    KeptPass,
+    PassScore,
+    RowSumsObserver,
+    gather_scores,
+)
 
 # The most passes that wait for a report, and reports that wait for storage.
 _MOST_PASSES = 64
@@ -33,28 +39,39 @@ _TOO_MANY = f"only the tuned metric and a report's first {_MOST_SUMS} means over
 
 
 class KeptRows:
-    """One run's. It never raises. Only rank 0 is given scores, so the others store nothing."""
+    """One run's, on each rank. Only rank 0 stores anything, and only a lost rank makes it raise."""
 
     def __init__(self, fs: FileSystem, directory: str, tuned: Collection[str]) -> None:
         self._writer = RowWriter(fs, directory)
         self._tuned = tuned
-        self._passes: deque[list[PassScore]] = deque(maxlen=_MOST_PASSES)
+        self._passes: deque[KeptPass] = deque(maxlen=_MOST_PASSES)
         self._waiting: queue.SimpleQueue[list[StoredScore] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def observers(self) -> list[PassObserver]:
         """For one call of `validate`. Every rank must use them, or none."""
-        return [RowSumsObserver(self._tuned, self._passes.append)]
+        return [RowSumsObserver(self._tuned, self._keep)]
+
+    def _keep(self, kept: KeptPass) -> None:
+        if self._passes:  # Only the newest holds batches, so memory is bounded.
+            self._passes[-1].rows.fold()
+        self._passes.append(kept)
 
     def report(self, given: Any, reduced: Mapping[str, Any], checkpoint: str | None) -> None:
         """`given` is what the loop reported, and `checkpoint` the name under which we store one."""
-        scores = list(chain.from_iterable(self._passes))
+        passes, scores = list(self._passes), []
         self._passes.clear()
-        if not scores and self._thread is None:
+        if not passes and self._thread is None:
             return
+        flat = flatten(reduced)
+        if passes:
+            exchange = current_context().exchange("report")
+            scores = gather_scores(exchange, passes, set(map(finite, flat.values())))
+            if exchange.rank:
+                return
         try:
             own = flatten(given) if isinstance(given, Mapping) else {}
-            stored = self._paired(own, flatten(reduced), scores, checkpoint)
+            stored = self._paired(own, flat, scores, checkpoint)
             if self._thread is None:
                 thread = threading.Thread(target=self._write, name="syncval-rows", daemon=True)
                 thread.start()

@@ -11,12 +11,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ray_syncval import Mean, Sum
+from ray_syncval._base import storage
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.kept_rows import KeptRows
-from ray_syncval._results.row_files import read_rows
+from ray_syncval._results.row_files import RowWriter, StoredScore, read_rows
 from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import standings_of_rows
-from ray_syncval._results.stored import Results, TrialResults
+from ray_syncval._results.stored import Results, SavedReport, TrialResults
 from ray_syncval._results.sweep_standings import closing_remark, scored_trials, standings_of_sweep
 from ray_syncval._validation.options import PassOptions
 from ray_syncval._validation.run import run_validation
@@ -73,6 +74,22 @@ def test_the_sums_depend_on_neither_batch_size_nor_world_size(ranks, tmp_path, r
         assert list(three.sums.totals[:rows]) == list(values(0))
 
 
+def several_passes(directory, rank):
+    kept = KeptRows(FS, str(directory), ["b/loss"])
+    score(kept, loader(values(0, 2)))  # Never reported, and one rank has no batch.
+    scores = score(kept, {"a": loader(values(1)), "b": loader(values(2, 5))})
+    kept.report(scores, scores, None)
+    kept.report({}, {}, None)
+    kept.close()
+
+
+def test_a_report_takes_each_score_from_its_own_pass(ranks, tmp_path):
+    ranks.run(2, partial(several_passes, tmp_path))
+    for metric, rows in {"a/loss": values(1), "b/loss": values(2, 5)}.items():
+        (stored,) = read_rows(FS, str(tmp_path), metric).scores
+        assert list(stored.sums.totals[: len(rows)]) == list(rows)
+
+
 def test_every_report_is_a_candidate_and_a_long_trial_leaves_few_files(tmp_path):
     found = standings(trial(tmp_path, [loader(values(seed), 101) for seed in range(40)]))
     by_hand = standings_of_rows({seed: values(seed) for seed in range(40)}, GOAL, 0.95)
@@ -95,6 +112,10 @@ def test_the_tuned_metric_is_kept_wherever_it_stands(tmp_path, tuned):
         ({"loaders": [loader(values(1, 100))]}, "the number of rows"),
         ({"loaders": [loader(values(1), labels=1)]}, "the rows' targets"),
         ({"loaders": [iter(loader(values(1)))]}, "no dataset indices"),
+        (
+            {"loaders": [DataLoader({"a": (1.0, 0), "b": (2.0, 0)}, sampler=["a", "b"])]},
+            "indices are not integers",
+        ),
         ({"change": lambda scores: {"loss": round(scores["loss"], 3)}}, "the loop changed it"),
         ({"metrics": {"loss": Sum(lambda o, t: o)}}, "not a mean over rows"),
         (
@@ -115,6 +136,37 @@ def test_what_cannot_be_matched_is_never_paired(tmp_path, other, reason):
     assert closing_remark(lambda: Results(trials), GOAL) == ""
 
 
+def test_padded_targets_are_told_apart_by_their_tokens(tmp_path):
+    def padded(rows):
+        return [nn.utils.rnn.pad_sequence(part, True) for part in zip(*rows, strict=True)]
+
+    def on(name, split, batch):
+        lengths = np.random.default_rng(split).integers(1, 30, 40)
+        rows = [(torch.rand(length), torch.ones(length)) for length in lengths]
+        metrics = {"loss": Mean(lambda output, target: output, weight=lambda o, target: target)}
+        return trial(tmp_path / name, [DataLoader(rows, batch, collate_fn=padded)], metrics)
+
+    assert standings(on("a", 0, 3), on("b", 0, 40)).tied
+    assert "the rows' weights" in standings(on("c", 0, 3), on("d", 1, 3)).why_not
+
+
+def test_reports_that_ray_does_not_list_still_count_unless_they_would_have_won(tmp_path):
+    stored = trial(tmp_path, [loader(values(seed), 101) for seed in range(6)])
+    _, *rest = stored.history.sort_values("loss").index
+    stored.history = stored.history.loc[rest[:1]]
+    by_hand = standings_of_rows({seed: values(seed) for seed in rest}, GOAL, 0.95)
+    found = standings(stored)
+    assert (found.candidates, found.expected) == (5, pytest.approx(by_hand.expected))
+
+
+def test_the_recorded_best_alone_is_not_called_unrivalled(tmp_path):
+    stored = trial(tmp_path, [loader(values(0))])
+    saved = SavedReport(str(tmp_path / "syncval"), FS, {"loss": stored.history["loss"][0]})
+    found = standings(TrialResults(stored.path, FS, [saved]))
+    assert (found.tied, found.expected) == (None, None)
+    assert "snapshot could not be read" in found.why_not
+
+
 def test_equal_scores_of_two_passes_keep_their_own_rows_and_none_is_carried_forward(tmp_path):
     kept = KeptRows(FS, str(tmp_path), ["loss"])
     first, second = (score(kept, loader(np.array(rows)))["loss"] for rows in ([1.0, 0], [0, 1.0]))
@@ -133,6 +185,17 @@ def test_storage_that_fails_costs_only_the_intervals(tmp_path, warnings_given):
     assert (found.lines[0].score, found.tied) == (pytest.approx(values(0).mean()), None)
     assert len(warnings_given("not stored for `compare`")) == 1
     assert closing_remark(lambda: 1 / 0, GOAL) == ""
+
+
+def test_storage_that_lets_nobody_delete_loses_nothing(tmp_path, monkeypatch):
+    def refuse(fs, path):
+        raise PermissionError(path)
+
+    monkeypatch.setattr(storage, "delete", refuse)
+    writer = RowWriter(FS, str(tmp_path))
+    for value in (1.0, 2.0):
+        writer.write([[StoredScore(None, "loss", value, "no rows")]])
+    assert [each.score for each in read_rows(FS, str(tmp_path), "loss").scores] == [1, 2]
 
 
 def test_a_file_that_is_being_written_hides_nothing(tmp_path):
