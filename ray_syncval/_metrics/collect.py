@@ -90,7 +90,7 @@ class CollectAccumulator(RowStore):
         compute = self._collect.compute
         order = DatasetOrder(chunks)
         if compute is not None and order.count > _MOST_MADE and _are_like_tensors(chunks):
-            with suppress(TypeError, AssertionError):  # It wants a real list.
+            with suppress(Exception):  # It may want a real list. Any other error comes again.
                 return plain(compute(_lazy_items(order, chunks[0])))
         items = order.listed(
             _unpacked(chunk.form, iter(chunk.columns), compute is not None) for chunk in chunks

@@ -15,6 +15,7 @@ from torch import Tensor
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import Caveat
 from ray_syncval._metrics.base import Accumulator, BatchPosition, NoData, RowSink
+from ray_syncval._metrics.held_state import HeldState, version
 from ray_syncval._metrics.metric_objects import (
     accumulates_error,
     advice_for,
@@ -23,7 +24,6 @@ from ray_syncval._metrics.metric_objects import (
     on_empty_copy,
     own_result,
 )
-from ray_syncval._metrics.snapshot import Snapshot, version
 from ray_syncval._metrics.totals import Total, as_numbers, has_rows
 from ray_syncval._tensors.values import leaves
 
@@ -35,7 +35,7 @@ _REPEATED = frozenset({2, 3, 4, 8, 16, 32, 64})
 
 def checked(fn: Function, make: Callable[[Function], Accumulator]) -> Accumulator:
     """`make(fn)`, watched if there is anything that `fn` could accumulate in."""
-    if metric_object_behind(fn) is None and not Snapshot(fn, enough=1):
+    if metric_object_behind(fn) is None and not HeldState(fn, enough=1):
         return make(fn)
     return _Watched(fn, make)
 
@@ -65,8 +65,8 @@ class _Calls:
         uncopied = metric_object_behind(fn) if self.object is None else None
         self.doubt = "" if uncopied is None else _doubt_about(uncopied)
         # The function before its first call, and as that call left it.
-        self._at_first: Snapshot | None = None
-        self._left: Snapshot | None = None
+        self._at_first: HeldState | None = None
+        self._left: HeldState | None = None
         # What the values add up to, to compare with the object's own result.
         self.total, self.count = Total(), 0
 
@@ -86,8 +86,8 @@ class _Calls:
         versions = _versions(call)
         if self._left is not None and self._left.changed():
             self._at_first = None  # Others change it too, and it may need what they leave there.
-        before = Snapshot(self._fn)
-        fed = [(each, Snapshot(each)) for each in before.objects if is_metric_object(each)]
+        before = HeldState(self._fn)
+        fed = [(each, HeldState(each)) for each in before.objects if is_metric_object(each)]
         values = as_numbers(self._fn(*args, **kwargs))
         self.by_row = has_rows(values, self.position, args)
         self.changes |= before.changed()
@@ -102,10 +102,10 @@ class _Calls:
                 self._compare(values, call, self._at_first)
         self._left = None
         if self.changes and self.batches == 1:
-            self._at_first, self._left = before, Snapshot(self._fn)
+            self._at_first, self._left = before, HeldState(self._fn)
         return values
 
-    def _compare(self, values: Tensor, call: Any, start: Snapshot | None) -> None:
+    def _compare(self, values: Tensor, call: Any, start: HeldState | None) -> None:
         again = self._repeat(call, start)
         # Two repeats from the same state differ only if the function is random.
         if again is None or _same(values, again) or not _same(again, self._repeat(call, start)):
@@ -115,9 +115,9 @@ class _Calls:
             raise _Accumulates
         self.remembers = True
 
-    def _repeat(self, call: Any, start: Snapshot | None) -> Tensor | None:
+    def _repeat(self, call: Any, start: HeldState | None) -> Tensor | None:
         """The values of one more call, which leaves no trace in the function."""
-        now = Snapshot(self._fn)
+        now = HeldState(self._fn)
         try:
             if start is not None:
                 start.restore()

@@ -13,13 +13,13 @@ from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._sharding import counting
 from ray_syncval._sharding.base import SPLIT, Gather, Share, disagreement, owned, owner
 from ray_syncval._sharding.copies import CountingCollate, keeps_its_place, lasting_copy
+from ray_syncval._sharding.inner_loaders import InnerLoaders, LoaderFacts, was_padded
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._sharding.presharded import Account, verify_shares
 from ray_syncval._sharding.replays import replay_error, warn_of_replays
 from ray_syncval._sharding.row_sample import RowSample
 from ray_syncval._sharding.sketch import Sketch, Sketcher, sketch, unlike_first, warn_if_blind
 from ray_syncval._sharding.sources import Origin, Sources
-from ray_syncval._sharding.watch import Behind, Watch, was_padded
 
 # "dealt": every rank reads all batches and scores some. "own": it scores all that it reads.
 # "root": every rank could read everything, but in no fixed order, so rank 0 scores it alone.
@@ -56,9 +56,9 @@ class StreamShare(Share):
         self._sources = sources
         self._options = options
         self._origins = [origin] if origin else []
-        self._watch = Watch()
+        self._watch = InnerLoaders()
         self._values = Sketcher()  # Of all batches if they are dealt, and else of the first.
-        self._behind = Behind()
+        self._behind = LoaderFacts()
         self._batch: Any = None
         self._collated: int | None = None  # The rows of that batch, if its loader counts them.
         self._count = 0
@@ -163,7 +163,7 @@ class StreamShare(Share):
         if self._is_split and behind.dropped:
             raise counting.drop_last_error()
         if was_padded(behind.rows, behind.room, self._rows):
-            behind = self._behind = Behind()
+            behind = self._behind = LoaderFacts()
         return Account(
             self._values.result(),
             sketch(self._batch) if self._is_split else Sketch(),

@@ -10,9 +10,9 @@ from torch.distributed import ReduceOp
 from ray_syncval._base.errors import SetupError
 from ray_syncval._exchange.layout import GROUP_ADVICE, Layout, Ranks, largest_in
 from ray_syncval._tensors.values import leaves
-from ray_syncval._validation.interception import Call, Origin, origin_of
+from ray_syncval._validation.interception import Call, CallSite, call_site
 from ray_syncval._validation.meshes import ranks_of
-from ray_syncval._validation.stand_ins import World, reduction_of
+from ray_syncval._validation.stand_ins import MadeUpWorld, reduction_of
 
 _SUMS = ("allreduce", "all_reduce")
 _GATHERS = ("allgather", "all_gather", "_allgather")
@@ -28,8 +28,8 @@ class Crossings:
         self._wrapped = [set(ranks) for ranks in wrapped]
         self._layout = layout
         self._is_cut = False
-        self._tried: set[Origin] = set()
-        self._suspect: Origin | None = None
+        self._tried: set[CallSite] = set()
+        self._suspect: CallSite | None = None
         self._refusal: SetupError | None = None
         self.mixing: str | None = None  # The first collective that carried values.
 
@@ -53,7 +53,7 @@ class Crossings:
 
     def __call__(self, call: Call) -> Any:
         ranks = ranks_of(call.group)
-        if self._layout.seats_among(ranks) == 1 or (origin := origin_of(call)).is_fsdp:
+        if self._layout.seats_among(ranks) == 1 or (origin := call_site(call)).is_fsdp:
             return call.proceed()
         carries = _carries_values(call)
         if carries:
@@ -66,17 +66,17 @@ class Crossings:
         most, least, carried = largest_in(call.group, [size, -size, carries], tensors[0].device)
         if most != -least:  # The backend would abort the process, or hang.
             self._refusal = self._refusal or hidden_axis(str(origin))
-            return World(alone=False)(call)
+            return MadeUpWorld(alone=False)(call)
         if carried and not self._may_depend_on(ranks, origin):
             if self._is_cut:
                 self._tried.add(origin)
                 with suppress(SetupError):  # It has no stand-in, and so keeps its warning.
-                    return World(alone=True)(call)
+                    return MadeUpWorld(alone=True)(call)
             elif origin not in self._tried:
                 self._suspect = self._suspect or origin
         return call.proceed()
 
-    def _may_depend_on(self, ranks: Ranks, origin: Origin) -> bool:
+    def _may_depend_on(self, ranks: Ranks, origin: CallSite) -> bool:
         """Whether a right result may need these ranks: for a mean over all, or for a weight."""
         if len(ranks) == self._layout.seats and not self._layout.shared:
             return True

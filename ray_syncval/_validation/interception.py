@@ -168,7 +168,7 @@ def _operators() -> list[tuple[str, Any]]:
     return found
 
 
-class Origin(NamedTuple):
+class CallSite(NamedTuple):
     function: str  # Of torch.distributed.
     module: str  # From which it was called.
     place: str
@@ -182,7 +182,7 @@ class Origin(NamedTuple):
         return f"torch.distributed's {self.function} (called at {self.place})"
 
 
-def origin_of(call: Call) -> Origin:
+def call_site(call: Call) -> CallSite:
     """Who makes the call that is being handled."""
     function = call.name
     frame: FrameType = sys._getframe()
@@ -190,4 +190,4 @@ def origin_of(call: Call) -> Origin:
         if module.endswith(("distributed_c10d", "_functional_collectives")):
             function = frame.f_code.co_name
         frame = frame.f_back
-    return Origin(function, module, f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    return CallSite(function, module, f"{frame.f_code.co_filename}:{frame.f_lineno}")

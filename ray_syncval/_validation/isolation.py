@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ray_syncval._base.errors import SetupError, describe
@@ -21,10 +22,10 @@ from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.build import named_metrics
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._tensors.values import leaves, map_tensors
-from ray_syncval._validation.interception import Interceptor, Origin
+from ray_syncval._validation.interception import CallSite, Interceptor
 from ray_syncval._validation.model import overwrite
 from ray_syncval._validation.randomness import preserved_randomness
-from ray_syncval._validation.stand_ins import World, unequal_calls
+from ray_syncval._validation.stand_ins import MadeUpWorld, unequal_calls
 
 T = TypeVar("T")
 _STEP = "The model or `step`"
@@ -42,9 +43,9 @@ class Isolation:
         self._interceptor = interceptor
         self._metrics = metrics
         self._device = device
-        self.meet: Callable[[Origin], None] | None = None
+        self.meet: Callable[[CallSite], None] | None = None
         self.unconfirmed: str | None = None  # A collective that a second run did not repeat.
-        self._world = World(self._meet, alone=False)
+        self._world = MadeUpWorld(self._meet, alone=False)
         self._may_repeat = True  # For the first batch, and for any after one that was repeated.
         self._has_repeated = False
         self._sent: set[int] = set()
@@ -92,25 +93,33 @@ class Isolation:
 
     def compute(self, compute: Callable[..., T], *args: Any) -> T:
         """Run what takes all ranks' rows, or all of this rank's, as one process would."""
-        alone, what = World(alone=True), "A metric's `compute`"
+        alone, what = MadeUpWorld(alone=True), "A metric's `compute`"
+        groups = dist.get_pg_count()
         result = self._run(alone, what, compute, *args)
+        if dist.get_pg_count() != groups:
+            raise SetupError(
+                f"{what} made a process group, but it runs without the other ranks, so a later "
+                "`new_group` would hang. Make the group before the pass."
+            )
         # Code that did not ask for the number of ranks may have noted it earlier.
         doubtful = alone.first and not alone.asked_size
-        if doubtful and not _alike(result, self._run(World(alone=False), what, compute, *args)):
+        if doubtful and not _alike(
+            result, self._run(MadeUpWorld(alone=False), what, compute, *args)
+        ):
             _refuse(what, alone.first)
         return result
 
     def broadcasts(self) -> Broadcasts | None:
         return (self._sent, self._assumed) if self._sent or self._assumed else None
 
-    def _meet(self, origin: Origin) -> None:
+    def _meet(self, origin: CallSite) -> None:
         if self.meet is None:
             raise unequal_calls(origin)
         self.meet(origin)
 
     def _renew(self, inputs: Any) -> None:
         """Leave the world of the last call, and undo what its collectives did to `inputs`."""
-        world, self._world = self._world, World(self._meet, alone=False)
+        world, self._world = self._world, MadeUpWorld(self._meet, alone=False)
         held = {_storage(leaf) for leaf in leaves(inputs)}
         for tensor, values in reversed(world.writes):
             if _storage(tensor) in held:
@@ -129,31 +138,33 @@ class Isolation:
             except Exception:  # One batch may be too little for a score.
                 return wire.dumps(state)
 
-        what, world = f"Metric {name!r}", World(self._meet, alone=False)
+        what, world = f"Metric {name!r}", MadeUpWorld(self._meet, alone=False)
         scorer = self._run(world, what, updated)
         if world.first is not None:
-            first = self._run(World(alone=True), what, result, scorer)
+            first = self._run(MadeUpWorld(alone=True), what, result, scorer)
             self._confirm(what, lambda: result(updated()), world, first)
 
-    def _confirm(self, what: str, again: Callable[[], T], world: World, first: T) -> T:
+    def _confirm(self, what: str, again: Callable[[], T], world: MadeUpWorld, first: T) -> T:
         """The result of a process that is alone, if it is the one found among copies."""
 
-        def repeat(within: World) -> T:
+        def repeat(within: MadeUpWorld) -> T:
             with preserved_randomness(device=self._device):
                 return self._run(within, what, again, origin=world.first)
 
         try:
-            alone = repeat(second := World(self._meet, alone=True))
+            alone = repeat(second := MadeUpWorld(self._meet, alone=True))
         except SetupError:  # The code may have noted its rank earlier, and trip over rank 0.
-            alone = repeat(second := World(self._meet, alone=True, keeps_rank=True))
+            alone = repeat(second := MadeUpWorld(self._meet, alone=True, keeps_rank=True))
         if not second.first and not second.asked_size:  # It may have kept the made-up values.
             self.unconfirmed = str(world.first)
         # The first run drew other random numbers than the later ones do.
-        if not _alike(first, alone) and not _alike(repeat(World(self._meet, alone=False)), alone):
+        if not _alike(first, alone) and not _alike(
+            repeat(MadeUpWorld(self._meet, alone=False)), alone
+        ):
             _refuse(what, world.first)
         self._sent |= world.sent
         if world.kept:
-            garbling = World(self._meet, alone=False, garbles_broadcasts=True)
+            garbling = MadeUpWorld(self._meet, alone=False, garbles_broadcasts=True)
             try:
                 matters = not _alike(repeat(garbling), alone)
             except SetupError:
@@ -165,7 +176,7 @@ class Isolation:
         return alone
 
     def _run(
-        self, world: World, what: str, fn: Callable[..., T], *args: Any, origin: Any = None
+        self, world: MadeUpWorld, what: str, fn: Callable[..., T], *args: Any, origin: Any = None
     ) -> T:
         self._interceptor.handler = world
         try:
@@ -179,7 +190,9 @@ class Isolation:
         return result
 
 
-def _explain(what: str, world: World, error: Exception | None = None, origin: Any = None) -> None:
+def _explain(
+    what: str, world: MadeUpWorld, error: Exception | None = None, origin: Any = None
+) -> None:
     """Refuse if a collective had no stand-in, or if one may be why the code raised."""
     if world.refused:
         _refuse(what, world.refused, error)
@@ -193,7 +206,7 @@ def as_one_process() -> Iterator[None]:
     """Within the block, `torch.distributed` answers as if this rank were the only one."""
     interceptor = Interceptor()
     with interceptor.installed():
-        interceptor.handler = World(alone=True)
+        interceptor.handler = MadeUpWorld(alone=True)
         yield
 
 
@@ -206,7 +219,7 @@ def require_same_broadcasts(by_rank: Sequence[Broadcasts | None]) -> None:
                 raise SetupError(message, ranks=[rank])
 
 
-def _refusal(what: str, origin: Origin | None) -> str:
+def _refusal(what: str, origin: CallSite | None) -> str:
     return (
         f"{what} communicates with other ranks, through {origin}, and its result depends on them. "
         "The ranks score different batches, so that would hang or mix them up. "
@@ -214,7 +227,7 @@ def _refusal(what: str, origin: Origin | None) -> str:
     )
 
 
-def _refuse(what: str, origin: Origin | None, cause: Exception | None = None) -> NoReturn:
+def _refuse(what: str, origin: CallSite | None, cause: Exception | None = None) -> NoReturn:
     raise SetupError(_refusal(what, origin)) from cause
 
 

@@ -11,7 +11,7 @@ from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._sharding.sketch import Sketch, alike, sketch
 from ray_syncval._tensors.values import map_tensors
 from ray_syncval._validation.crossings import Crossings, hidden_axis
-from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, Origin
+from ray_syncval._validation.interception import QUESTIONS, Call, CallSite, Interceptor
 from ray_syncval._validation.loop import Batches, Loop, default_step
 from ray_syncval._validation.randomness import preserved_randomness
 from ray_syncval._validation.stand_ins import unequal_calls
@@ -63,7 +63,7 @@ class Lockstep:
             if self._layout.shared:
                 self._choose_scorer()
 
-    def meet(self, origin: Origin) -> None:
+    def meet(self, origin: CallSite) -> None:
         """Let a metric run a sharded model if every rank is at that metric."""
         if not self._all_score:
             raise unequal_calls(origin)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ray_syncval._base.errors import SyncValError
 from ray_syncval._exchange.exchange import Combine, Exchange, Parts
-from ray_syncval._validation.interception import Origin
+from ray_syncval._validation.interception import CallSite
 from ray_syncval._validation.stand_ins import unequal_calls
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Meetings:
         self._exchange = exchange
         self._ended: SyncValError | None = None
 
-    def meet(self, origin: Origin) -> None:
+    def meet(self, origin: CallSite) -> None:
         try:
             _require_all_or_none(self._exchange.all_gather(lambda: _Waiting(str(origin))))
         except SyncValError as error:

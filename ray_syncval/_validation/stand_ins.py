@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from ray_syncval._base.errors import SetupError
 from ray_syncval._tensors.values import leaves
 from ray_syncval._validation.checksums import checksums
-from ray_syncval._validation.interception import QUESTIONS, Call, Origin, origin_of
+from ray_syncval._validation.interception import QUESTIONS, Call, CallSite, call_site
 
 _REDUCE = ("allreduce", "allreduce_coalesced", "reduce")
 _GATHER = ("allgather", "gather")
@@ -35,7 +35,7 @@ class _Done:
         return self._future
 
 
-class World:
+class MadeUpWorld:
     """Either every other rank holds just what this one does, or this process is `alone`.
 
     FSDP's and DDP's collectives are real, once `meet` has made sure that all ranks come to them.
@@ -43,7 +43,7 @@ class World:
 
     def __init__(
         self,
-        meet: Callable[[Origin], None] | None = None,
+        meet: Callable[[CallSite], None] | None = None,
         *,
         alone: bool,
         keeps_rank: bool = False,
@@ -53,8 +53,8 @@ class World:
         self._alone = alone
         self._keeps_rank = keeps_rank
         self._garbles = garbles_broadcasts
-        self.first: Origin | None = None  # The first collective that carried values.
-        self.refused: Origin | None = None
+        self.first: CallSite | None = None  # The first collective that carried values.
+        self.refused: CallSite | None = None
         self.asked_size = False
         self.writes: list[tuple[Tensor, Tensor]] = []  # What we changed, and its earlier values.
         self.sent: set[int] = set()  # Checksums of what this rank broadcast.
@@ -62,7 +62,7 @@ class World:
 
     def __call__(self, call: Call) -> Any:
         if call.name in QUESTIONS:
-            if not self._alone or self._keeps_rank or origin_of(call).is_fsdp:
+            if not self._alone or self._keeps_rank or call_site(call).is_fsdp:
                 return call.proceed()
             self.asked_size |= call.name == "size"
             return int(call.name == "size")
@@ -70,7 +70,7 @@ class World:
             return call.proceed()
         if call.name.endswith("barrier"):
             return _Done([])
-        origin = origin_of(call)
+        origin = call_site(call)
         if origin.is_fsdp:
             if self._meet is None:
                 raise unequal_calls(origin)
@@ -86,7 +86,7 @@ class World:
             raise SetupError(f"{origin} needs the other ranks.") from None
         return _Done(call.args[0])
 
-    def _in_place(self, call: Call, origin: Origin) -> None:
+    def _in_place(self, call: Call, origin: CallSite) -> None:
         name, group, args = call.name, call.group, (*call.args, *call.kwargs.values())
         tensors = list(leaves(args[0]))
         if name in _REDUCE:
@@ -134,7 +134,7 @@ class World:
         # The code did not ask how many ranks there are, so the absent ones hold zeros.
         return [own if rank == group.rank() else torch.zeros_like(own) for rank in range(count)]
 
-    def _broadcast(self, tensors: list[Tensor], is_source: bool, origin: Origin) -> None:
+    def _broadcast(self, tensors: list[Tensor], is_source: bool, origin: CallSite) -> None:
         if not is_source and origin.function == "broadcast_object_list":
             raise NotImplementedError
         (self.sent if is_source else self.kept).update(checksums(tensors))
@@ -147,7 +147,7 @@ class World:
             tensor.detach().copy_(values.reshape(tensor.shape))
 
 
-def unequal_calls(origin: Origin | str) -> SetupError:
+def unequal_calls(origin: CallSite | str) -> SetupError:
     return SetupError(
         f"A sharded or DDP model communicates through {origin}, but not every rank calls it at "
         "that point, so the pass would hang. Call it in `step`, and make it part of the model that "

@@ -16,7 +16,7 @@ from ray_syncval._ray.context import current_context
 from ray_syncval._ray.stack import callers
 from ray_syncval._sharding.choose import share_of
 from ray_syncval._sharding.options import DataOptions
-from ray_syncval._validation.interception import QUESTIONS, Call, Interceptor, Origin
+from ray_syncval._validation.interception import QUESTIONS, Call, CallSite, Interceptor
 from ray_syncval._validation.randomness import preserved_randomness
 from ray_syncval._validation.stand_ins import World
 from ray_syncval.lightning._logs import Logs, own
@@ -170,6 +170,6 @@ class LoaderPass:
                     break
                 if not module.startswith(_PLUMBING):
                     place = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-                    self._collective = self._collective or str(Origin(call.name, module, place))
+                    self._collective = self._collective or str(CallSite(call.name, module, place))
                     break
         return call.proceed()

@@ -320,3 +320,13 @@ def test_a_ddp_model_beside_the_scored_one_never_hangs_on_its_buffers(ranks):
     assert ranks.agreed(2, lambda rank: job(rank, 9)) == expected(9)
     assert "nn.ModuleDict" in ranks.refusal(2, lambda rank: job(rank, 3))
     assert ranks.agreed(2, lambda rank: job(rank, 3, advised=True)) == expected(3)
+
+
+def test_a_compute_that_makes_a_group_is_refused(doomed):
+    def compute(items):
+        dist.new_group([0])
+        return len(items)
+
+    metrics = {"m": Collect(lambda output, _: output, compute=compute)}
+    message = doomed.refusal(2, lambda rank: validate(network(), class_loader(9), metrics))
+    assert "made a process group" in message

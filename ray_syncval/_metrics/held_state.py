@@ -33,7 +33,7 @@ _SHARED = ("threading", "queue", "concurrent", "multiprocessing", "logging", "tq
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers", "_modules"}
 
 
-class Snapshot:
+class HeldState:
     """The contents of what `root` holds: its attributes, closure and globals, and theirs."""
 
     def __init__(self, root: Any, enough: int = _MOST_OBJECTS) -> None:

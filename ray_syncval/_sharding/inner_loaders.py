@@ -30,7 +30,7 @@ from ray_syncval._tensors.values import plain
 _MOST_READS = 16
 
 
-class Behind(NamedTuple):
+class LoaderFacts(NamedTuple):
     """What the loaders behind a stream tell of it."""
 
     draws: Sequence[Draw] = ()
@@ -120,7 +120,7 @@ class Read:
         return dropped_by(self.sampler) if self.indexed else None
 
 
-class Watch:
+class InnerLoaders:
     """The reads made for a stream: in this thread while `inside` is set, and in new threads."""
 
     def __init__(self) -> None:
@@ -135,7 +135,7 @@ class Watch:
     def reads(self) -> list[Read]:
         return self._reads if len(self._reads) <= _MOST_READS else []
 
-    def behind(self, batches: int, rows: int | None, cut: bool) -> Behind:
+    def behind(self, batches: int, rows: int | None, cut: bool) -> LoaderFacts:
         """Sum up, for a stream of so many batches and rows that the pass may have `cut` short."""
         sources = self._sources(batches, rows, cut)
         # A wrapper that makes other batches still passes on what its loaders drop or replay.
@@ -144,7 +144,7 @@ class Watch:
         replaying = [read.replays.workers for read in suspects if read.replays_reach(batches)]
         dropped = total_of(read.dropped() for read in suspects if read.ended)
         repeats = any(read.repeats(most) for read in suspects)
-        found = Behind((), None, 0, dropped, max(replaying, default=0), repeats)
+        found = LoaderFacts((), None, 0, dropped, max(replaying, default=0), repeats)
         draws = [draw for read in sources if (draw := read.draw(most))]
         if not sources or len(draws) < len(sources):
             return found._replace(dropped=None if dropped else dropped)
