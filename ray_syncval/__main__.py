@@ -31,7 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     # Tune pickles configs, which may name the user's modules. `python -m` looks here too.
     sys.path.append(os.curdir)
-    logging.disable(logging.INFO)  # Ray would give advice on resuming the run that it reads.
+    # Ray would advise on resuming the run, and warn of each trial that has yet to report.
+    logging.disable(logging.INFO)
+    reader = logging.getLogger("ray.tune.analysis.experiment_analysis")
+    reader.addFilter(hush := logging.Filter("none of its records"))
     try:
         print(_run(args))
     except (SyncValError, OSError, ValueError) as error:
@@ -39,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     finally:
         logging.disable(logging.NOTSET)
+        reader.removeFilter(hush)
     return 0
 
 
