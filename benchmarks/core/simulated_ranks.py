@@ -90,10 +90,15 @@ def _validate(size: int) -> tuple[Call, Answer]:
     """One batch for each rank, so that the exchanges are much of the time."""
     torch.manual_seed(0)
     values = torch.rand(size * _ROWS_EACH, len(NAMES), dtype=torch.float64)
-    loader = DataLoader(TensorDataset(values, values[:, 0]), _ROWS_EACH)
+    data = TensorDataset(values, values[:, 0])
     metrics = {name: Mean(lambda out, _, i=i: out[:, i]) for i, name in enumerate(NAMES)}
     expected = dict(zip(NAMES, values.numpy().mean(0).tolist(), strict=True))
-    return lambda rank: validate(nn.Identity(), loader, metrics, keep_rows=False), expected
+
+    def call(rank: int) -> Answer:
+        # A new loader, since a process checks one less closely once it has scored it.
+        return validate(nn.Identity(), DataLoader(data, _ROWS_EACH), metrics, keep_rows=False)
+
+    return call, expected
 
 
 CALLS = {"reduce_metrics": _reduce, "validate": _validate}
@@ -145,7 +150,7 @@ def simulate(name: str, size: int, rounds: int) -> tuple[Cost, Cost]:
 
 
 def run(quick: bool) -> Findings:
-    sizes, rounds = ((4, 34), 1) if quick else ((32, 128, 1024), 20)
+    sizes, rounds = ((4, 66), 1) if quick else ((64, 128, 1024), 20)
     table, targets = [], []
     for name in CALLS:
         for size in sizes:

@@ -8,8 +8,10 @@ from torch.distributed import distributed_c10d as c10d
 from ray_syncval._exchange.channel import Channel, DirectChannel
 from ray_syncval._exchange.tree import TreeChannel
 
-# The most ranks that one rank hears from in one step.
+# The size of a team in a large world's tree.
 FAN_OUT = 32
+# A rank writes twice to each of its team, so up to here a tree would save no message.
+MOST_DIRECT = 2 * FAN_OUT
 
 
 class Connection:
@@ -51,6 +53,6 @@ def open_channel() -> Channel:
 
 
 def make_channel(store: dist.Store, rank: int, size: int) -> Channel:
-    if size <= FAN_OUT:
+    if size <= MOST_DIRECT:
         return DirectChannel(store, rank, size)
     return TreeChannel(store, rank, size, FAN_OUT)

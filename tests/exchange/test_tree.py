@@ -36,6 +36,7 @@ def in_teams(job):
     def run(rank):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(connection, "FAN_OUT", 2)
+            patch.setattr(connection, "MOST_DIRECT", 2)
             assert current_context().exchange("test").relays
             return job(rank, patch)
 
