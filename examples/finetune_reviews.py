@@ -1,8 +1,8 @@
 """A whole job: fine-tune a pretrained encoder under ASHA, for the sake of its worst topic.
 
 The loop logs its loss at every step and saves a moving average, which the trainer scores on two
-sets. One trial fails on purpose, and resumes. The script fails if the winner's checkpoint does not
-reproduce its scores in one process. The reviews are made from templates.
+sets. One trial fails on purpose, with a traceback, and resumes. The script fails if the winner's
+checkpoint does not reproduce its scores in one process. The reviews are made up, from templates.
 """
 
 import itertools
@@ -44,9 +44,9 @@ TOPICS = {
     "hotel": ["the room", "the view"],
 }
 FORMS = ["{} was {}.", "I found {} {}.", "All in all, {} is {}.", "We thought {} really {}."]
-# For each label: negative, then positive.
-WORDS = [["bad", "awful", "poor", "dull"], ["good", "great", "lovely", "superb"]]
-NEW_WORDS = [["terrible", "dreadful"], ["wonderful", "excellent"]]
+# For each label: negative, then positive. "okay" is in both, so no model gets a loss near 0.
+WORDS = [["bad", "awful", "poor", "dull", "okay"], ["good", "great", "lovely", "superb", "okay"]]
+NEW_WORDS = [["terrible", "dreadful", "okay"], ["wonderful", "excellent", "okay"]]
 
 
 def reviews(words: list[list[str]]) -> list[tuple]:
@@ -155,11 +155,12 @@ def main() -> int:
     for name, rows in sets.items():
         reported = [best.metrics[name]["loss"], best.metrics[name]["by_topic"]["max"]]
         reference = score_in_one_process(model, rows)
-        same &= np.allclose(reported, reference, rtol=1e-4, atol=1e-6)
+        same &= np.allclose(reported, reference, rtol=1e-5)
         for source, (loss, worst) in [("reported", reported), ("scikit-learn", reference)]:
             print(f"  {name:<10} {source:<13} loss {loss:.6f}, worst topic {worst:.6f}")
-    if results.errors or not resumed or not logged or not same:
-        print("FAILED: a trial did not resume or log, or the checkpoint gives other scores.")
+    learned = best.metrics["new_words"]["loss"] < 0.6  # Guessing gives 0.69.
+    if results.errors or not (resumed and logged and learned and same):
+        print("FAILED: a trial did not resume, log or learn, or the checkpoint gives other scores.")
         return 1
     print("The checkpoint reproduces the reported score.")
     return 0
