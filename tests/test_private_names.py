@@ -20,7 +20,6 @@ PUBLIC = {
     "ray.train.torch",
     "ray.tune",
     "ray.tune.experiment",
-    "ray.util.queue",
 }
 
 
