@@ -18,7 +18,7 @@ from ray_syncval._sharding.choose import share_of
 from ray_syncval._sharding.options import DataOptions
 from ray_syncval._validation.interception import QUESTIONS, Call, CallSite, Interceptor
 from ray_syncval._validation.randomness import preserved_randomness
-from ray_syncval._validation.stand_ins import World
+from ray_syncval._validation.stand_ins import MadeUpWorld
 from ray_syncval.lightning._logs import Logs, own
 from ray_syncval.lightning._metrics import LiveMetrics
 
@@ -150,7 +150,7 @@ class LoaderPass:
         position, batch = item
         # What the strategy of one device does. Ranks take unequal numbers of steps.
         alone = dict.fromkeys(("all_gather", "barrier", "broadcast", "reduce"), own)
-        world = World(alone=True)
+        world = MadeUpWorld(alone=True)
         self._interceptor.handler = self._watch if self._sharded else world
         try:
             with replaced(self._loop.trainer.strategy, **alone):
