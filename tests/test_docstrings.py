@@ -89,11 +89,16 @@ def test_tensorflow(name):
 def test_transformers(tmp_path):
     import transformers as hf
 
+    def silent_trainer(*args, **kwargs):
+        trainer = hf.Trainer(*args, **kwargs)
+        trainer.remove_callback(hf.PrinterCallback)
+        return trainer
+
     config = hf.GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
     run_example(
         "ray_syncval.transformers",
         "with_exact_evaluation",
-        Trainer=hf.Trainer,
+        Trainer=silent_trainer,
         model=hf.GPT2LMHeadModel(config),
         arguments=hf.TrainingArguments(str(tmp_path), use_cpu=True, disable_tqdm=True),
         rows=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}],

@@ -181,7 +181,7 @@ def test_a_fit_resumes_from_a_checkpoint_saved_inside_an_epoch(ranks, tmp_path):
             exact(trainer).fit(module_of(pl, log_loss, end), loader(16), loader(), ckpt_path=start)
         return losses
 
-    # On one device, Lightning 2.1 skips validation batches after it resumes, so it is no reference.
+    # After it resumes, Lightning 2.1 on one device logs other values, so it is no reference.
     _, *scored = ranks.agreed(2, lambda rank: job())
     assert len(scored) >= 5
     assert_close(*zip(*scored, strict=True), 1e-6)

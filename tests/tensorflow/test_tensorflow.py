@@ -168,6 +168,8 @@ def test_each_checkpoint_reproduces_its_report(run):
 
 def test_only_keras_own_validation_is_doubted(run, warnings_given):
     best_result(run[0])
+    assert warnings_given("ignore_warnings") == []  # Its metric came from `validate`.
+    best_result(run[0], "val_mae", "min")
     (told,) = warnings_given("ignore_warnings")
     assert told.startswith(
         "In 1 of 2 trials: Keras's own validation may not be exact on 2 replicas"

@@ -137,6 +137,7 @@ def loop(config):
         "compute_metrics": count_labels,
     }
     schedule = {**schedule, "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss"}
+    schedule["load_best_model_at_end"] = True  # Early stopping needs it in Transformers 4.
     trainer = trainer_of(tiny_gpt(), "exact", kind=Gathering, options=options, **schedule)
     with_exact_evaluation(trainer).train()
     found = {"best": trainer.state.best_metric}
