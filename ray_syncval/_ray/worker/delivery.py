@@ -5,8 +5,8 @@ pauses a trial, nothing is being uploaded.
 """
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.uploads import Uploads
@@ -42,17 +42,23 @@ class Delivery:
             self._send(send)
             self._gate.await_turn()
 
+    @contextmanager
+    def ending_run_on_error(self) -> Iterator[None]:
+        """For when the other ranks have reported: they must not wait, whatever the loop catches."""
+        try:
+            yield
+        except Exception as error:
+            self._uploads.end_run(error)
+            self._gate.fail(error)
+            raise
+
     def _send_quietly(self, send: Callable[[], None]) -> None:
         with suppress(Exception):  # The loop's next report raises it.
             self._send(send)
 
     def _send(self, send: Callable[[], None]) -> None:
         try:
-            send()
-        except Exception as error:
-            # The other ranks have reported, so end the run even if the loop catches this.
-            self._uploads.end_run(error)
-            self._gate.fail(error)
-            raise
+            with self.ending_run_on_error():
+                send()
         finally:
             self._uploads.discard_staged()

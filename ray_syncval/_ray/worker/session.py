@@ -17,7 +17,12 @@ from ray.train.v2._internal.execution.train_fn_utils import (
 )
 
 from ray_syncval._base.log import logger, process_warnings
-from ray_syncval._checkpoints.pending import discard_pending, is_temporary, model_of
+from ray_syncval._checkpoints.pending import (
+    discard_pending,
+    is_temporary,
+    model_of,
+    require_storable,
+)
 from ray_syncval._exchange import wire
 from ray_syncval._exchange.exchange import too_large
 from ray_syncval._ray.context import RankContext
@@ -120,6 +125,9 @@ class Session(DistributedTrainFnUtils):
         mode, upload_fn = checkpoint_upload_mode, checkpoint_upload_fn
         describe = partial(self._uploads.describe, checkpoint, checkpoint_dir_name, mode, upload_fn)
         reduced, brought = self._reduce(metrics, checkpoint, describe)
+        with self._delivery.ending_run_on_error():
+            in_place = mode == CheckpointUploadMode.NO_UPLOAD
+            require_storable(checkpoint, [e.files is not None for e in brought], in_place=in_place)
         is_ours = any(each.source for each in brought)
         self._rows.report(metrics, reduced, brought[0].name if is_ours else None)
         exchange = self.context.exchange("report")
