@@ -68,7 +68,13 @@ class RunLayout:
     def __init__(self, make_group: Callable[[], Any] | None = None) -> None:
         self._make_group = make_group
         self.last: Layout | None = None
+        self.declared: Layout | None = None  # The trainer's option, once a report has shown it.
         self.summed_blindly = False  # Whether a "sum" was taken before anything showed the layout.
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the trainer has an option that no report or pass has shown yet."""
+        return self._make_group is not None and not (self.declared or self.last)
 
     def note(self, layout: Layout, rank: int) -> None:
         """Take the layout of a pass."""

@@ -51,6 +51,8 @@ def reduce_over(
         _require_same_rules(packed)
     if any(groups):
         layout = layout_of([Ties(given=group) for group in groups], exchange.rank)
+        if run_layout and data_parallel is None:
+            run_layout.declared = layout
     tallied = reports[-1] is None
     merge = TallyMerge(own) if tallied else Merge(own)
     if layout and layout.shared:

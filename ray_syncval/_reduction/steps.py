@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.log import warn_once
+from ray_syncval._exchange.layout import RunLayout
 from ray_syncval._reduction.rules import Merge, Rule, WeightedBy
 from ray_syncval._results.log_files import Point
 
@@ -70,7 +71,14 @@ class StepTable:
     step that has waited long enough is given out as it is, and again if another value comes.
     """
 
-    def __init__(self, ranks: int, rules: Mapping[str, Rule], steps: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        ranks: int,
+        rules: Mapping[str, Rule],
+        steps: Mapping[str, int],
+        layout: RunLayout | None = None,
+    ) -> None:
+        self._layout = layout or RunLayout()
         self._ranks = ranks
         self._rules = rules
         self._first = Counter(steps)  # Each key's first step after the last report.
@@ -98,12 +106,12 @@ class StepTable:
         """The steps that every rank has logged, and those that have waited since that time."""
         due, values = "(ranks = ? OR since <= ?)", (self._ranks, since)
         found = self._db.execute(
-            f"SELECT key, step, entry FROM waiting JOIN logged USING (key, step) WHERE {due} "
+            f"SELECT key, step, entry, rank FROM waiting JOIN logged USING (key, step) WHERE {due} "
             "ORDER BY key, step, rank",
             values,
         )
         for (key, step), rows in groupby(found, itemgetter(0, 1)):
-            entries = [Entry(key, *pickle.loads(row[2])) for row in rows]
+            entries = self._once({row[3]: Entry(key, *pickle.loads(row[2])) for row in rows})
             yield Point(key, step, self._reduced(entries), entries[0].time)
         self._db.execute(f"DELETE FROM waiting WHERE {due}", values)
 
@@ -121,6 +129,20 @@ class StepTable:
 
     def close(self) -> None:
         self._db.close()
+
+    def _once(self, by_rank: Mapping[int, Entry]) -> list[Entry]:
+        """Of ranks that share a batch, only the first to have logged counts towards a sum."""
+        entries = list(by_rank.values())
+        if (found := rule_for(entries[0].key, self._rules)) is None or found[1] != "sum":
+            return entries
+        if (layout := self._layout.declared or self._layout.last) is None:
+            self._layout.summed_blindly = True
+        if not (layout and layout.shared):
+            return entries
+        by_seat: dict[int, Entry] = {}
+        for rank, entry in by_rank.items():
+            by_seat.setdefault(layout.seat_of[rank], entry)
+        return list(by_seat.values())
 
     def _reduced(self, entries: list[Entry]) -> Any:
         key = entries[0].key

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from ray_syncval._exchange.layout import RunLayout
 from ray_syncval._exchange.mailbox import Mailbox
 from ray_syncval._reduction.rules import Rule
 from ray_syncval._reduction.steps import Entry, StepTable
@@ -30,7 +31,9 @@ class LogCollector:
         size: int,
         rules: Mapping[str, Rule],
         open_files: Callable[[], LogFiles],
+        layout: RunLayout,
     ) -> None:
+        self._layout = layout
         self._mailbox = mailbox
         self._size = size
         self._rules = rules
@@ -49,7 +52,9 @@ class LogCollector:
         for data in self._mailbox.collect() if self._mailbox else ():
             self.add(pickle.loads(data), reports)
         now = time.monotonic()
-        if self._open and (everything or now - self._written >= _WRITE_EVERY_S):
+        # A sum needs to know which ranks share a batch.
+        held = self._layout.is_awaited and "sum" in self._rules.values()
+        if self._open and (everything or (now - self._written >= _WRITE_EVERY_S and not held)):
             self._written, table = now, self._open[1]
             self._store(
                 table.take_all() if everything else table.take(now - _PATIENCE_S), *self._open
@@ -64,7 +69,7 @@ class LogCollector:
             return
         if self._open is None:
             files = self._open_files()
-            self._open = files, StepTable(self._size, self._rules, files.next_steps())
+            self._open = files, StepTable(self._size, self._rules, files.next_steps(), self._layout)
         due = [each for each in self._inbox if each.reports <= reports]
         self._inbox = [each for each in self._inbox if each.reports > reports]
         for each in due:

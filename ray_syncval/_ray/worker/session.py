@@ -25,6 +25,7 @@ from ray_syncval._checkpoints.pending import (
 )
 from ray_syncval._exchange import wire
 from ray_syncval._exchange.exchange import too_large
+from ray_syncval._exchange.layout import RunLayout
 from ray_syncval._ray.context import RankContext
 from ray_syncval._ray.frameworks.callbacks import FrameworkReports
 from ray_syncval._ray.messages import WorkerSettings
@@ -75,7 +76,8 @@ class Session(DistributedTrainFnUtils):
         self._reads = OwnReads(self._models.all, self._frameworks.is_evaluating)
         file = CaveatFile(fs, directory, settings.run)
         self._checks = None if rank else ScoreChecks(file, settings.dataset_rows)
-        self._log = StepLog(rank, size, settings.rules, partial(LogFiles, fs, directory))
+        files = partial(LogFiles, fs, directory)
+        self._log = StepLog(rank, size, settings.rules, files, context.layout or RunLayout())
         self._rows = KeptRows(fs, directory, settings.tuned_metrics)
         self._delivery = Delivery(gate, self._uploads, in_trial=settings.trial is not None)
         self._unused_rules = set(settings.rules)

@@ -11,6 +11,7 @@ import cloudpickle
 
 from ray_syncval._base.errors import LimitError, SetupError, describe
 from ray_syncval._base.log import logger, process_warnings
+from ray_syncval._exchange.layout import RunLayout
 from ray_syncval._exchange.mailbox import Mailbox
 from ray_syncval._ray.worker.log_collector import LogCollector, Logged
 from ray_syncval._reduction.rules import Rule, WeightedBy
@@ -41,13 +42,20 @@ class _Call(NamedTuple):
 
 class StepLog:
     def __init__(
-        self, rank: int, size: int, rules: Mapping[str, Rule], open_files: Callable[[], LogFiles]
+        self,
+        rank: int,
+        size: int,
+        rules: Mapping[str, Rule],
+        open_files: Callable[[], LogFiles],
+        layout: RunLayout,
     ) -> None:
         self._rank = rank
         self._size = size
         self._rules = rules
         self._mailbox = Mailbox("log") if size > 1 else None
-        self._collector = None if rank else LogCollector(self._mailbox, size, rules, open_files)
+        self._collector = (
+            None if rank else LogCollector(self._mailbox, size, rules, open_files, layout)
+        )
         self._calls: deque[_Call] = deque()
         self._reports = 0
         self._has_sent = self._saw_failure = False
