@@ -38,14 +38,21 @@ else
     cpus=1 # A worker takes one of Ray's CPUs, so this puts one on each node.
     workers=(--workers ${#nodes[@]})
 fi
-# Ray would otherwise count the whole node, not the part that SLURM granted.
-granted=(--num-cpus="$cpus" --num-gpus="$gpus" --block)
 
-on "${nodes[0]}" ray start --head --node-ip-address="$head_ip" --port="$port" "${granted[@]}" &
+# Ray needs one token on every node, which keeps other users out. srun passes these on.
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+
+# Ray would count the whole node, not the part that SLURM granted. If it fails, so does the job.
+start_ray() {
+    on "$1" ray start --block --num-cpus="$cpus" --num-gpus="$gpus" "${@:2}" || kill $$
+}
+
+start_ray "${nodes[0]}" --head --include-dashboard=false --node-ip-address="$head_ip" --port="$port" &
 timeout 300 bash -c "until (: </dev/tcp/$head_ip/$port) 2>/dev/null; do sleep 1; done"
 for node in "${nodes[@]:1}"; do
     ip=$(getent ahostsv4 "$node" | first_word)
-    on "$node" ray start --address="$address" --node-ip-address="$ip" "${granted[@]}" &
+    start_ray "$node" --address="$address" --node-ip-address="$ip" &
 done
 timeout 300 python - "$address" ${#nodes[@]} <<'PYTHON'
 import sys, time, ray
