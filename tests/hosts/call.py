@@ -1,4 +1,4 @@
-"""Runs the pickled call in a file, and replaces it with its value. See `Host.submit`."""
+"""Runs the pickled call in a file, and writes its value beside it. See `Host.submit`."""
 
 import pickle
 import sys
@@ -7,4 +7,4 @@ from pathlib import Path
 if __name__ == "__main__":
     path = Path(sys.argv[1])
     function, args = pickle.loads(path.read_bytes())
-    path.write_bytes(pickle.dumps(function(*args)))
+    path.with_suffix(".value").write_bytes(pickle.dumps(function(*args)))

@@ -2,7 +2,12 @@ import contextlib
 
 import pytest
 
-from tests.hosts.network import Network
+from tests.hosts.network import PATIENCE_S, Network
+
+
+def pytest_itemcollected(item):
+    # Later than the tests' own limits, which show the output of what hangs.
+    item.add_marker(pytest.mark.timeout(3 * PATIENCE_S))
 
 
 @pytest.fixture(scope="module")

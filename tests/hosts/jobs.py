@@ -16,7 +16,15 @@ from ray.train import Checkpoint, ScalingConfig
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import SyncValCallback, SyncValError, SyncValTrainer, best_result, validate
+from ray_syncval import (
+    SyncValCallback,
+    SyncValError,
+    SyncValTrainer,
+    best_result,
+    compare,
+    log,
+    validate,
+)
 from tests.hosts.network import eventually
 
 EPOCHS = 3
@@ -48,17 +56,18 @@ def loop(config):
     for epoch in range(first, EPOCHS):
         for inputs, targets in loader:
             optimizer.zero_grad()
-            nn.functional.mse_loss(model(inputs), targets).backward()
+            (loss := nn.functional.mse_loss(model(inputs), targets)).backward()
             optimizer.step()
+            log({"train_loss": loss})
         if config["mailbox"] and epoch == 1 and not first:
             interrupted_pass(model, loader, Path(config["mailbox"]), hosts)
         scores = validate(model, loader, {"val_loss": nn.MSELoss()})
-        # The same path on each host's own disk.
-        directory = Path(
-            tempfile.gettempdir(), "checkpoint", "" if len(set(hosts)) == 3 else str(rank)
-        )
+        # The same path on each host's own disk, which two ranks share after a host is lost.
+        run = ray.train.get_context().get_experiment_name()
+        directory = Path(tempfile.gettempdir(), run, f"{first}-{epoch}")
         directory.mkdir(parents=True, exist_ok=True)
-        np.save(directory / "weight.npy", net.weight.detach().numpy())
+        if rank == 0:
+            np.save(directory / "weight.npy", net.weight.detach().numpy())
         (directory / f"shard{rank}").write_text(str(epoch))
         notes = {"epoch": epoch, "first": first, "hosts": " ".join(sorted(set(hosts)))}
         ray.train.report(scores | notes, Checkpoint.from_directory(str(directory)))
@@ -70,42 +79,41 @@ def interrupted_pass(model, loader, mailbox, hosts):
     victim = max(range(1, 3), key=hosts.__getitem__)
 
     def step(model, batch):
-        if rank == victim:
-            (mailbox / f"victim {rank} {hosts[rank]}").touch()
+        (mailbox / f"{'victim' if rank == victim else 'witness'} {rank} {hosts[rank]}").touch()
         eventually((mailbox / "cut").exists, "the cut")
         return model(batch[0]), batch[1]
 
     try:
         validate(model, loader, {"val_loss": nn.MSELoss()}, step=step, timeout=PASS_TIMEOUT_S)
     except SyncValError as error:
-        if rank != victim:
+        if rank == 0:
             (mailbox / "error").write_text(json.dumps([type(error).__name__, str(error)]))
         raise
 
 
-def connect(head):
+def drive(head, job, *args):
     ray.init(address=f"{head}:6379", _node_ip_address=head, logging_level="ERROR")
+    return job(*args)
 
 
-def await_nodes(head):
-    connect(head)
-    eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 3, "the nodes")
+def trainer(mailbox=None, **options):
+    """A worker on each host. With a mailbox, they must also fit on two."""
+    strategy = "SPREAD" if mailbox else "STRICT_SPREAD"
+    return SyncValTrainer(
+        loop,
+        train_loop_config={"mailbox": mailbox, "lr": 0.2},
+        scaling_config=ScalingConfig(num_workers=3, placement_strategy=strategy),
+        **options,
+    )
 
 
-def sweep(head, storage, rates, mailbox=None):
-    """Each trial has a worker on each host. Returns what a user would look at, as plain data."""
-    connect(head)
+def sweep(storage, rates, mailbox=None):
     results = tune.Tuner(
-        SyncValTrainer(
-            loop,
-            train_loop_config={"mailbox": mailbox},
-            scaling_config=ScalingConfig(
-                num_workers=3, placement_strategy="SPREAD" if mailbox else "STRICT_SPREAD"
-            ),
-        ),
+        trainer(mailbox),
         param_space={"lr": tune.grid_search(rates)},
         tune_config=tune.TuneConfig(max_concurrent_trials=1),
         run_config=tune.RunConfig(
+            name="sweep",
             storage_path=storage,
             checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
             failure_config=tune.FailureConfig(max_failures=3 if mailbox else 0),
@@ -115,7 +123,21 @@ def sweep(head, storage, rates, mailbox=None):
     ).fit()
     if results.errors:
         return {"errors": [str(error) for error in results.errors]}
+    path, mark, options = storage.partition("?")
+    stored = f"{path}/sweep{mark}{options}"
     best = best_result(results)
+    assert best_result(stored).checkpoint.path == best.checkpoint.path
+    assert compare(stored).tied == [best.metrics["trial_id"]]
+    return plain(best)
+
+
+def lone_fit(storage):
+    result = trainer(run_config=ray.train.RunConfig(storage_path=storage)).fit()
+    return plain(best_result(result, "val_loss", "min"))
+
+
+def plain(best):
+    """What a user would look at."""
     with best.checkpoint.as_directory() as directory:
         files = sorted(path.name for path in Path(directory).glob("[!.]*"))
     return {
@@ -127,7 +149,7 @@ def sweep(head, storage, rates, mailbox=None):
     }
 
 
-def tensorflow_fit(head, storage):
+def tensorflow_fit(storage):
     from ray_syncval.tensorflow import SyncValTensorflowTrainer
 
     def report_rank():
@@ -136,11 +158,13 @@ def tensorflow_fit(head, storage):
     def checkpoint():
         return Checkpoint.from_directory(tempfile.mkdtemp())
 
-    connect(head)
-    trainer = SyncValTensorflowTrainer(
-        report_rank,
-        scaling_config=ScalingConfig(num_workers=3, placement_strategy="STRICT_SPREAD"),
-        run_config=ray.train.RunConfig(storage_path=storage),
-        reduce={"rank": "sum"},
+    return (
+        SyncValTensorflowTrainer(
+            report_rank,
+            scaling_config=ScalingConfig(num_workers=3, placement_strategy="STRICT_SPREAD"),
+            run_config=ray.train.RunConfig(storage_path=storage),
+            reduce={"rank": "sum"},
+        )
+        .fit()
+        .metrics
     )
-    return trainer.fit().metrics

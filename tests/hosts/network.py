@@ -21,9 +21,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 NAMES = ("node-a", "node-b", "node-c")
+# Only a hang should reach this, however busy the machine is.
+PATIENCE_S = 400
 # These would keep gloo and Ray on loopback, or send a client to a proxy or another cluster.
 _UNSET = ("GLOO_SOCKET_IFNAME", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_ADDRESS")
-_UNSET_PREFIXES = ("SYNCVAL_TEST_FORK_", "SLURM_", "SBATCH_", "AWS_")
+_UNSET_PREFIXES = ("SYNCVAL_TEST_FORK_", "RAY_AUTH_", "SLURM_", "SBATCH_", "AWS_")
 _BOOT = """
 set -e
 hostname "$1"
@@ -42,8 +44,8 @@ def require(*programs):
         pytest.skip(f"needs {', '.join(missing)} on PATH")
 
 
-def eventually(condition, what, seconds=120):
-    deadline = time.monotonic() + seconds
+def eventually(condition, what):
+    deadline = time.monotonic() + PATIENCE_S
     while not (value := condition()):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.1)
@@ -65,13 +67,17 @@ class Process:
     def running(self):
         return self._popen.poll() is None
 
-    def wait(self, seconds=60):
-        """Its output. It must succeed within that time."""
+    def await_output(self, text):
+        eventually(lambda: text in self.output() or not self.running(), repr(text))
+        assert text in self.output(), f"{self._log.name} failed:\n{self.output()[-8000:]}"
+
+    def wait(self, seconds=PATIENCE_S, *, succeeded=lambda code: code == 0):
+        """Its output. It must end within that time, and have succeeded."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(seconds)
         code = self._popen.returncode
         self.stop()
-        assert code == 0, (
+        assert code is not None and succeeded(code), (
             f"{self._log.name} {'hangs' if code is None else 'failed'}:\n" + (self.output()[-8000:])
         )
         return self.output()
@@ -131,8 +137,8 @@ class Host:
         self._processes.append(Process([*enter, *map(str, command)], log, env=environment))
         return self._processes[-1]
 
-    def run(self, *command, seconds=60, **options):
-        return self.start(*command, **options).wait(seconds)
+    def run(self, *command, **options):
+        return self.start(*command, **options).wait()
 
     def submit(self, function, *args, **variables):
         """Start `function(*args)` in a new process. Returns a function that waits for its value."""
@@ -140,14 +146,17 @@ class Host:
         path.write_bytes(pickle.dumps((function, args)))
         process = self.start(sys.executable, "-m", "tests.hosts.call", path, **variables)
 
-        def result(seconds=120):
-            process.wait(seconds)
-            return pickle.loads(path.read_bytes())
+        def result():
+            # Not by its exit code: a thread that waits inside torch for a lost peer aborts the
+            # process if it happens to wake while Python is exiting.
+            value = path.with_suffix(".value")
+            print(process.wait(succeeded=lambda code: value.exists()))
+            return pickle.loads(value.read_bytes())
 
         return result
 
     def close(self):
-        self._first.communicate(timeout=60)
+        self._first.communicate(timeout=PATIENCE_S)
         for process in self._processes:
             process.stop()
 
@@ -164,6 +173,7 @@ class Host:
             **dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(self.disk)),
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
             "OMP_NUM_THREADS": "1",
+            "PYTHONUNBUFFERED": "1",
             "RAY_USAGE_STATS_ENABLED": "0",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
@@ -194,7 +204,8 @@ class Network:
 
     def _wire(self):
         self.switch.ip(
-            "link add lan type bridge",
+            # Without one of its own, a bridge's address changes as its ports do.
+            "link add lan address 02:00:00:00:00:01 type bridge",
             f"address add {self.switch.address}/24 dev lan",
             "link set lan up",
         )

@@ -77,7 +77,7 @@ def _make_bucket(address):
         with suppress(BotoCoreError, ClientError):
             return request(Bucket=BUCKET, **arguments)
 
-    eventually(lambda: succeeds(client.create_bucket), "the S3 server", 60)
-    eventually(lambda: succeeds(client.put_object, Key="ready", Body=b"x" * 2**16), "a volume", 60)
+    eventually(lambda: succeeds(client.create_bucket), "the S3 server")
+    eventually(lambda: succeeds(client.put_object, Key="ready", Body=b"x" * 2**16), "a volume")
     policy = {"Version": "2012-10-17", "Statement": [_NO_DELETES]}
     client.put_bucket_policy(Bucket=BUCKET, Policy=json.dumps(policy))

@@ -43,5 +43,5 @@ def start(network):
     def idle():
         return first.run("sinfo", "--noheader", "--format=%D %T", **environment).strip() == "3 idle"
 
-    eventually(idle, "SLURM's nodes", 60)
+    eventually(idle, "SLURM's nodes")
     return environment

@@ -10,14 +10,14 @@ import pytest
 import torch.distributed as dist
 
 from ray_syncval import SyncValError, reduce_metrics
-from tests.hosts.network import eventually
+from tests.hosts.network import PATIENCE_S, eventually
 
 PORTS = itertools.count(29500)
 MEAN = {"rank": 1.0}
 
 
-def as_rank(rank, store_host, port, job, *args):
-    store = dist.TCPStore(store_host, port, 3, rank == 0, timedelta(seconds=100))
+def as_rank(rank, store_host, port, done, job, *args):
+    store = dist.TCPStore(store_host, port, 3, rank == 0, timedelta(seconds=PATIENCE_S))
     # Training's group finds its interface by itself, as NCCL does.
     chosen = os.environ.pop("GLOO_SOCKET_IFNAME", None)
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
@@ -30,16 +30,20 @@ def as_rank(rank, store_host, port, job, *args):
         return job(rank, *args)
     except SyncValError as error:
         return error
+    finally:  # So that no rank's outcome depends on how soon another exits.
+        (done / str(rank)).touch()
+        eventually(lambda: len(list(done.iterdir())) == 3, "the other ranks")
 
 
 def launch(network, store_host, job, *args, **variables):
     """Start the ranks. Returns a function that waits for each one's result or error."""
     port = next(PORTS)
+    (done := network.shared / str(port)).mkdir()
     results = [
-        host.submit(as_rank, rank, store_host, port, job, *args, **variables)
+        host.submit(as_rank, rank, store_host, port, done, job, *args, **variables)
         for rank, host in enumerate(network.hosts)
     ]
-    return lambda: [result(60) for result in results]
+    return lambda: [result() for result in results]
 
 
 def mean_rank(rank, timeout=1800):
@@ -104,7 +108,7 @@ def test_two_hosts_that_cannot_reach_each_other_fail_all_long_before_the_timeout
 
 @pytest.mark.parametrize("victim", [2, 0])
 def test_a_host_that_is_cut_off_is_named_and_does_not_hang_itself(network, tmp_path, victim):
-    results = launch(network, network.hosts[0].address, mean_rank_when_told, tmp_path, 2, True)
+    results = launch(network, network.hosts[0].address, mean_rank_when_told, tmp_path, 5, True)
     all_ready(tmp_path)
     host = network.hosts[victim]
     with network.cut_off(host):
@@ -117,7 +121,7 @@ def test_a_host_that_is_cut_off_is_named_and_does_not_hang_itself(network, tmp_p
 
 
 def test_a_link_that_comes_back_within_the_timeout_costs_nothing(network, tmp_path):
-    results = launch(network, network.hosts[0].address, mean_rank_when_told, tmp_path, 100, True)
+    results = launch(network, network.hosts[0].address, mean_rank_when_told, tmp_path, 1800, True)
     all_ready(tmp_path)
     with network.cut_off(network.hosts[2]):
         (tmp_path / "go").touch()

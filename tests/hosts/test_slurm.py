@@ -1,7 +1,7 @@
 """The recipe in examples/, under a real SLURM."""
 
 from tests.hosts import slurm
-from tests.hosts.network import ROOT, eventually
+from tests.hosts.network import PATIENCE_S, ROOT, eventually
 
 
 def test_the_recipe_runs_pbt_across_two_nodes_and_frees_them(network):
@@ -16,14 +16,15 @@ def test_the_recipe_runs_pbt_across_two_nodes_and_frees_them(network):
         **environment,
     )
     try:
-        job.wait(280)
+        job.wait(2 * PATIENCE_S)
     finally:
         print(output := (checkout / "job.log").read_text())
     assert "The checkpoint reproduces the reported score." in output
-    for rank, host in enumerate(network.hosts[:2]):
-        assert f"ip={host.address}, pid=" in output and f"world_rank={rank}" in output
+    # Each node gives Ray one CPU, and a trial's two workers hold one each.
+    assert output.count("Ray runtime started") == 2 and "/2 CPUs" in output
+    assert "[PopulationBasedTraining] [Exploit]" in output
 
     def ray_has_ended():
         return all("raylet" not in host.run("ps", "-eo", "comm") for host in network.hosts)
 
-    eventually(ray_has_ended, "Ray to end with the job", 60)
+    eventually(ray_has_ended, "Ray to end with the job")

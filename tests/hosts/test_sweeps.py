@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import secrets
 import sys
 
 import pytest
@@ -10,8 +11,9 @@ from tests.hosts import jobs, s3
 from tests.hosts.network import NAMES, eventually
 
 RATES = [0.01, 0.2]
-# Ray would take a minute to give up on a node. This is still well after a pass does.
+# Ray would take a minute to give up on a node. This takes 20 s, still well after a pass does.
 HEALTH_CHECKS = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "2"}
+TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
 
 
 @pytest.fixture(scope="module")
@@ -19,14 +21,16 @@ def head(network):
     first = network.hosts[0]
     for host in network.hosts:
         role = ["--head", "--include-dashboard=false"]
-        host.start(
+        node = host.start(
             *(sys.executable, "-m", "tests.support.fork_server", "ray", "start", "--block"),
             *(role if host is first else [f"--address={first.address}:6379"]),
             *(f"--node-ip-address={host.address}", "--num-cpus=2", "--num-gpus=0"),
             f"--object-store-memory={100 * 2**20}",
             **HEALTH_CHECKS,
+            **TOKEN,
         )
-    first.submit(jobs.await_nodes, first.address)()
+        # One after another, since Ray gives a node's processes only seconds to start.
+        node.await_output("Ray runtime started")
     return first
 
 
@@ -36,8 +40,12 @@ def server(network):
     return network.switch.address
 
 
+def start(head, job, storage, *args):
+    return head.submit(jobs.drive, head.address, job, str(storage), *args, **TOKEN)
+
+
 def sweep(head, storage, rates=RATES):
-    return head.submit(jobs.sweep, head.address, str(storage), rates)(200)
+    return start(head, jobs.sweep, storage, rates)()
 
 
 def check_winner(best, hosts=NAMES):
@@ -63,6 +71,10 @@ def test_on_s3_with_a_key_that_can_delete_or_not(head, server, key):
     check_winner(sweep(head, s3.uri(server, key, key)))
 
 
+def test_a_lone_fit_on_s3_with_a_key_that_cannot_delete(head, server):
+    check_winner(start(head, jobs.lone_fit, s3.uri(server, "keeper", "lone"))())
+
+
 def test_storage_on_a_host_s_own_disk_is_refused(head):
     (error,) = sweep(head, head.disk / "runs", [0.2])["errors"]
     assert "does not share the storage path" in error
@@ -73,7 +85,7 @@ def test_the_tensorflow_trainer_where_host_names_point_to_loopback(network, head
         pytest.skip("needs tensorflow")
     network.name_hosts(lambda host: "127.0.1.1")
     try:
-        metrics = head.submit(jobs.tensorflow_fit, head.address, str(head.shared / "tf"))(200)
+        metrics = start(head, jobs.tensorflow_fit, head.shared / "tf")()
     finally:
         network.name_hosts()
     assert metrics["rank"] == 0 + 1 + 2
@@ -81,12 +93,13 @@ def test_the_tensorflow_trainer_where_host_names_point_to_loopback(network, head
 
 # The last, as the cluster loses a node.
 def test_a_host_that_is_cut_off_in_a_pass_is_named_and_its_trial_resumes(network, head, tmp_path):
-    result = head.submit(jobs.sweep, head.address, str(head.shared / "cut"), [0.2], str(tmp_path))
-    (note,) = eventually(lambda: list(tmp_path.glob("victim *")), "the pass")
+    result = start(head, jobs.sweep, head.shared / "cut", [0.2], str(tmp_path))
+    eventually(lambda: len(list(tmp_path.iterdir())) == 3, "every rank to be in the pass")
+    (note,) = tmp_path.glob("victim *")
     _, rank, name = note.name.split()
     with network.cut_off(network.hosts[NAMES.index(name)]):
         (tmp_path / "cut").touch()
-        best = result(200)
+        best = result()
     kind, message = json.loads((tmp_path / "error").read_text())
     assert kind == "RankTimeoutError"
     assert f"timed out after {jobs.PASS_TIMEOUT_S} s waiting for rank {rank}." in message
