@@ -66,8 +66,8 @@ def _from_path(uri: str, filesystem: FileSystem | None) -> Results:
         # Tune's snapshot may be missing or damaged. The record alone still names the winner.
         if (run := newest_run(fs, path)) is not None:
             return _with_records(Results([], ADDED_KEYS), fs, path, run)
-        raise SyncValError(
-            f"No experiment could be read at {uri!r}. Pass the directory <storage_path>/<name>, "
+        raise SyncValError(  # It names the path, since a URI may hold a secret key.
+            f"No experiment could be read at {path!r}. Pass the directory <storage_path>/<name>, "
             f"which is `results.experiment_path`. ({type(error).__name__}: {error})"
         ) from error
     return _from_analysis(analysis)
