@@ -10,6 +10,7 @@ from pyarrow.fs import FileSystem, FileType, LocalFileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError
+from ray_syncval._base.log import logger
 
 # Not Parquet, so a reader fails on it. Unlike a rename, that works on object stores too.
 _INCOMPLETE = "incomplete.parquet"
@@ -52,4 +53,9 @@ def claimed(given: str | os.PathLike[str]) -> Iterator[Destination]:
             alone = kind == FileType.NotFound and storage.names_in(fs, path) == [_INCOMPLETE]
             storage.discard(fs, path if alone else marker)
         raise
-    fs.delete_file(marker)
+    if error := storage.discard(fs, marker):
+        logger.warning(
+            "The predictions are whole, but %s could not be deleted: %s. Delete it to read them.",
+            marker,
+            error,
+        )

@@ -138,7 +138,7 @@ PATCHED: Table = {
     "ray.train:DataConfig": ("_datasets_to_split",),
     f"{_V1}.session": ("_session",),
     f"{_V1}.storage:StorageContext": ("current_checkpoint_index", "syncer"),
-    f"{_RUN}.context:TrainContext": ("checkpoint",),
+    f"{_RUN}.context:TrainContext": ("_sync_checkpoint_dir_name_across_ranks", "checkpoint"),
     f"{_RUN}.worker_group.worker_group": ("SynchronizationActor",),
     "ray.tune.callback:CallbackList": ("_callbacks",),
 }
@@ -245,9 +245,8 @@ MEMBERS: Table = {
         "get_world_rank",
         "get_world_size",
     ),
-    # `Barriers` stands in for this actor, and tells a report's call from the others by its name.
+    # `Barriers` stands in for this actor.
     f"{_RUN}.checkpoint.sync_actor:SynchronizationActor": ("broadcast_from_rank_zero",),
-    f"{_RUN}.context:TrainContext._sync_checkpoint_dir_name_across_ranks": ("ray.train.report",),
     f"{_RUN}.controller.state:FinishedState": ("is_terminal",),
     f"{_RUN}.worker_group.poll:WorkerGroupPollStatus": ("errors", "worker_statuses"),
     f"{_RUN}.worker_group.poll:WorkerStatus": ("error", "running", "training_report"),

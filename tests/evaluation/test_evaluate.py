@@ -107,6 +107,18 @@ def test_the_checkpoint_and_the_predictions_may_be_on_s3(checkpoint):
         server.stop()
 
 
+def test_storage_that_cannot_delete_costs_no_score(
+    checkpoint, tmp_path, monkeypatch, warnings_given
+):
+    def refuse(fs, path):
+        raise PermissionError("Access denied")
+
+    monkeypatch.setattr(storage, "delete", refuse)
+    result = evaluate(checkpoint, load_model, class_loader(9), LOSS, predictions=tmp_path)
+    assert result.metrics["loss"] == pytest.approx(loss_of(network(), labelled(9)))
+    assert warnings_given("incomplete.parquet could not be deleted")
+
+
 def test_bad_arguments_are_named(checkpoint, tmp_path):
     with pytest.raises(SetupError, match="not a model"):
         evaluate(checkpoint, network(), class_loader(5), LOSS)

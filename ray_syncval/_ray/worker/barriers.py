@@ -9,9 +9,7 @@ class _Broadcast:
     ) -> "ray.ObjectRef[object]":
         from ray_syncval._ray.context import current_context  # A controller needs no torch yet.
 
-        if caller_method_name != "ray.train.report":  # That has had its exchange.
-            data = current_context().exchange(caller_method_name).from_root(lambda: data)
-        return ray.put(data)
+        return ray.put(current_context().exchange(caller_method_name).from_root(lambda: data))
 
 
 class Barriers:

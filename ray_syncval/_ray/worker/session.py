@@ -58,6 +58,8 @@ class Session(DistributedTrainFnUtils):
         self.context = dataclasses.replace(context, session=self)
         self._settings = settings
         train = get_train_context()
+        # Our report's exchange has agreed on the name, and is the barrier too.
+        train._sync_checkpoint_dir_name_across_ranks = str  # type: ignore[method-assign,assignment]
         process_warnings.reset(settings.ignored_warnings)
         if settings.trial and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1") != "0":
             os.makedirs(settings.trial.directory, exist_ok=True)
@@ -160,10 +162,10 @@ class Session(DistributedTrainFnUtils):
     ) -> tuple[dict[str, Any], list[RankCheckpoint]]:
         """The report as Ray will get it, and each rank's part of its checkpoint."""
 
-        def extra() -> tuple[RankCheckpoint, Doubts | None]:
+        def extra() -> tuple[RankCheckpoint, Doubts | None, bool]:
             given = process_warnings.take_caveats()
             doubts = Doubts(given, self._frameworks.caveats(), self._reads.evaluated())
-            return describe(), doubts if any(doubts) else None
+            return describe(), doubts if any(doubts) else None, self._log.has_sent
 
         self._models.all()  # Lets go of `prepare_model`'s frame.
         self._log.before_report()
@@ -171,7 +173,7 @@ class Session(DistributedTrainFnUtils):
         reduced, extras, used = reduce_over(
             exchange, fresh, self._settings.rules, extra, run_layout=self.context.layout
         )
-        self._log.after_report()
+        self._log.after_report(any_sent=any(sent for *_, sent in extras))
         self._unused_rules -= used
         if self._validation:
             scores = self._validation.scores(self.context, model_of(checkpoint))
@@ -180,9 +182,9 @@ class Session(DistributedTrainFnUtils):
             reduced = with_scores(reduced, scores)
         self._check_size(reduced)
         if self._checks:
-            doubts = [each or Doubts([], [], []) for _, each in extras]
+            doubts = [each or Doubts([], [], []) for _, each, _ in extras]
             self._checks.report(reduced, doubts, checkpoint)
-        return reduced, [each for each, _ in extras]
+        return reduced, [each for each, *_ in extras]
 
     def _check_size(self, reduced: dict[str, Any]) -> None:
         limit = self._settings.limits.max_report_bytes

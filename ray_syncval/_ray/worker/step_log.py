@@ -58,7 +58,7 @@ class StepLog:
         )
         self._calls: deque[_Call] = deque()
         self._reports = 0
-        self._has_sent = self._saw_failure = False
+        self.has_sent = self._saw_failure = False
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self.used_rules: set[str] = set()
@@ -90,11 +90,11 @@ class StepLog:
         with self._guarded():
             self._send(len(self._calls))
 
-    def after_report(self) -> None:
+    def after_report(self, *, any_sent: bool) -> None:
         """Every rank has come to the report, and so has sent all its values."""
         with self._guarded():
             self._reports += 1
-            if self._collector:
+            if self._collector and (any_sent or self._mailbox is None):
                 self._collector.write(self._reports - 1, everything=True)
 
     def close(self, timeout: float, *, failed: bool) -> None:
@@ -141,8 +141,8 @@ class StepLog:
             self._mailbox.count("written", 1)
 
     def _send(self, count: int) -> None:
-        if count and self._mailbox and not self._has_sent:
-            self._has_sent = True
+        if count and self._mailbox and not self.has_sent:
+            self.has_sent = True
             self._mailbox.count("sending", 1)
         while count > 0:
             calls = [self._calls.popleft() for _ in range(min(count, _CALLS_IN_A_MESSAGE))]

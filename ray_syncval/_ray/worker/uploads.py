@@ -36,7 +36,7 @@ class CheckpointNotStored(SyncValError, OSError):
 
 
 class RankCheckpoint(NamedTuple):
-    """What a rank brings to a report. Rank 0's `name` is the one used."""
+    """What a rank brings to a report. Only rank 0 has the `name`."""
 
     name: str
     files: list[str] | None = None  # None if it has no checkpoint, and empty if it uploads itself.
@@ -84,7 +84,7 @@ class Uploads:
     ) -> RankCheckpoint:
         if self._in_trial:
             name = files.directory_name(self._next_index, os.urandom(4).hex(), name)
-        name = name or self._storage.make_default_checkpoint_dir_name()
+        name = "" if self._rank else name or self._storage.make_default_checkpoint_dir_name()
         if checkpoint is None:
             return RankCheckpoint(name)
         if not isinstance(checkpoint, Checkpoint):
