@@ -27,7 +27,7 @@ _OUTLINE = "outline.pt"
 _ATOMS = (bool, int, float, complex, str, bytes, set, torch.Size, torch.dtype, torch.device)
 
 
-class Entry(NamedTuple):
+class SavedItem(NamedTuple):
     """What is stored under a name."""
 
     kind: str
@@ -35,12 +35,12 @@ class Entry(NamedTuple):
     notes: dict[str, Any]  # What loading needs, and the bare state dict has no place for.
 
 
-def write_manifest(directory: Path, entries: dict[str, Entry]) -> None:
+def write_manifest(directory: Path, entries: dict[str, SavedItem]) -> None:
     listed = {name: entry._asdict() for name, entry in entries.items()}
     (directory / MANIFEST).write_text(json.dumps({"version": VERSION, "entries": listed}))
 
 
-def read_manifest(directory: Path) -> dict[str, Entry]:
+def read_manifest(directory: Path) -> dict[str, SavedItem]:
     if not directory.is_dir():
         raise SetupError(f"The checkpoint {str(directory)!r} is not a directory that exists.")
     if not (directory / MANIFEST).exists():
@@ -55,7 +55,7 @@ def read_manifest(directory: Path) -> dict[str, Entry]:
             f"The checkpoint has format version {manifest['version']}, and this ray_syncval reads "
             f"up to {VERSION}. Upgrade ray-syncval."
         )
-    return {name: Entry(**entry) for name, entry in manifest["entries"].items()}
+    return {name: SavedItem(**entry) for name, entry in manifest["entries"].items()}
 
 
 def outline_path(directory: Path, name: str, sharded: bool) -> Path:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ray_syncval._base.errors import SetupError, by_rank, describe, kind_of, name_ranks, odd_ranks
 from ray_syncval._checkpoints import files, shards
-from ray_syncval._checkpoints.files import VALUES, Entry
+from ray_syncval._checkpoints.files import VALUES, SavedItem
 from ray_syncval._checkpoints.holders import Holder, ModuleHolder, Values, has_state
 from ray_syncval._checkpoints.optimizers import optimizer_holder
 from ray_syncval._checkpoints.pending import Pending
@@ -75,7 +75,7 @@ def _require_same_names(names: list[list[str]]) -> None:
         raise SetupError(f"The ranks passed different objects ({found}).", ranks=odd)
 
 
-def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) -> Entry:
+def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) -> SavedItem:
     state: Any = None
     notes: dict[str, Any] = {}
 
@@ -93,7 +93,7 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
     if sharded:
         tensors = tensors_of(state)
         _step(exchange, name, lambda: shards.write(tensors, directory / name, exchange.rank))
-    return Entry(holder.kind, sharded, notes)
+    return SavedItem(holder.kind, sharded, notes)
 
 
 def load(
@@ -104,7 +104,7 @@ def load(
 ) -> dict[str, Any]:
     """Restore the objects from the local directory that `find` gives, and return the values."""
     holders: dict[str, Holder] = {}
-    entries: dict[str, Entry] = {}
+    entries: dict[str, SavedItem] = {}
     values: dict[str, Any] = {}
     kept: list[str] = []
     directory: Path | None = None
@@ -139,7 +139,7 @@ def load(
     return values
 
 
-def _require_saved(holders: Mapping[str, Holder], entries: Mapping[str, Entry]) -> None:
+def _require_saved(holders: Mapping[str, Holder], entries: Mapping[str, SavedItem]) -> None:
     for name, holder in holders.items():
         if name not in entries:
             saved = sorted(entries.keys() - {VALUES})
@@ -154,7 +154,9 @@ def _require_saved(holders: Mapping[str, Holder], entries: Mapping[str, Entry]) 
             )
 
 
-def _load_one(exchange: Exchange, name: str, holder: Holder, entry: Entry, directory: Path) -> None:
+def _load_one(
+    exchange: Exchange, name: str, holder: Holder, entry: SavedItem, directory: Path
+) -> None:
     saved: Any = None
     targets: dict[KeyPath, Tensor] = {}
 

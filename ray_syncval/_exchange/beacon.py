@@ -14,7 +14,7 @@ from typing import NamedTuple
 KNOCK_S = 2.0
 
 
-class Place(NamedTuple):
+class Endpoint(NamedTuple):
     host: str
     address: str
     port: int
@@ -30,19 +30,19 @@ class Beacon:
     def __init__(self, address: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._socket = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-        self.place = Place(socket.gethostname(), address, self._socket.getsockname()[1])
+        self.place = Endpoint(socket.gethostname(), address, self._socket.getsockname()[1])
 
     def __del__(self) -> None:
         if hasattr(self, "_socket"):
             self._socket.close()
 
 
-def knock(places: Mapping[int, Place]) -> dict[int, Answer]:
+def knock(places: Mapping[int, Endpoint]) -> dict[int, Answer]:
     with ThreadPoolExecutor(128) as threads:
         return dict(zip(places, threads.map(_knock, places.values()), strict=True))
 
 
-def _knock(place: Place) -> Answer:
+def _knock(place: Endpoint) -> Answer:
     try:
         socket.create_connection((place.address, place.port), KNOCK_S).close()
     except ConnectionRefusedError:

@@ -24,7 +24,7 @@ from ray_syncval._base.errors import (
 )
 from ray_syncval._base.log import logger
 from ray_syncval._exchange.background import ANSWER_S, BoundedStore, StoreSilent
-from ray_syncval._exchange.beacon import Answer, Place, knock
+from ray_syncval._exchange.beacon import Answer, Endpoint, knock
 
 POLL_S = 0.1
 WARN_EVERY_S = 60.0
@@ -82,7 +82,7 @@ class Roster:
             time.sleep(min(self.pause(wait.waited()), timeout))
         return self._store.read("store_address")
 
-    def announce(self, place: Place) -> None:
+    def announce(self, place: Endpoint) -> None:
         """Say where a roll call finds this rank."""
         line = json.dumps([self._rank, *place]) + "\n"
         self._store.ask(lambda store: store.append("places", line))
@@ -196,7 +196,7 @@ class Roster:
     def _find_lost(self, suspects: Iterable[int]) -> tuple[list[int], str]:
         """Those that are dead, or else those out of reach, and a sentence on them."""
         lines = map(json.loads, self._store.read("places").splitlines())
-        places = {rank: Place(*place) for rank, *place in lines}
+        places = {rank: Endpoint(*place) for rank, *place in lines}
         answers = knock({rank: places[rank] for rank in suspects if rank in places})
         for answer, story in (
             (Answer.GONE, "A process has exited or was killed: see its log"),

@@ -89,7 +89,7 @@ class WholeAccumulator(RowStore):
     def caveats(self, states: Sequence[_State]) -> Iterator[Caveat]:
         yield from order_caveats([chunk for state in states for chunk in state.chunks])
         yield from guess_caveats([state.readings for state in states])
-        if _takes_truth_first(self._fn):
+        if takes_truth_first(self._fn):
             yield Caveat(
                 "argument-order",
                 "Its function takes `y_true` first, but Whole passes the output first. Write "
@@ -97,7 +97,7 @@ class WholeAccumulator(RowStore):
             )
 
 
-def _takes_truth_first(fn: Callable[..., Any]) -> bool:
+def takes_truth_first(fn: Callable[..., Any]) -> bool:
     try:
         return next(iter(inspect.signature(fn).parameters), None) in ("y_true", "labels_true")
     except (TypeError, ValueError):  # A built-in function may have no signature.

@@ -16,7 +16,6 @@ from ray_syncval._base.errors import (
     odd_ranks,
 )
 from ray_syncval._base.log import caveat, process_warnings
-from ray_syncval._base.patching import replaced
 from ray_syncval._exchange.exchange import Exchange
 from ray_syncval._exchange.layout import (
     GROUP_ADVICE,
@@ -185,7 +184,7 @@ class _Pass:
     def _one_voice(self) -> AbstractContextManager[None]:
         """A share warns on seat 0, which may have several ranks."""
         if self.layout.shared and self.layout.members[self.layout.seat][0] != self._exchange.rank:
-            return replaced(process_warnings, is_first=lambda key: False)
+            return process_warnings.muted()
         return nullcontext()
 
     def run(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _UNSYNCED = {"sync_dist": True, "sync_dist_fn": own, "sync_dist_group": None}
 
 
 @dataclass
-class Entry:
+class KeyCalls:
     """One rank's calls for one key."""
 
     hook: str
@@ -44,7 +44,7 @@ class Logs:
     def __init__(self, results: Any, metrics: LiveMetrics) -> None:
         self._results = results
         self._metrics = metrics
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, KeyCalls] = {}
         # That of the present batch. None while a stand-in runs, which counts for nothing.
         self.order: Order | None = (0, 0)
 
@@ -67,7 +67,7 @@ class Logs:
         if key not in self._entries:
             reduction = results[key].meta.reduce_fx.__name__
             path = None if is_tensor else self._metrics.path_of(value)
-            self._entries[key] = Entry(hook, name, options, reduction, synced, path)
+            self._entries[key] = KeyCalls(hook, name, options, reduction, synced, path)
         if self.order is None:
             return
         entry = self._entries[key]
@@ -76,7 +76,7 @@ class Logs:
             entry.weights.append(float(results.batch_size or 1 if weight is None else weight))
             entry.values.append(value.detach())
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, KeyCalls]:
         """What this rank sends. A device is waited for once a key, not once a batch."""
         for entry in self._entries.values():
             if entry.metric is not None:
@@ -88,7 +88,7 @@ class Logs:
                 entry.is_whole = all(map(self._metrics.gave, entry.values.tolist()))
         return {key: entry for key, entry in self._entries.items() if entry.orders}
 
-    def settle_steps(self, ranks: Sequence[dict[str, Entry]], device: torch.device) -> set[str]:
+    def settle_steps(self, ranks: Sequence[dict[str, KeyCalls]], device: torch.device) -> set[str]:
         """Put the values of all ranks' batches in the place of this rank's. Returns doubts."""
         for key in self._entries:
             del self._results[key]
@@ -107,7 +107,7 @@ class Logs:
             else set()
         )
 
-    def settle_hooks(self, ranks: Sequence[dict[str, Entry]], keeps_rows: bool) -> list[str]:
+    def settle_hooks(self, ranks: Sequence[dict[str, KeyCalls]], keeps_rows: bool) -> list[str]:
         """The names that hooks worked out from their own rank's rows. `sync_dist` joins those."""
         names = []
         for key, entries in _by_key(ranks).items():
@@ -123,21 +123,21 @@ class Logs:
                 self._relog(key, first, _reduced(entries).to(self._results[key].value.device))
         return sorted(names)
 
-    def _relog(self, key: str, entry: Entry, value: Any) -> None:
+    def _relog(self, key: str, entry: KeyCalls, value: Any) -> None:
         results = self._results
         results.pop(key, None)
         type(results).log(results, entry.hook, entry.name, value, batch_size=1, **entry.options)
 
 
-def _by_key(ranks: Sequence[dict[str, Entry]]) -> dict[str, list[Entry]]:
-    found: dict[str, list[Entry]] = {}
+def _by_key(ranks: Sequence[dict[str, KeyCalls]]) -> dict[str, list[KeyCalls]]:
+    found: dict[str, list[KeyCalls]] = {}
     for entries in ranks:
         for key, entry in entries.items():
             found.setdefault(key, []).append(entry)
     return found
 
 
-def _reduced(entries: Sequence[Entry]) -> torch.Tensor:
+def _reduced(entries: Sequence[KeyCalls]) -> torch.Tensor:
     """Lightning's own arithmetic, in one device's order and precision, so that it rounds alike."""
     orders = [order for entry in entries for order in entry.orders]
     places = sorted(range(len(orders)), key=orders.__getitem__)

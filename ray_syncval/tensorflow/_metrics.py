@@ -14,7 +14,7 @@ from ray_syncval._metrics.build import named_metrics
 from ray_syncval._metrics.collect import Collect
 from ray_syncval._metrics.groups import ByGroup
 from ray_syncval._metrics.sums import Mean, Sum
-from ray_syncval._metrics.whole import Whole
+from ray_syncval._metrics.whole import Whole, takes_truth_first
 from ray_syncval.tensorflow._data import as_arrays, as_tensors
 from ray_syncval.tensorflow._keras_state import KerasMetric
 from ray_syncval.tensorflow._keras_values import aligned, loss_parts, mask_of, widened
@@ -58,10 +58,10 @@ def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[
         )
         inner, feed = _translate(inner, own_pick, unscoped)
         return ByGroup((inner, _on_tensors(feed)), _to_numpy(_on_tensors(metric.key))), _rows(pick)
-    if _takes_truth_first(metric):
+    if takes_truth_first(metric):
         return _loss(metric, False, pick)
     if pick is None and (
-        not isinstance(metric, Mean | Sum | Collect | Whole) or _takes_truth_first(metric.fn)
+        not isinstance(metric, Mean | Sum | Collect | Whole) or takes_truth_first(metric.fn)
     ):
         raise SetupError(
             "It is not clear whether its function takes the output or the target first. Pass a "
@@ -79,13 +79,6 @@ def _translate(metric: Any, pick: Function | None, unscoped: Executor) -> tuple[
         ), arguments
     mean = metric if isinstance(metric, Mean) else Mean(metric)
     return Mean(_to_numpy(mean.fn), weight=mean.weight and _to_numpy(mean.weight)), arguments
-
-
-def _takes_truth_first(function: Any) -> bool:
-    try:
-        return next(iter(inspect.signature(function).parameters), None) == "y_true"
-    except (TypeError, ValueError):
-        return False
 
 
 def _keras_order(output: Any, target: Any) -> tuple[Any, Any]:
