@@ -6,8 +6,6 @@ this process, scores it with scikit-learn, and fails if that is not the reported
 It ends with the leaderboard, the winner's score on test rows, and a page about the sweep.
 """
 
-import argparse
-import math
 import subprocess
 import sys
 import tempfile
@@ -17,9 +15,9 @@ import ray
 import ray.train
 import ray.train.torch
 import torch
+from command_line import start_ray
 from ray import tune
-from ray.train import Checkpoint, ScalingConfig
-from ray.train.torch import TorchConfig
+from ray.train import Checkpoint
 from ray.tune.schedulers import ASHAScheduler
 from sklearn.datasets import load_digits
 from sklearn.metrics import accuracy_score, log_loss
@@ -112,43 +110,17 @@ def score_in_one_process(checkpoint: Checkpoint, val_set: TensorDataset) -> tupl
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=2, help="workers a trial (default: 2)")
-    parser.add_argument("--gpu", action="store_true", help="train on GPUs")
-    parser.add_argument("--address", help="a running Ray cluster to use, not a local one")
-    parser.add_argument("--storage", help="a directory that all nodes share, for temporary results")
-    args = parser.parse_args()
-    if args.workers < 1:
-        parser.error("--workers must be at least 1")
-
-    if args.address:
-        ray.init(address=args.address)
-    else:
-        ray.init(address="local", num_cpus=args.workers, include_dashboard=False)
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    if args.gpu and not gpus:
-        parser.error("--gpu needs a GPU, and Ray finds none")
-    # With fewer GPUs than workers, the workers share them. NCCL cannot do that, but gloo can.
-    share = args.gpu and gpus < args.workers
-    scaling = ScalingConfig(
-        num_workers=args.workers,
-        use_gpu=args.gpu,
-        resources_per_worker={"GPU": 0.99 / math.ceil(args.workers / gpus)} if share else None,
-    )
-    # TensorFloat-32 would round a GPU's scores too much for the check on the CPU.
-    worker_env = {"env_vars": {"NVIDIA_TF32_OVERRIDE": "0"}}
+    where, directory = start_ray(__doc__)
     rest, val_set = load_data()
     train_set, test_set = TensorDataset(*rest[TEST_ROWS:]), TensorDataset(*rest[:TEST_ROWS])
 
-    with tempfile.TemporaryDirectory(dir=args.storage) as storage:
+    with tempfile.TemporaryDirectory(dir=directory) as storage:
         results = tune.Tuner(
             SyncValTrainer(
                 train_loop,
                 train_loop_config={"train_set": train_set, "val_set": val_set},
-                scaling_config=scaling,
-                torch_config=TorchConfig(backend="gloo" if share else None),
-                run_config=ray.train.RunConfig(worker_runtime_env=worker_env),
                 reduce={"rank0_loss": "rank0"},
+                **where,
             ),
             param_space={"lr": tune.grid_search([0.03, 0.001, 0.3, 0.1])},
             tune_config=tune.TuneConfig(

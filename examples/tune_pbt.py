@@ -4,7 +4,6 @@ The trainer validates at each report, so the loop holds no validation code. Each
 checkpoint. The script fails if the best checkpoint does not reproduce its reported score.
 """
 
-import argparse
 import math
 import sys
 import tempfile
@@ -14,8 +13,8 @@ import ray.train
 import ray.train.torch
 import torch
 import tune_digits
+from command_line import start_ray
 from ray import tune
-from ray.train import ScalingConfig
 from ray.tune.schedulers import PopulationBasedTraining
 from torch import nn
 from torch.utils.data import DataLoader
@@ -45,31 +44,17 @@ def train_loop(config: dict) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, default=2, help="workers a trial (default: 2)")
-    parser.add_argument("--gpu", action="store_true", help="give each worker a GPU")
-    parser.add_argument("--address", help="a running Ray cluster to use, not a local one")
-    parser.add_argument("--storage", help="a directory that all nodes share, for temporary results")
-    args = parser.parse_args()
-    if args.address:
-        ray.init(address=args.address)
-    else:
-        ray.init(address="local", num_cpus=args.workers, include_dashboard=False)
-    if args.gpu and ray.cluster_resources().get("GPU", 0) < args.workers:
-        parser.error("--gpu needs a GPU for each worker")
-    # TensorFloat-32 would round a GPU's scores too much for the check on the CPU.
-    worker_env = {"env_vars": {"NVIDIA_TF32_OVERRIDE": "0"}}
+    where, directory = start_ray(__doc__)
     torch.manual_seed(0)
     train_set, val_set = tune_digits.load_data()
-    with tempfile.TemporaryDirectory(dir=args.storage) as storage:
+    with tempfile.TemporaryDirectory(dir=directory) as storage:
         results = tune.Tuner(
             SyncValTrainer(
                 train_loop,
                 train_loop_config={"train_set": train_set, "model": tune_digits.make_model()},
-                scaling_config=ScalingConfig(num_workers=args.workers, use_gpu=args.gpu),
-                run_config=ray.train.RunConfig(worker_runtime_env=worker_env),
                 val_data=DataLoader(val_set, batch_size=64),
                 val_metrics={"val_loss": nn.CrossEntropyLoss()},
+                **where,
             ),
             param_space={"lr": tune.grid_search([0.001, 0.01, 0.1])},
             tune_config=tune.TuneConfig(
