@@ -114,7 +114,7 @@ OVERRIDDEN: Table = {
     ),
     f"{_RUN}.worker_group.placement_group_handle:DefaultPlacementGroupHandle": ("shutdown",),
     f"{_RUN}.worker_group.state:WorkerGroupState": ("shutdown",),
-    f"{_RUN}.worker_group.worker:RayTrainWorker": ("run_train_fn",),
+    f"{_RUN}.worker_group.worker:RayTrainWorker": ("run_train_fn", "shutdown"),
 }
 
 # What we set on Ray's objects, and count on Ray to read.

@@ -9,6 +9,7 @@ import dataclasses
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+import ray
 from ray.train.v2._internal.execution.context import get_train_context
 from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
 from ray.train.v2._internal.util import ObjectRefWrapper
@@ -17,6 +18,7 @@ from ray_syncval._ray.console import quieten_train
 from ray_syncval._ray.messages import LoopEnd
 from ray_syncval._ray.preload import preload
 from ray_syncval._ray.worker.gate import ReportGate
+from ray_syncval._ray.worker.staging import clear_staged
 
 if TYPE_CHECKING:
     from ray.train.v2._internal.execution.worker_group.poll import WorkerStatus
@@ -61,6 +63,11 @@ class SyncValWorker(RayTrainWorker):
         if self._runner.is_running() or self._runner.get_error() is not None:
             return "ahead" if was_ahead else "unfit"
         return "unwound"
+
+    def shutdown(self) -> None:
+        """After a peer's failure, this worker may be killed in the middle of an upload."""
+        clear_staged(ray.get_runtime_context().get_node_id())
+        super().shutdown()
 
     def release(self) -> None:
         """Forget the last trial, and free what it held."""

@@ -141,9 +141,10 @@ class Uploads:
             nonlocal upload
             if not (uploads and checkpoint):
                 return True
-            self._staged = stage(checkpoint.path, own(checkpoint), move=bool(delete))
+            listing, node = own(checkpoint), ray.get_runtime_context().get_node_id()
+            self._staged = stage(checkpoint.path, listing, node, move=bool(delete))
             if self._staged is not None:
-                upload = Upload(partial(self._upload_staged, self._staged), False)
+                upload = Upload(partial(self._upload_staged, self._staged, listing), False)
             return self._staged is not None
 
         # Also a barrier: no rank may write to a shared directory before its files are taken.
@@ -182,9 +183,9 @@ class Uploads:
                 own.update(path for path in unseen if storage.exists(fs, f"{root}/{path}"))
         return files.owned_by(1, [taken, own])
 
-    def _upload_staged(self, staged: str, _: Checkpoint, name: str) -> Checkpoint:
-        every = partial(files.contents, LocalFileSystem(), staged)
-        return self._upload(lambda _: every(), Checkpoint.from_directory(staged), name)
+    def _upload_staged(self, staged: str, paths: list[str], _: Checkpoint, name: str) -> Checkpoint:
+        """Not from a new listing, so that a file that has gone is an error."""
+        return self._upload(lambda _: paths, Checkpoint.from_directory(staged), name)
 
     def discard_staged(self) -> None:
         """Once the upload is over, with all of Ray's retries."""

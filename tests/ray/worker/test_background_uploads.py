@@ -1,7 +1,9 @@
 """Under a Tuner, an ASYNC upload goes on while the loop does. No test here relies on a clock."""
 
 import json
+import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -43,15 +45,20 @@ class HeldStorage(LocalFileSystem):
         return super()._open(path, mode, **options)
 
 
-def held_sweep(tmp_path, loop, space, **run):
+def held_sweep(tmp_path, loop, space, trainer=None, **run):
     run = {"storage_filesystem": PyFileSystem(FSSpecHandler(HeldStorage())), **run}
-    return sweep(tmp_path, loop, space, run=run).fit()
+    return sweep(tmp_path, loop, space, trainer=trainer, run=run).fit()
 
 
 def let_upload(step, sign="go"):
     if rank() == 0:
         trial = ray.train.get_context().get_storage().experiment_fs_path
         Path(trial, f"sign{step}").write_text(sign)
+
+
+def staged():
+    node = ray.get_runtime_context().get_node_id()
+    return list(Path(tempfile.gettempdir()).glob(f"syncval-upload-{node[:16]}*"))
 
 
 def write(directory, state, ranks):
@@ -92,13 +99,12 @@ def test_the_loop_goes_on_and_tune_gets_whole_checkpoints_in_order(tmp_path):
             there = Checkpoint.from_directory(Path(trial.path, result["checkpoint_dir_name"]))
             seen.append((result["step"], load(there)["step"]))
 
-    staged = set(Path(tempfile.gettempdir()).glob("syncval-upload-*"))
     space = {"way": ways, "scratch": str(tmp_path / "scratch")}
     results = held_sweep(tmp_path, overwriting_loop, space, callbacks=[Reader()])
     assert not results.errors
     assert seen == [(0, 0), (1, 1), (2, 2)] * 4
     assert_tune_knows_every_checkpoint(results)
-    assert set(Path(tempfile.gettempdir()).glob("syncval-upload-*")) <= staged
+    assert not staged()
 
 
 def ending_loop(config):
@@ -131,6 +137,32 @@ def test_a_stop_or_a_failure_leaves_only_whole_checkpoints_that_tune_knows(tmp_p
     assert "The storage is down" in str(broken.error)
     assert broken.metrics["step"] == load(broken.checkpoint)["step"] == 0
     assert_tune_knows_every_checkpoint(results)
+
+
+def killed_loop(config):
+    """Rank 1 dies once, while both ranks upload step 1."""
+    killed = Path(config["killed"])
+    first = not killed.exists()
+    for step in range(scripted.next_step(), 3):
+        scripted.report({"score": step, "step": step}, **ASYNC)
+        if step == 0:
+            let_upload(0)
+        elif not first:
+            let_upload(step)
+            let_upload(step + 1)  # The killed upload may have used up an index.
+        elif rank() == 1:
+            killed.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_kill_in_an_upload_leaves_no_score_and_no_files(tmp_path):
+    retry = ray.train.RunConfig(failure_config=ray.train.FailureConfig(max_failures=1))
+    recorder, space = Recorder(), {"killed": str(tmp_path / "killed")}
+    results = held_sweep(tmp_path, killed_loop, space, {"run_config": retry}, callbacks=[recorder])
+    assert not results.errors
+    assert [report["step"] for report in recorder.reports] == [0, 1, 2]
+    assert_tune_knows_every_checkpoint(results)
+    assert not staged()
 
 
 def population_loop(config):

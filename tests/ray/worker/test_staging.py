@@ -3,13 +3,14 @@
 import errno
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
-from ray_syncval._ray.worker.staging import stage
+from ray_syncval._ray.worker.staging import clear_staged, stage
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def source(tmp_path, monkeypatch):
 
 
 def test_a_directory_that_stays_is_copied(source):
-    staged = stage(str(source), ["empty/", "sub/modèle.pt"], move=False)
+    staged = stage(str(source), ["empty/", "sub/modèle.pt"], "node", move=False)
     (source / "sub/modèle.pt").write_text("new")
     assert Path(staged, "sub/modèle.pt").read_text() == "old"
     assert Path(staged, "empty").is_dir()
@@ -30,7 +31,7 @@ def test_a_directory_that_stays_is_copied(source):
 
 def test_a_directory_that_goes_is_moved_without_a_copy(source):
     inode = (source / "sub/modèle.pt").stat().st_ino
-    staged = stage(f"{source}/", ["sub/modèle.pt"], move=True)
+    staged = stage(f"{source}/", ["sub/modèle.pt"], "node", move=True)
     assert Path(staged, "sub/modèle.pt").stat().st_ino == inode
     assert not source.exists()
 
@@ -47,7 +48,7 @@ def test_a_file_with_another_name_is_copied(source, tmp_path, way):
         path = "folder/weights"
     else:
         (os.link if way == "hard link" else os.symlink)(live, source / path)
-    staged = stage(str(source), [path], move=True)
+    staged = stage(str(source), [path], "node", move=True)
     live.write_text("new")
     assert Path(staged, path).read_text() == "old"
 
@@ -55,6 +56,22 @@ def test_a_file_with_another_name_is_copied(source, tmp_path, way):
 def test_without_room_nothing_is_touched(source, tmp_path, monkeypatch):
     (source / "link").symlink_to(source / "sub/modèle.pt")
     monkeypatch.setattr(shutil, "copyfile", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
-    assert stage(str(source), ["sub/modèle.pt", "link"], move=True) is None
+    assert stage(str(source), ["sub/modèle.pt", "link"], "node", move=True) is None
     assert (source / "sub/modèle.pt").read_text() == "old"
     assert not list((tmp_path / "temporary").iterdir())
+
+
+def test_only_files_that_nobody_will_upload_are_cleared(source, monkeypatch):
+    def staged_by(pid, node):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: pid)
+            return Path(stage(str(source), ["sub/modèle.pt"], node, move=False))
+
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    living, elsewhere = staged_by(os.getppid(), "node"), staged_by(ended.pid, "other")
+    killed = staged_by(ended.pid, "node")
+    own = staged_by(os.getpid(), "node")
+    assert not killed.exists()
+    clear_staged("node")
+    assert set(own.parent.iterdir()) == {living, elsewhere}
