@@ -20,7 +20,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.model
 	$(RUN) $(BIN)/pytest -m "not slow"
 
-test-slow: install
+test-slow: $(VENV)/.model
 	$(RUN) $(BIN)/pytest -m slow
 
 test-fast: install

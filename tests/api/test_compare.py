@@ -28,6 +28,7 @@ from ray_syncval import (
 from ray_syncval.__main__ import main
 from tests.support.scripted import ONE_AT_A_TIME
 
+pytestmark = pytest.mark.slow
 LEVELS = [0.0, 0.01, 1.0]
 EPOCHS = 3
 

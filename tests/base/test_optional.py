@@ -7,6 +7,8 @@ import pytest
 
 from ray_syncval import SyncValError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("extra", "absent"),

@@ -162,6 +162,7 @@ def test_workers_reproduce_the_winner(sweep, tmp_path, monkeypatch):
     assert set(os.listdir(best.path)) == before
 
 
+@pytest.mark.slow
 def test_a_ray_dataset_loses_no_row_and_a_failed_worker_leaves_nothing(
     cluster, checkpoint, tmp_path, monkeypatch
 ):
@@ -194,6 +195,7 @@ def test_a_ray_dataset_loses_no_row_and_a_failed_worker_leaves_nothing(
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_plain_torch_trainer_resumes_a_sharded_model(cluster, tmp_path):
     def loop():
         from torch.distributed.fsdp import fully_shard
@@ -219,6 +221,7 @@ def test_a_plain_torch_trainer_resumes_a_sharded_model(cluster, tmp_path):
     assert found.metrics["loss"] == pytest.approx(loss_of(network(), labelled(23)))
 
 
+@pytest.mark.slow
 def test_a_plain_tune_function_starts_afresh_and_saves(sweep):
     def objective(config):
         assert load_checkpoint(model=network()) == {}

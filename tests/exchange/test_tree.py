@@ -26,6 +26,7 @@ from tests.exchange.test_faults import kill, score
 from tests.helpers import ROWS, numbers, scores_of
 from tests.pool import Died
 
+pytestmark = pytest.mark.slow
 SIZE = 5
 # Rounding at any leader would lose the small ones.
 VALUES = [1e30, 0.1, 0.7, -1e30, 1e-3]

@@ -16,6 +16,8 @@ from ray_syncval import SyncValError, reduce_metrics
 from ray_syncval._exchange import channel, roster
 from tests.helpers import logged
 
+pytestmark = pytest.mark.slow
+
 
 class Counted:
     """A client of a real store, which notes when it sends each request."""

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ray_syncval import SyncValTrainer, validate
 
+pytestmark = pytest.mark.slow
 GENERATOR = torch.Generator().manual_seed(0)
 X, Y = torch.randn(23, 3, generator=GENERATOR), torch.randn(23, 1, generator=GENERATOR)
 

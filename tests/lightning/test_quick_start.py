@@ -16,6 +16,8 @@ from tests.helpers import labelled, loss_of
 from tests.lightning.modules import QUIET, loader, module_of, pl
 from tests.quick_start import best_and_warnings
 
+pytestmark = pytest.mark.slow
+
 
 def step(self, logits, target, batch_idx):
     self.log("val_loss", cross_entropy(logits, target), sync_dist=True)
@@ -62,7 +64,6 @@ def test_the_fix_gives_the_true_loss(sweep, warnings_given):
     assert warnings == [[], []]
 
 
-@pytest.mark.slow
 def test_a_ray_dataset_is_scored_whole_after_a_sanity_check(sweep, warnings_given):
     trainer = SyncValTrainer(
         train_loop,

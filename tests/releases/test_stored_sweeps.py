@@ -15,6 +15,7 @@ from tests.releases import sweep
 from tests.releases.sweep import FAILED, FINISHED, INTERRUPTED, NOT_STARTED
 from tests.support.cluster import ROOT
 
+pytestmark = pytest.mark.slow
 # The commit of every release. Add each new one.
 RELEASES = ["c3f0ead"]
 

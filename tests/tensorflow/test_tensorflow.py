@@ -17,6 +17,7 @@ from sklearn import metrics as sk
 from ray_syncval import Collect, SyncValCallback, SyncValError, best_result, reduce_metrics
 from ray_syncval.tensorflow import SyncValTensorflowTrainer, validate
 
+pytestmark = pytest.mark.slow
 RNG = np.random.default_rng(0)
 # Sorted, so that each worker's half of a batch gives BatchNorm other statistics.
 X = np.sort(RNG.normal(size=(69, 3)).astype(np.float32), axis=0)

@@ -13,6 +13,7 @@ from tests.helpers import cross_entropy
 from tests.quick_start import best_and_warnings
 from tests.transformers.test_transformers import tiny_gpt, trainer_of
 
+pytestmark = pytest.mark.slow
 GENERATOR = torch.Generator().manual_seed(0)
 IDS, LABELS = (
     torch.randint(n, shape, generator=GENERATOR) for n, shape in [(20, (23, 6)), (5, (23,))]

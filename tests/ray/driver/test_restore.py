@@ -13,6 +13,8 @@ from ray_syncval import SyncValCallback, SyncValTrainer, best_result
 from tests.support import scripted
 from tests.support.scripted import assert_nothing_left, eventually, load, note_process, report
 
+pytestmark = pytest.mark.slow
+
 
 def loop(config):
     """The first attempt scores 9 at its second report, and stalls after its third."""

@@ -11,7 +11,7 @@ from ray import tune
 from ray_syncval import SyncValCallback, SyncValTrainer, best_result
 from tests.support.scripted import ONE_AT_A_TIME, load, scripted_loop, sweep
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 
 def check_round_trip(storage, filesystem, experiment):

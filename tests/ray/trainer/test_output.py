@@ -13,7 +13,7 @@ from ray import tune
 
 from ray_syncval import SyncValTrainer, reduce_metrics
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 
 def plain(config):
@@ -67,7 +67,6 @@ def without_status(lines):
     return [line for line in lines if not line.startswith(timed) and "bottleneck" not in line]
 
 
-@pytest.mark.slow
 def test_a_trial_adds_at_most_five_lines_and_none_for_a_report(tmp_path):
     plains, ours = (without_status(printed(tmp_path, kind, 30)) for kind in ("plain", "sweep"))
     # Tune's function has a line for each checkpoint, which must not make room for one of ours.

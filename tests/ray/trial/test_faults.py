@@ -28,7 +28,7 @@ from tests.support.scripted import (
     sweep,
 )
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 SCORES = [1, 9, 2, 3]
 
 
@@ -168,7 +168,6 @@ def test_a_stuck_upload_fails_its_trial_and_names_the_rank(tmp_path, pids):
     assert_nothing_left(pids)
 
 
-@pytest.mark.slow
 def test_a_stuck_upload_in_the_background_fails_a_lone_fit(tmp_path, pids):
     trainer = SyncValTrainer(
         stuck_loop,

@@ -22,7 +22,7 @@ from tests.support.scripted import (
     sweep,
 )
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 both_ways = pytest.mark.parametrize(
     "reuse", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fresh", "warm"]
 )

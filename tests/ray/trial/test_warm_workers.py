@@ -16,7 +16,7 @@ from torch import nn
 
 from tests.support.scripted import rank, sweep
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 earlier = []  # In a worker: weak references to what its earlier trials held.
 groups = weakref.WeakSet()
 

@@ -194,6 +194,7 @@ def scaled_loop(config):
     ray.train.report({"score": config["score"]})
 
 
+@pytest.mark.slow
 def test_ray_data_runs_when_trials_could_hold_every_cpu(tmp_path):
     results = sweep(
         tmp_path,
