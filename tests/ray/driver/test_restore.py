@@ -39,7 +39,7 @@ def drive(address, storage, pids):
 @pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize(
     "blow",
-    [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)],
+    [signal.SIGKILL, signal.SIGINT],
     ids=["kill", "ctrl-c"],
 )
 def test_results_from_before_the_blow_can_still_win(tmp_path, pids, monkeypatch, blow):

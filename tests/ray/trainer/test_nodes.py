@@ -29,6 +29,7 @@ from tests.support.scripted import (
 
 SPREAD = ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
 CLONE_NEWNS = 0x20000
+NOT_CONNECTED = 77
 SMALL = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
 
 
@@ -135,7 +136,10 @@ def test_a_trial_saves_at_the_notice_of_a_preemption_and_resumes(nodes, tmp_path
 
 
 def through_ray_client(port, storage):
-    ray.init(f"ray://127.0.0.1:{port}")
+    try:
+        ray.init(f"ray://127.0.0.1:{port}")
+    except ConnectionError:
+        sys.exit(NOT_CONNECTED)
     halves = ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
     keep = tune.CheckpointConfig(num_to_keep=1)
     results = sweep(
@@ -152,9 +156,12 @@ def through_ray_client(port, storage):
 @pytest.mark.slow
 def test_a_sweep_through_ray_client(nodes, client_port, tmp_path):
     code = f"import sys, {__name__} as test; test.through_ray_client(*sys.argv[1:])"
-    subprocess.run(
-        [sys.executable, "-c", code, str(client_port), tmp_path], check=True, timeout=200
-    )
+    # Ray's proxy forks a server beside gRPC's threads, and now and then that dies at birth.
+    for _ in range(4):
+        done = subprocess.run([sys.executable, "-c", code, str(client_port), tmp_path], timeout=200)
+        if done.returncode != NOT_CONNECTED:
+            break
+    assert done.returncode == 0
 
 
 @pytest.fixture

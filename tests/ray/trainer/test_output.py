@@ -62,9 +62,10 @@ def printed(storage, kind, reports, fails=False):
 
 
 def without_status(lines):
-    """Tune prints its table and its warnings about slow steps by the clock."""
+    """Tune's table and its notes on slow steps go by the clock, and torch's note by the DNS."""
     timed = ("Trial status", "Current time", "Logical resource", "╭", "│", "├", "╰", "+-", "| ")
-    return [line for line in lines if not line.startswith(timed) and "bottleneck" not in line]
+    notes = re.compile("bottleneck|Wrote the latest version|hostname of the client socket")
+    return [line for line in lines if not line.startswith(timed) and not notes.search(line)]
 
 
 def test_a_trial_adds_at_most_five_lines_and_none_for_a_report(tmp_path):
@@ -75,7 +76,7 @@ def test_a_trial_adds_at_most_five_lines_and_none_for_a_report(tmp_path):
     assert len(ours) <= len(plains) + 5
 
 
-@pytest.mark.parametrize("kind", [pytest.param("lone", marks=pytest.mark.slow), "sweep"])
+@pytest.mark.parametrize("kind", ["lone", "sweep"])
 def test_our_error_from_a_worker_is_printed_last(tmp_path, kind):
     lines = printed(tmp_path, kind, 2, fails=True)
     assert "SetupError: `reduce_metrics` failed on ranks 0 and 1" in lines[-1]

@@ -23,9 +23,7 @@ from tests.support.scripted import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
-both_ways = pytest.mark.parametrize(
-    "reuse", [pytest.param(False, marks=pytest.mark.slow), True], ids=["fresh", "warm"]
-)
+both_ways = pytest.mark.parametrize("reuse", [False, True], ids=["fresh", "warm"])
 
 
 def endless_loop(config):
