@@ -12,7 +12,7 @@ def run(quick: bool) -> Findings:
         name: Experiment(
             name,
             1,
-            3 if quick or name == RECIPE else 100,
+            3 if quick else 6 if name == RECIPE else 100,
             checkpoints=False,
             idle_s=idle_s,
             logs=(5 if quick else 100) * (name == OURS),
