@@ -18,7 +18,7 @@ from ray_syncval._ray.driver.results import read_results
 from tests.support import scripted
 from tests.support.scripted import assert_tune_knows_every_checkpoint, load, scripted_loop, sweep
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 A, B = [0.5, 0.875, 0.125], [0.625, 0.75, 0.8125]  # Exact in binary, so that means are too.
 
 

@@ -26,12 +26,14 @@ def simulations(truth):
         yield scores, compare(dict(enumerate(scores)), mode="min")
 
 
+@pytest.mark.slow
 def test_the_truly_best_is_tied_in_a_close_race():
     found = [result for _, result in simulations(np.linspace(0, 0.1, 50))]
     assert np.mean([0 in each.tied for each in found]) >= 0.9
     assert np.mean([each.winner == 0 for each in found]) < 0.5
 
 
+@pytest.mark.slow
 def test_expected_removes_the_bias_of_picking_among_equals():
     raw, expected, covered = np.mean(
         [
@@ -49,6 +51,7 @@ def test_expected_removes_the_bias_of_picking_among_equals():
     assert covered >= 0.95  # One test for each pair would give about 0.6.
 
 
+@pytest.mark.slow
 def test_a_clear_winner_stands_alone():
     for scores, result in simulations(np.array([0.0] + [0.5] * 49)):
         assert result.tied == [0]  # Unpaired intervals would overlap.

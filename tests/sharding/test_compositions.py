@@ -20,6 +20,8 @@ from ray_syncval._base.log import process_warnings
 from tests.helpers import Stream, numbers, scores_of
 from tests.sharding.wrappers import WRAPPERS, padded, scored
 
+pytestmark = pytest.mark.slow
+
 # Each gives the places in the validation set that a rank takes, out of `n`.
 EXACT_SPLITS = {
     "strided": lambda n, rank, size: list(range(rank, n, size)),

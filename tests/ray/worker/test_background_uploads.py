@@ -28,7 +28,7 @@ from tests.support.scripted import (
     sweep,
 )
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 ASYNC = {"checkpoint_upload_mode": CheckpointUploadMode.ASYNC}
 
 

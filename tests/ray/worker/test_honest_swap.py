@@ -21,6 +21,8 @@ from ray_syncval import Mean, SyncValCallback, SyncValTrainer, WeightedBy, best_
 from tests.helpers import logged
 from tests.support.scripted import sweep
 
+pytestmark = pytest.mark.slow
+
 METRICS = {"val_loss": nn.CrossEntropyLoss()}
 BEST, BEST_BY_ITS_OWN_NUMBER = 1.5, 2.5  # Learning rates.
 

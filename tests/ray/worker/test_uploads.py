@@ -17,7 +17,7 @@ from ray_syncval import SyncValCallback, SyncValTrainer, best_result
 from tests.support import scripted
 from tests.support.scripted import load, rank, sweep
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 CLONE_NEWNS = 0x20000
 
 
@@ -111,7 +111,6 @@ def test_one_path_on_private_disks_loses_no_shard(tmp_path):
     assert load(results[0].checkpoint) == {"score": 1}
 
 
-@pytest.mark.slow
 def test_a_second_fit_does_not_lend_its_config_to_the_firsts_checkpoint(tmp_path):
     for score in (9, 1):
         result = SyncValTrainer(

@@ -27,7 +27,7 @@ from ray_syncval import (
 )
 from tests.support.scripted import error_of, rank, sweep
 
-pytestmark = pytest.mark.usefixtures("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 
 
 def labelled_rows():
@@ -194,7 +194,6 @@ def scaled_loop(config):
     ray.train.report({"score": config["score"]})
 
 
-@pytest.mark.slow
 def test_ray_data_runs_when_trials_could_hold_every_cpu(tmp_path):
     results = sweep(
         tmp_path,
