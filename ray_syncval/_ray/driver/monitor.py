@@ -21,6 +21,7 @@ from ray_syncval._ray.driver.checkpoint_index import TuneCheckpointIndex, checkp
 from ray_syncval._ray.driver.checkpoint_order import put_back, put_nans_last
 from ray_syncval._ray.driver.failures import point_to_log, repeat_causes
 from ray_syncval._ray.driver.pairing import warn_of_trials
+from ray_syncval._ray.driver.reuse import count_a_death_once, forget_reset
 from ray_syncval._ray.driver.snapshots import PARTIAL_PREFIX, store_whole_snapshots
 from ray_syncval._ray.driver.spare_cpu import SpareCpu
 from ray_syncval._ray.labels import add_to_label, label_of
@@ -66,6 +67,7 @@ class SweepMonitor(Callback):
         self._running: set[Trial] = set()
         self._saved = False
         store_whole_snapshots(controller._checkpoint_manager, self._as_readers_need_it)
+        count_a_death_once(controller)
         # Uses up PBT's warning about deletions that cannot happen here.
         log_once("pbt_num_to_keep")
 
@@ -89,7 +91,7 @@ class SweepMonitor(Callback):
         controller = self._controller
         found: list[str | None] = []
         for metric in (
-            controller._metric,
+            self.options.metric,
             controller.scheduler_alg.metric,
             controller.search_alg.metric,
         ):
@@ -136,6 +138,11 @@ class SweepMonitor(Callback):
         self._started.add(trial)
         self._running.add(trial)
         self._admission.check_start(trial)
+
+    def on_trial_recover(
+        self, iteration: int, trials: list[Trial], trial: Trial, **info: object
+    ) -> None:
+        forget_reset(self._controller, trial)
 
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: object, **info: object

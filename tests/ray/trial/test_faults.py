@@ -209,3 +209,28 @@ def test_a_full_disk_gives_a_clear_error_and_spares_earlier_checkpoints(small_di
     assert load(best_result(results).checkpoint) == {"score": 1}
     assert_tune_knows_every_checkpoint(results)
     assert psutil.disk_usage(str(small_disk)).percent < 50
+
+
+class KillBetweenTrials(tune.Callback):
+    """Kills the actor that the first trial leaves for the second."""
+
+    def on_trial_complete(self, iteration, trials, trial, **info):
+        if trial is trials[0]:
+            os.kill(trial.last_result["pid"], signal.SIGKILL)
+
+
+@pytest.mark.parametrize("retries", [1, 0])
+def test_a_reused_actor_that_dies_between_trials_costs_one_retry(tmp_path, pids, retries):
+    results = sweep(
+        tmp_path,
+        scripted.scripted_loop,
+        {"scores": tune.grid_search([[1], [3], [2]]), "pids": pids},
+        run={
+            "failure_config": tune.FailureConfig(max_failures=retries),
+            "callbacks": [KillBetweenTrials()],
+        },
+    ).fit()
+    assert len(results.errors) == 1 - retries
+    finished = [load(each.checkpoint)["score"] for each in results if not each.error]
+    assert len(finished) == 2 + retries and set(finished) <= {1, 2, 3}
+    assert_nothing_left(pids)
