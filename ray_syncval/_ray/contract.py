@@ -193,7 +193,6 @@ READ: Table = {
     "ray.tune.schedulers:PopulationBasedTraining": (
         "_hyperparam_mutations",
         "_synch",
-        "_time_attr",
         "_trial_state",
     ),
     "ray.tune.schedulers.pb2:PB2": ("_hyperparam_bounds",),
@@ -216,6 +215,7 @@ MEMBERS: Table = {
         "experiment_path",
         "experiment_state_file_name",
         "experiment_state_path",
+        "get_live_trials",
         "get_trials",
         "resumed",
         "scheduler_alg",

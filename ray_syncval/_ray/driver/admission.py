@@ -47,11 +47,6 @@ class Admission:
                 "PBT copies a config to another trial without resizing that trial, so it "
                 "cannot search over `scaling_config`. Use one for the whole population."
             )
-        if pbt._synch and pbt._time_attr == "time_total_s":
-            self._warnings.once(
-                "Synchronous PBT can stall on its default time_attr, 'time_total_s'. "
-                "Pass time_attr='training_iteration'."
-            )
 
     def check_start(self, trial: Trial) -> None:
         if trial.checkpoint and self._pbt:

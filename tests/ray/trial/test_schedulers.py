@@ -208,3 +208,40 @@ def test_training_loss_can_be_reported_between_scores(tmp_path, monkeypatch, war
     assert results[1].metrics_dataframe["score"].isna().tolist() == [True, True, True, False] * 2
     assert load(best_result(results).checkpoint) == {"score": 9, "epoch": 1}
     assert warnings_given("") == []
+
+
+def uneven_loop(config):
+    start = scripted.next_step()
+    for step in range(start, 6):
+        if config["leaves"] and step == 3:
+            if config["how"] == "fails":
+                raise MemoryError
+            return
+        report({"score": step, "step": step})
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize(
+    ("leaves", "how", "clock", "interval"),
+    [
+        ([True, False, False], "fails", "training_iteration", 2),
+        ([False, False, True], "fails", "training_iteration", 2),
+        ([False, False, True], "ends", "training_iteration", 2),
+        ([False, True], "ends", "time_total_s", 1e-6),
+    ],
+)
+def test_synchronous_pbt_does_not_wait_for_a_trial_that_is_gone(
+    tmp_path, leaves, how, clock, interval
+):
+    scheduler = PopulationBasedTraining(
+        clock,
+        perturbation_interval=interval,
+        quantile_fraction=0,
+        custom_explore_fn=dict,
+        synch=True,
+    )
+    space = {"leaves": tune.grid_search(leaves), "how": how}
+    results = sweep(tmp_path, uneven_loop, space, tuning={"scheduler": scheduler}).fit()
+    assert len(results.errors) == (how == "fails")
+    for result in results:
+        assert load(result.checkpoint)["step"] == (2 if result.config["leaves"] else 5)
