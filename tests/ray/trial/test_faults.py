@@ -231,6 +231,7 @@ def test_a_reused_actor_that_dies_between_trials_costs_one_retry(tmp_path, pids,
         },
     ).fit()
     assert len(results.errors) == 1 - retries
-    finished = [load(each.checkpoint)["score"] for each in results if not each.error]
-    assert len(finished) == 2 + retries and set(finished) <= {1, 2, 3}
+    finished = [each for each in results if not each.error]
+    assert len(finished) == 2 + retries
+    assert all([load(each.checkpoint)["score"]] == each.config["scores"] for each in finished)
     assert_nothing_left(pids)

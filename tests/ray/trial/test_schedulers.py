@@ -245,3 +245,37 @@ def test_synchronous_pbt_does_not_wait_for_a_trial_that_is_gone(
     assert len(results.errors) == (how == "fails")
     for result in results:
         assert load(result.checkpoint)["step"] == (2 if result.config["leaves"] else 5)
+
+
+def pbt_loop_that_fails_at_rate_2(config):
+    checkpoint = ray.train.get_checkpoint()
+    rates = load(checkpoint)["rates"] if checkpoint else []
+    while True:
+        if config["lr"] == 2 and rates:
+            raise MemoryError
+        rates = [*rates, config["lr"]]
+        report({"score": sum(rates), "rates": rates})
+
+
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize("rates", [[2, 64, 1], [64, 1, 2]], ids=["first", "last"])
+def test_synchronous_pbt_still_exploits_once_a_trial_has_failed(tmp_path, rates):
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=2,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: {**config, "lr": config["lr"] + 1},
+        synch=True,
+    )
+    results = sweep(
+        tmp_path,
+        pbt_loop_that_fails_at_rate_2,
+        {"lr": tune.grid_search(rates)},
+        tuning={"scheduler": scheduler},
+        run={"stop": {"training_iteration": 4}},
+    ).fit()
+    assert [result.config["lr"] for result in results if result.error] == [2]
+    ends = sorted(load(result.checkpoint)["rates"] for result in results if not result.error)
+    assert ends[0] == [64] * 4
+    assert (ends[1][:2], ends[1][-1]) == ([64, 64], 65)  # The donor's weights, with the new rate.
+    assert_tune_knows_every_checkpoint(results)
