@@ -10,7 +10,7 @@ import ray
 from ray import tune
 
 import ray_syncval
-from ray_syncval import SyncValError, best_result
+from ray_syncval import SyncValError, best_result, compare
 from tests.releases import sweep
 from tests.releases.sweep import FAILED, FINISHED, INTERRUPTED, NOT_STARTED
 from tests.support.cluster import ROOT
@@ -44,6 +44,16 @@ def assert_the_winner(best, release):
     assert sweep.load(best.checkpoint) == {"score": 9, "step": 0}
 
 
+def assert_a_leaderboard_without_intervals(experiment, scores):
+    result = compare(experiment)
+    lines = result.table.to_pylist()
+    assert [line["score"] for line in lines[: len(scores)]] == scores
+    assert result.winner == best_result(experiment).metrics["trial_id"]
+    assert (result.tied, result.expected) == (None, None)
+    assert all(line["gap_low"] is None for line in lines)
+    assert "evaluate" in result.reason
+
+
 @pytest.mark.usefixtures("cluster")
 def test_an_interrupted_sweep_is_opened_resumed_and_won(release, tmp_path):
     experiment = tmp_path / "sweep"
@@ -62,6 +72,7 @@ def test_an_interrupted_sweep_is_opened_resumed_and_won(release, tmp_path):
         NOT_STARTED: ("PENDING", None),
     }
     assert_the_winner(best_result(experiment), release)
+    assert_a_leaderboard_without_intervals(experiment, [9, 5, 0])
 
     results = tune.Tuner.restore(str(experiment), sweep.trainer()).fit()
     old, new = str(release / "ray_syncval"), ray_syncval.__path__[0]
@@ -79,3 +90,4 @@ def test_an_interrupted_sweep_is_opened_resumed_and_won(release, tmp_path):
     assert failures and all(isinstance(error, SyncValError) for error in failures)
     assert_the_winner(best_result(results), release)
     assert_the_winner(best_result(experiment), release)
+    assert_a_leaderboard_without_intervals(experiment, [9, 8, 5, 0])
