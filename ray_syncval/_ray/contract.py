@@ -144,6 +144,7 @@ PATCHED: Table = {
     f"{_RUN}.context:TrainContext": ("_sync_checkpoint_dir_name_across_ranks", "checkpoint"),
     f"{_RUN}.worker_group.worker_group": ("SynchronizationActor",),
     "ray.tune.callback:CallbackList": ("_callbacks",),
+    "ray.tune.schedulers:PopulationBasedTraining": ("_next_perturbation_sync",),
 }
 
 # What we read or call on them.
@@ -192,11 +193,12 @@ READ: Table = {
     ),
     "ray.tune.schedulers:PopulationBasedTraining": (
         "_hyperparam_mutations",
+        "_perturbation_interval",
         "_synch",
         "_trial_state",
     ),
     "ray.tune.schedulers.pb2:PB2": ("_hyperparam_bounds",),
-    "ray.tune.schedulers.pbt:_PBTTrialState": ("last_checkpoint",),
+    "ray.tune.schedulers.pbt:_PBTTrialState": ("last_checkpoint", "last_result", "last_train_time"),
 }
 
 # What we also read or call on Ray's internal classes, under names that look public.

@@ -21,7 +21,7 @@ from ray_syncval._ray.driver.checkpoint_index import TuneCheckpointIndex, checkp
 from ray_syncval._ray.driver.checkpoint_order import put_back, put_nans_last
 from ray_syncval._ray.driver.failures import point_to_log, repeat_causes
 from ray_syncval._ray.driver.pairing import warn_of_trials
-from ray_syncval._ray.driver.pbt_barrier import release_stalled
+from ray_syncval._ray.driver.pbt_barrier import PbtBarrier
 from ray_syncval._ray.driver.reuse import count_a_death_once, forget_reset
 from ray_syncval._ray.driver.snapshots import PARTIAL_PREFIX, store_whole_snapshots
 from ray_syncval._ray.driver.spare_cpu import SpareCpu
@@ -62,6 +62,7 @@ class SweepMonitor(Callback):
         self._index = TuneCheckpointIndex(controller, self.fs)
         self.retention = CheckpointRetention(self._index, self.fs, self._index.limit)
         self._admission = Admission(controller.scheduler_alg, self.warnings)
+        self._pbt_barrier = PbtBarrier(controller)
         self._spare_cpu: SpareCpu | None = None
         self._markers: set[str] = set()
         self._started: set[Trial] = set()
@@ -169,7 +170,7 @@ class SweepMonitor(Callback):
             self.retention.delete_evicted()
         if self._spare_cpu is not None:
             self._spare_cpu.pass_on()
-        release_stalled(self._controller)
+        self._pbt_barrier.release_if_stalled()
 
     def on_experiment_end(self, trials: list[Trial], **info: object) -> None:
         # No snapshot here: after Ctrl-C it would store the interrupted trials as finished.

@@ -2,21 +2,38 @@
 
 It pauses each trial until all have reported, and checks that only when a report arrives. So it
 waits for a trial that has failed, or that was the last of a round and ended without a report.
+No trial may run ahead of the others to end the wait: it would win the round by its extra training.
 """
+
+from collections.abc import Mapping
 
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import PopulationBasedTraining
 
 
-def release_stalled(controller: TuneController) -> None:
-    pbt = controller.scheduler_alg
-    if not (isinstance(pbt, PopulationBasedTraining) and pbt._synch):
-        return
-    awaited: set[Trial] = controller.get_live_trials()  # Tune's own set, which keeps failed trials.
-    awaited -= {trial for trial in awaited if trial.is_finished()}
-    all_paused = awaited and all(trial.status == Trial.PAUSED for trial in awaited)
-    if all_paused and pbt.choose_trial_to_run(controller) is None:
-        # As after a retry, this trial resumes from its checkpoint. Its next report ends the round.
-        behind = min(awaited, key=lambda trial: trial.last_result.get("training_iteration", 0))
-        pbt.on_trial_add(controller, behind)
+class PbtBarrier:
+    def __init__(self, controller: TuneController) -> None:
+        self._controller = controller
+        self._round_ends_at: float | None = None
+        self._times_at_start: Mapping[Trial, float] = {}
+
+    def release_if_stalled(self) -> None:
+        """Call after each of Tune's steps."""
+        controller, pbt = self._controller, self._controller.scheduler_alg
+        if not (isinstance(pbt, PopulationBasedTraining) and pbt._synch):
+            return
+        awaited: set[Trial] = controller.get_live_trials()  # Tune's own set keeps failed trials.
+        awaited -= {trial for trial in awaited if trial.is_finished()}
+        times = {trial: pbt._trial_state[trial].last_train_time for trial in awaited}
+        if pbt._next_perturbation_sync != self._round_ends_at:
+            self._round_ends_at, self._times_at_start = pbt._next_perturbation_sync, times
+        all_paused = awaited and all(trial.status == Trial.PAUSED for trial in awaited)
+        if not all_paused or pbt.choose_trial_to_run(controller) is not None:
+            return
+        if reported := [each for each in awaited if times[each] != self._times_at_start.get(each)]:
+            # Shown a report of this round again, PBT finds nobody missing, and ends the round.
+            trial = min(reported, key=times.__getitem__)
+            pbt.on_trial_result(controller, trial, pbt._trial_state[trial].last_result or {})
+        else:  # On a clock of seconds, a round can end where the only trials left already stand.
+            pbt._next_perturbation_sync += pbt._perturbation_interval

@@ -7,7 +7,12 @@ from pathlib import Path
 import pytest
 import ray.train
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, MedianStoppingRule, PopulationBasedTraining
+from ray.tune.schedulers import (
+    ASHAScheduler,
+    MedianStoppingRule,
+    PopulationBasedTraining,
+    PopulationBasedTrainingReplay,
+)
 from ray.tune.search.optuna import OptunaSearch
 
 from ray_syncval import SyncValCallback, best_result
@@ -279,3 +284,37 @@ def test_synchronous_pbt_still_exploits_once_a_trial_has_failed(tmp_path, rates)
     assert ends[0] == [64] * 4
     assert (ends[1][:2], ends[1][-1]) == ([64, 64], 65)  # The donor's weights, with the new rate.
     assert_tune_knows_every_checkpoint(results)
+
+
+def pbt_loop_that_fails_at_rate_0(config):
+    assert config["lr"]
+    checkpoint = ray.train.get_checkpoint()
+    rates = load(checkpoint)["rates"] if checkpoint else []
+    while True:
+        rates = [*rates, config["lr"]]
+        report({"score": sum(rates), "rates": rates})
+
+
+@pytest.mark.timeout(180)
+def test_a_failure_gives_no_trial_a_head_start_in_synchronous_pbt(tmp_path):
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=1,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: {**config, "lr": config["lr"] + 1},
+        synch=True,
+    )
+    results = sweep(
+        tmp_path,
+        pbt_loop_that_fails_at_rate_0,
+        {"lr": tune.grid_search([60, 100, 0])},
+        tuning={"scheduler": scheduler, "reuse_actors": True},
+        run={"stop": {"training_iteration": 3}},
+    ).fit()
+    # In each round the loser takes the winner's weights and its rate plus 1, and wins the next.
+    ends = [load(result.checkpoint)["rates"] for result in results if not result.error]
+    assert ends == [[100, 101, 101], [100, 101, 102]]
+    policy = Path(results.experiment_path, f"pbt_policy_{results[1].metrics['trial_id']}.txt")
+    replay = PopulationBasedTrainingReplay(str(policy))
+    assert replay.config["lr"] == 100
+    assert [(step, config["lr"]) for step, config in replay._policy] == [(1, 101), (2, 102)]
