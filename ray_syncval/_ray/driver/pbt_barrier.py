@@ -35,5 +35,5 @@ class PbtBarrier:
             # Shown a report of this round again, PBT finds nobody missing, and ends the round.
             trial = min(reported, key=times.__getitem__)
             pbt.on_trial_result(controller, trial, pbt._trial_state[trial].last_result or {})
-        else:  # On a clock of seconds, a round can end where the only trials left already stand.
+        else:  # After a restore, or on a clock of seconds, all may stand at a round's end already.
             pbt._next_perturbation_sync += pbt._perturbation_interval
