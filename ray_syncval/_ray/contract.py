@@ -35,7 +35,7 @@ IMPORTED: Table = {
     "ray._private.ray_logging": ("stderr_deduplicator", "stdout_deduplicator"),
     "ray._private.worker": ("print_worker_logs",),
     "ray.data.iterator": ("_IterableFromIterator",),
-    f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult", "shutdown_session"),
+    f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult"),
     f"{_V1}.storage": ("_FilesystemSyncer",),
     "ray.train.huggingface.transformers._transformers_utils": ("RayTorchIterableDataset",),
     "ray.train.torch.train_loop_utils": ("_WrappedDataLoader",),
@@ -154,12 +154,9 @@ READ: Table = {
         "_health_check_interval_s",
         "_run_control_loop_iteration",
         "_set_state",
-        "_storage_context",
-        "_worker_group",
         "_worker_group_callbacks_to_propagate",
     ),
     _GROUP: ("_world_rank_to_ongoing_poll",),
-    _SNAPSHOTS: ("_last_sync_time",),
     _TRAINABLE: ("_storage",),
     _TRAINER: ("_register_sigint_handler",),
     _TRAIN_CHECKPOINTS: ("_current_report_index",),
@@ -184,7 +181,6 @@ READ: Table = {
     f"{_V1}.syncer:_BackgroundSyncer": ("_should_continue_existing_sync",),
     f"{_V2}.callbacks.preemption_callback:PreemptionCallback": ("_poll_interval_s",),
     f"{_RUN}.preemption:PreemptionWatcher": ("_stop_event",),
-    f"{_RUN}.worker_group.thread_runner:ThreadRunner": ("_thread",),
     "ray.tune:ResultGrid": ("_experiment_analysis",),
     "ray.tune:Result": ("_storage_filesystem",),
     "ray.tune.trainable.function_trainable:wrap_function": (
@@ -203,7 +199,7 @@ READ: Table = {
 
 # What we also read or call on Ray's internal classes, under names that look public.
 MEMBERS: Table = {
-    _CONTROLLER: ("get_result", "get_state", "get_training_failed_error"),
+    _CONTROLLER: ("get_result", "get_state", "get_training_failed_error", "get_worker_group"),
     _GROUP: (
         "execute",
         "execute_single",

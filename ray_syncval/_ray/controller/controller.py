@@ -55,7 +55,7 @@ class Controller(TrainController):
         return super()._start_worker_group(*args, **kwargs)
 
     async def _poll_workers(self) -> WorkerGroupPollStatus:
-        group = cast(Workers, self._worker_group)
+        group = cast(Workers, self.get_worker_group())
         await group.await_news(self._health_check_interval_s)
         if self.get_state().is_terminal():  # Aborted by Ctrl-C during the wait.
             ray.actor.exit_actor()

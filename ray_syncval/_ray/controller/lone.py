@@ -16,20 +16,16 @@ class LoneController(Controller):
     """Its result has unsaved reports too."""
 
     def __init__(self, **options: Any) -> None:
-        self._history: list[dict[str, Any]] = []
+        self._history: list[tuple[dict[str, Any], str | None]] = []  # Row, checkpoint's path.
         self._last: dict[str, Any] | None = None
         super().__init__(**options)
 
     def _on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         self._last = metrics
-        name = checkpoint and posixpath.relpath(
-            checkpoint.path, self._storage_context.experiment_fs_path
-        )
         # The checkpoint manager has counted this report, and those before a resume.
         count = self._checkpoint_manager._current_report_index
-        self._history.append(
-            {"training_iteration": count, **flatten(metrics), CHECKPOINT_DIR_NAME: name}
-        )
+        row = {"training_iteration": count, **flatten(metrics)}
+        self._history.append((row, checkpoint.path if checkpoint else None))
 
     def _build_result(self) -> Result:
         result = super()._build_result()
@@ -37,9 +33,13 @@ class LoneController(Controller):
             return result
         # Ray's `get_best_checkpoint` is a bare min or max, in which a leading NaN wins.
         saved = sorted(result.best_checkpoints or [], key=lambda pair: count_nans(pair[1]))
+        rows = [
+            {**row, CHECKPOINT_DIR_NAME: path and posixpath.relpath(path, result.path)}
+            for row, path in self._history
+        ]
         return dataclasses.replace(
             result,
             metrics=self._last,
             best_checkpoints=saved,
-            metrics_dataframe=pd.DataFrame(self._history),
+            metrics_dataframe=pd.DataFrame(rows),
         )

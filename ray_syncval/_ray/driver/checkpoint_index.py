@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import posixpath
+import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,7 @@ class TuneCheckpointIndex:
         self._controller = controller
         self._fs = fs
         self._latest: dict[Trial, str | None] = {}
+        self._snapshot_time: float | None = None
         self.limit: int | None = controller._trial_checkpoint_config.num_to_keep
 
     def take_over(self, trial: Trial) -> None:
@@ -107,9 +109,12 @@ class TuneCheckpointIndex:
     def take_snapshot(self) -> None:
         self._controller.checkpoint(force=True, wait=True)
 
+    def note_snapshot(self) -> None:
+        """Call once Tune has written a snapshot, and before it uploads that."""
+        self._snapshot_time = time.monotonic()
+
     def snapshot_time(self) -> float | None:
-        manager = self._controller._checkpoint_manager
-        return None if is_uploading(manager) else manager._last_sync_time
+        return None if is_uploading(self._controller._checkpoint_manager) else self._snapshot_time
 
     def snapshot_is_stored(self) -> bool:
         """Tune only logs a failed upload, so look."""

@@ -207,6 +207,7 @@ class SweepMonitor(Callback):
                 trial.run_metadata.invalidate_cache()
         try:
             yield
+            self._index.note_snapshot()
         finally:
             for trial in trials:
                 put_back(checkpoints_of(trial))

@@ -59,7 +59,7 @@ class TrialController(Controller):
 
     def _on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         self._reports.append((metrics, checkpoint))
-        self._waiting = cast(TrialWorkers, self._worker_group)
+        self._waiting = cast(TrialWorkers, self.get_worker_group())
 
     def next_report(self) -> Report | None:
         """Let the workers run to their next report. None means that their loops have returned."""

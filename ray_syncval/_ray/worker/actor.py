@@ -52,14 +52,14 @@ class SyncValWorker(RayTrainWorker):
         """Let the loop go on after `decided` reports, and answer as soon as there is news."""
         self._gate.admit(decided)
         if not self._gate.await_news(patience) and self._gate.ended:
-            self._join(1.0)  # Ray reads the outcome from the thread, once that is over.
+            self._gate.join(1.0)  # Ray reads the outcome from the thread, once that is over.
         return self.poll_status()
 
     def stop_loop(self, timeout: float) -> LoopEnd:
         """Unwind the loop from its report, or from its next if it has run ahead."""
         self._gate.stop()
         was_ahead = self._gate.is_ahead
-        self._join(timeout)
+        self._gate.join(timeout)
         if self._runner.is_running() or self._runner.get_error() is not None:
             return "ahead" if was_ahead else "unfit"
         return "unwound"
@@ -76,7 +76,3 @@ class SyncValWorker(RayTrainWorker):
         self.shutdown()
         del self._gate, self._runner
         release_trial()
-
-    def _join(self, timeout: float) -> None:
-        if (thread := self._runner._thread) is not None:
-            thread.join(timeout)

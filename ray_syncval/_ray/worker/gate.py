@@ -20,8 +20,18 @@ class ReportGate:
         self._failure: Exception | None = None
         self._stopped = False
         self._has_unwound = False
+        self._loop: threading.Thread | None = None
         self.ended = False
         self.is_ahead = False  # Whether the loop has left a report that it must yet wait for.
+
+    def begin(self) -> None:
+        """Call on the loop's thread."""
+        self._loop = threading.current_thread()
+
+    def join(self, timeout: float) -> None:
+        """Wait until the loop's thread is over."""
+        if self._loop is not None:
+            self._loop.join(timeout)
 
     def await_news(self, timeout: float) -> bool:
         """Wait until there is a report or the loop has ended. Returns whether there is a report."""

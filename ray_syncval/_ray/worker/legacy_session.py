@@ -52,3 +52,7 @@ class _Session:
 
 def install_legacy_session(trial: TrialFacts | None) -> None:
     session._session = _Session(trial)  # type: ignore[assignment]
+
+
+def remove_legacy_session() -> None:
+    session._session = None

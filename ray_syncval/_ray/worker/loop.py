@@ -24,6 +24,7 @@ class WrappedLoop:
 
     def __call__(self) -> object:
         assert self.gate is not None
+        self.gate.begin()
         channel = Connection().channel()
         make_group = self.settings.data_parallel
         layout = RunLayout(make_group and partial(make_group, self.config))
