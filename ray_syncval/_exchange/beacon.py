@@ -1,13 +1,14 @@
 """Tells a dead rank from a busy one, without the rank's help.
 
-Each rank listens on a port, and never accepts. Its kernel completes a connection for as long as
-the process lives, whatever that is doing, and refuses it afterwards.
+Each rank listens on a port. Its kernel completes a connection for as long as the process lives,
+whatever that is doing, and refuses it afterwards.
 """
 
 import enum
 import socket
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 # Long enough for TCP to send a lost first packet again.
@@ -30,7 +31,14 @@ class Beacon:
     def __init__(self, address: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._socket = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        self._socket.setblocking(False)
         self.place = Endpoint(socket.gethostname(), address, self._socket.getsockname()[1])
+
+    def clear(self) -> None:
+        """Drop past knocks. With its queue full of them, a live rank would seem cut off."""
+        with suppress(OSError):
+            while True:
+                self._socket.accept()[0].close()
 
     def __del__(self) -> None:
         if hasattr(self, "_socket"):

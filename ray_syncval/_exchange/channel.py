@@ -208,6 +208,8 @@ class Channel(ABC):
         self, start: Callable[[], Any], options: Any, call: str, timeout: float, group: int = 0
     ) -> None:
         self.connect(call, timeout)
+        if self._beacon is not None:
+            self._beacon.clear()
         # Our own timeout, which can name the absent ranks, must come first.
         options.timeout = timedelta(seconds=timeout + 60)
         self._guarded(call, lambda: self._finish(start(), call, timeout))
@@ -250,11 +252,7 @@ class Channel(ABC):
 
     def _lost_store(self, call: str, error: RuntimeError) -> SyncValError:
         if isinstance(error, StoreSilent):
-            return RankTimeoutError(
-                f"`{call}` cannot reach the process group's store ({error}). Either rank "
-                f"{self.rank}'s host, {socket.gethostname()}, is cut off, or the store's is: "
-                f"{network.store_host(self._store)}, where rank 0 or the launcher runs."
-            )
+            return RankTimeoutError(self._roster.explain_silence(call, error))
         return RankError(
             f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
             f"the store has exited or was killed ({str(error).splitlines()[0]})"

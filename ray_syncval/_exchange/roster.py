@@ -6,6 +6,7 @@ less and less often, and whatever concerns every rank is looked up by one of the
 """
 
 import json
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -25,9 +26,12 @@ from ray_syncval._base.errors import (
 from ray_syncval._base.log import logger
 from ray_syncval._exchange.background import ANSWER_S, BoundedStore, StoreSilent
 from ray_syncval._exchange.beacon import Answer, Endpoint, knock
+from ray_syncval._exchange.network import store_host
 
 POLL_S = 0.1
 WARN_EVERY_S = 60.0
+# When a wait first looks for a lost host, unless a quarter of its timeout is over sooner.
+_SEARCH_AFTER_S = 10.0
 # In a large world, the ranks together look at the store about this often in a second.
 _LOOKS_PER_S = 500
 # How long the others wait for the rank that looks into a failure, which may itself die.
@@ -53,6 +57,7 @@ class Verdict(NamedTuple):
 class Roster:
     def __init__(self, store: Store, rank: int, size: int) -> None:
         self._store = BoundedStore(store)
+        self._store_host = store_host(store)
         self._rank = rank
         self._size = size
         self._next_look = 0.0
@@ -161,6 +166,21 @@ class Roster:
 
         return self._inquire(call, turn, explain)
 
+    def warn(self, call: str, turn: int, waited: float, *, only_if_lost: bool) -> None:
+        """Log whom collective `turn` waits for, and on which hosts if they do not answer."""
+        absent = self.absent(turn)
+        lost, story = self._find_lost(absent or range(self._size))
+        if lost or not only_if_lost:
+            lead = f"`{call}` has waited {waited:.0f} s for {_named(absent or lost)}."
+            logger.warning("%s", f"{lead} {story}".rstrip())
+
+    def explain_silence(self, call: str, error: StoreSilent) -> str:
+        return (
+            f"`{call}` cannot reach the process group's store ({error}). Either rank "
+            f"{self._rank}'s host, {socket.gethostname()}, is cut off, or the store's is: "
+            f"{self._store_host}, where rank 0 or the launcher runs."
+        )
+
     def publish(self, error: SyncValError) -> SyncValError:
         """Give every rank the same explanation: the first one that any rank reached."""
         mine = json.dumps(Verdict.of(error))
@@ -229,15 +249,21 @@ class Wait:
         self._start = time.monotonic()
         self._arrived = turn == 0  # Joining says so.
         self._next_look = 0.0
-        self._warnings = 0
+        # Warning 0 is the early one, of lost ranks alone. Joining ranks have no address yet.
+        self._warnings = 0 if turn == 0 else -1
+        self._told_of_silence = False
 
     def waited(self) -> float:
         return time.monotonic() - self._start
 
     def check(self) -> None:
         """Log or raise, as the time waited and the other ranks' news demand."""
-        with suppress(StoreSilent):  # The link may come back within the timeout.
+        try:
             self._look()
+        except StoreSilent as error:  # The link may come back within the timeout.
+            if not self._told_of_silence:
+                self._told_of_silence = True
+                logger.warning("%s", self._roster.explain_silence(self._call, error))
         if self.waited() > self._timeout:
             raise self._roster.time_out(self._call, self._turn, self._timeout)
 
@@ -249,11 +275,11 @@ class Wait:
         if waited >= self._next_look:
             self._next_look = waited + self._roster.pause(waited)
             self._roster.check(self._call, self._turn)
-        if (due := int(waited / WARN_EVERY_S)) > self._warnings:
+        due = int(waited / WARN_EVERY_S)
+        if due > self._warnings and (due or waited > min(_SEARCH_AFTER_S, self._timeout / 4)):
             self._warnings = due
             if self._roster.is_first(f"warning/{self._turn}/{due}"):
-                absent = _named(self._roster.absent(self._turn))
-                logger.warning("`%s` has waited %.0f s for %s.", self._call, waited, absent)
+                self._roster.warn(self._call, self._turn, waited, only_if_lost=due == 0)
 
 
 def _named(absent: list[int]) -> str:

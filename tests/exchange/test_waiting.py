@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -101,6 +102,19 @@ def test_a_live_rank_that_does_not_answer_is_not_named_with_a_dead_one(doomed, s
     outcomes = doomed.outcomes(4, job)
     for outcome in outcomes[::2]:
         assert outcome.ranks == (1,) and "exited or was killed" in outcome.message
+
+
+def test_a_rank_that_is_often_slow_is_never_said_to_be_cut_off(doomed):
+    def job(rank):
+        socket.SOMAXCONN = 1  # Two knocks fill a rank's queue.
+        roster._SEARCH_AFTER_S = 0.1
+        with logged() as messages:
+            for _ in range(6):
+                reduce_metrics({})
+                time.sleep(0.6 * rank)
+        return messages
+
+    assert doomed.run(2, job) == [[], []]
 
 
 def test_a_late_rank_is_waited_for_where_gloo_ignores_an_operation_s_timeout(doomed):

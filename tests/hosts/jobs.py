@@ -25,6 +25,7 @@ from ray_syncval import (
     log,
     validate,
 )
+from tests.helpers import logged
 from tests.hosts.network import eventually
 
 EPOCHS = 3
@@ -84,8 +85,11 @@ def interrupted_pass(model, loader, mailbox, hosts):
         return model(batch[0]), batch[1]
 
     try:
-        validate(model, loader, {"val_loss": nn.MSELoss()}, step=step, timeout=PASS_TIMEOUT_S)
+        with logged() as messages:
+            validate(model, loader, {"val_loss": nn.MSELoss()}, step=step, timeout=PASS_TIMEOUT_S)
     except SyncValError as error:
+        if rank != victim:
+            (mailbox / f"log {rank}").write_text("\n".join(messages))
         if rank == 0:
             (mailbox / "error").write_text(json.dumps([type(error).__name__, str(error)]))
         raise

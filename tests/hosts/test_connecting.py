@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from ray_syncval import SyncValError, reduce_metrics
+from tests.helpers import logged
 from tests.hosts.network import PATIENCE_S, eventually
 
 PORTS = itertools.count(29500)
@@ -56,6 +57,11 @@ def mean_rank_when_told(rank, directory, timeout, connect_first):
     Path(directory, f"ready{rank}").touch()
     eventually(Path(directory, "go").exists, "the test")
     return mean_rank(rank, timeout)
+
+
+def warnings_when_told(rank, directory):
+    with logged() as messages:
+        return mean_rank_when_told(rank, directory, 1800, True), messages
 
 
 def all_ready(directory):
@@ -120,10 +126,15 @@ def test_a_host_that_is_cut_off_is_named_and_does_not_hang_itself(network, tmp_p
     assert victim == 0 or [error.ranks for error in errors[:2]] == [(2,), (2,)]
 
 
-def test_a_link_that_comes_back_within_the_timeout_costs_nothing(network, tmp_path):
-    results = launch(network, network.hosts[0].address, mean_rank_when_told, tmp_path, 1800, True)
+@pytest.mark.parametrize("victim", [2, 0])
+def test_a_link_that_comes_back_within_the_timeout_costs_only_a_warning(network, tmp_path, victim):
+    results = launch(network, network.hosts[0].address, warnings_when_told, tmp_path)
     all_ready(tmp_path)
-    with network.cut_off(network.hosts[2]):
+    host = network.hosts[victim]
+    with network.cut_off(host):
         (tmp_path / "go").touch()
-        time.sleep(11)  # Longer than a rank waits for one answer from the store.
-    assert results() == [MEAN] * 3
+        time.sleep(16)  # Longer than a rank waits for the store, or until it looks for a host.
+    means, logs = zip(*results(), strict=True)
+    assert list(means) == [MEAN] * 3
+    others = [line for rank, lines in enumerate(logs) if rank != victim for line in lines]
+    assert any("cut off" in line and host.address in line for line in others)

@@ -2,11 +2,13 @@
 
 import importlib.util
 import json
+import re
 import secrets
 import sys
 
 import pytest
 
+from ray_syncval._exchange.beacon import KNOCK_S
 from tests.hosts import jobs, s3
 from tests.hosts.network import NAMES, eventually
 
@@ -104,5 +106,8 @@ def test_a_host_that_is_cut_off_in_a_pass_is_named_and_its_trial_resumes(network
     assert kind == "RankTimeoutError"
     assert f"timed out after {jobs.PASS_TIMEOUT_S} s waiting for rank {rank}." in message
     assert "cut off" in message and name in message
+    log = "".join(each.read_text() for each in tmp_path.glob("log *"))
+    warning = re.search(rf"has waited (\d+) s for rank {rank}\. .*cut off.*{name}", log)
+    assert warning and int(warning[1]) + KNOCK_S < jobs.PASS_TIMEOUT_S
     check_winner(best, [other for other in NAMES if other != name])
     assert best["metrics"]["first"] == 1
