@@ -5,14 +5,18 @@ whatever that is doing, and refuses it afterwards.
 """
 
 import enum
+import math
 import socket
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
+
+from ray_syncval._exchange.background import Background
 
 # Long enough for TCP to send a lost first packet again.
 KNOCK_S = 2.0
+_AT_ONCE = 128
 
 
 class Endpoint(NamedTuple):
@@ -46,8 +50,15 @@ class Beacon:
 
 
 def knock(places: Mapping[int, Endpoint]) -> dict[int, Answer]:
-    with ThreadPoolExecutor(128) as threads:
-        return dict(zip(places, threads.map(_knock, places.values()), strict=True))
+    # Not on an executor, which refuses work once the main thread has ended.
+    ranks, answers = list(places), {}
+    for first in range(0, len(ranks), _AT_ONCE):
+        some = ranks[first : first + _AT_ONCE]
+        knocks = {rank: Background(partial(_knock, places[rank])) for rank in some}
+        for rank, each in knocks.items():
+            each.ends_within(math.inf)
+            answers[rank] = each.result()
+    return answers
 
 
 def _knock(place: Endpoint) -> Answer:

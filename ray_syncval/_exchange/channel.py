@@ -122,7 +122,7 @@ class Channel(ABC):
             # The store's own host may know it by a loopback address. The other hosts know better.
             route = network.route_to(store_address) or route
             devices = self._devices(route)
-        if own := route or network.route_to(socket.gethostname()):
+        if own := route or network.route_by_name():
             with suppress(OSError):  # It only serves to explain a failure.
                 self._beacon = Beacon(own.local)
                 self._roster.announce(self._beacon.place)

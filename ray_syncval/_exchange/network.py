@@ -50,12 +50,23 @@ def route_to(host: str | None) -> Route | None:
     return None
 
 
+def route_by_name() -> Route | None:
+    """To this host's name, unless that is on loopback while gloo may join other hosts."""
+    route = route_to(socket.gethostname())
+    on_loopback = all(name in ("lo", "lo0") for name in _named_interfaces())
+    return route if route and (route.leaves_host or on_loopback) else None
+
+
+def _named_interfaces() -> list[str]:
+    names = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    return [name for name in names.split(",") if name and len(names) > 1]  # As torch reads it.
+
+
 def devices_on(route: Route | None) -> list[Any]:
     """gloo's devices: on the interfaces that the user named, or else on the route's address."""
     gloo = dist.ProcessGroupGloo
-    names = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    if len(names) > 1:  # As torch reads it.
-        return [gloo.create_device(interface=name) for name in names.split(",") if name]
+    if names := _named_interfaces():
+        return [gloo.create_device(interface=name) for name in names]
     return [gloo.create_device(hostname=route.local) if route else gloo.create_default_device()]
 
 

@@ -175,10 +175,13 @@ class Roster:
             logger.warning("%s", f"{lead} {story}".rstrip())
 
     def explain_silence(self, call: str, error: StoreSilent) -> str:
+        lead = f"`{call}` cannot reach the process group's store ({error})."
+        if self._store_host is None:
+            return f"{lead} Its file system may be stalled, or another thread may be waiting on it."
         return (
-            f"`{call}` cannot reach the process group's store ({error}). Either rank "
-            f"{self._rank}'s host, {socket.gethostname()}, is cut off, or the store's is: "
-            f"{self._store_host}, where rank 0 or the launcher runs."
+            f"{lead} Unless another thread is waiting on it, either rank {self._rank}'s host, "
+            f"{socket.gethostname()}, is cut off, or the store's is: {self._store_host}, where "
+            "rank 0 or the launcher runs."
         )
 
     def publish(self, error: SyncValError) -> SyncValError:
@@ -258,13 +261,15 @@ class Wait:
 
     def check(self) -> None:
         """Log or raise, as the time waited and the other ranks' news demand."""
+        # A look can take seconds, in which the collective may finish. Our caller must see that.
+        is_over = self.waited() > self._timeout
         try:
             self._look()
         except StoreSilent as error:  # The link may come back within the timeout.
             if not self._told_of_silence:
                 self._told_of_silence = True
                 logger.warning("%s", self._roster.explain_silence(self._call, error))
-        if self.waited() > self._timeout:
+        if is_over:
             raise self._roster.time_out(self._call, self._turn, self._timeout)
 
     def _look(self) -> None:

@@ -117,6 +117,32 @@ def test_a_rank_that_is_often_slow_is_never_said_to_be_cut_off(doomed):
     assert doomed.run(2, job) == [[], []]
 
 
+def test_a_collective_that_finishes_during_a_search_for_lost_hosts_does_not_time_out(doomed):
+    def job(rank):
+        roster.knock = lambda places: time.sleep(5) or {}  # As if its packets were lost.
+        reduce_metrics({})
+        time.sleep(2 * rank)
+        return reduce_metrics({"loss": float(rank)}, timeout=4)
+
+    assert doomed.run(2, job) == [{"loss": 0.5}] * 2
+
+
+def test_a_thread_that_outlives_the_main_one_can_look_for_lost_hosts():
+    script = """
+import threading
+from ray_syncval._exchange.beacon import Beacon, knock
+
+def look():
+    threading.main_thread().join()
+    beacon = Beacon("127.0.0.1")
+    print(*{answer.name for answer in knock(dict.fromkeys(range(130), beacon.place)).values()})
+
+threading.Thread(target=look).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert done.stdout == b"RUNNING\n", done.stderr
+
+
 def test_a_late_rank_is_waited_for_where_gloo_ignores_an_operation_s_timeout(doomed):
     def job(rank):
         reduce_metrics({}, timeout=5)  # The group is made in a call that is in a hurry.

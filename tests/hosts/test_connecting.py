@@ -64,6 +64,16 @@ def warnings_when_told(rank, directory):
         return mean_rank_when_told(rank, directory, 1800, True), messages
 
 
+def late_over_a_file_store(rank, path):
+    dist.init_process_group("gloo", init_method=path.as_uri(), rank=rank, world_size=3)
+    mean_rank(rank)
+    time.sleep(5 * (rank == 2))
+    with logged() as messages:
+        mean = mean_rank(rank, timeout=12)
+    dist.barrier()
+    return mean, messages
+
+
 def all_ready(directory):
     eventually(lambda: len(list(directory.glob("ready*"))) == 3, "the ranks")
 
@@ -87,6 +97,15 @@ def test_host_names_that_point_to_a_network_that_does_not_join_the_hosts(network
         host.ip(f"address add {management(host)}/32 dev lo")
     network.name_hosts(management)
     assert launch(network, network.hosts[0].address, mean_rank)() == [MEAN] * 3
+
+
+def test_a_slow_rank_is_not_called_dead_where_no_store_shows_its_address(network):
+    path = network.shared / "store"
+    results = [
+        host.submit(late_over_a_file_store, rank, path, GLOO_SOCKET_IFNAME="eth0")
+        for rank, host in enumerate(network.hosts)
+    ]
+    assert [result() for result in results] == [(MEAN, [])] * 3
 
 
 def test_ipv6(network):
