@@ -17,7 +17,7 @@ from tests.support.cluster import ROOT
 
 pytestmark = pytest.mark.slow
 # The commit of every release. Add each new one.
-RELEASES = ["c3f0ead"]
+RELEASES = ["c3f0ead", "86dcdda"]
 
 
 @pytest.fixture(params=RELEASES)
