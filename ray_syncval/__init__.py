@@ -9,10 +9,8 @@ if TYPE_CHECKING:
     from ray_syncval._api.checkpoints import load_checkpoint, save_checkpoint
     from ray_syncval._api.compare import compare
     from ray_syncval._api.evaluate import evaluate
-    from ray_syncval._api.log import log
-    from ray_syncval._api.reduce import reduce_metrics
+    from ray_syncval._api.scoring import log, reduce_metrics, validate
     from ray_syncval._api.trainer import SyncValTrainer
-    from ray_syncval._api.validate import validate
     from ray_syncval._base.errors import (
         LimitError,
         RankError,
@@ -20,11 +18,10 @@ if TYPE_CHECKING:
         SetupError,
         SyncValError,
     )
-    from ray_syncval._metrics.collect import Collect
+    from ray_syncval._distributed.rules import WeightedBy
+    from ray_syncval._metrics.collect import Collect, Whole
     from ray_syncval._metrics.groups import ByGroup
-    from ray_syncval._metrics.sums import Mean, Sum
-    from ray_syncval._metrics.whole import Whole
-    from ray_syncval._reduction.rules import WeightedBy
+    from ray_syncval._metrics.means import Mean, Sum
 
 __all__ = [
     "ByGroup",
@@ -55,24 +52,24 @@ _HOMES = {
     "ByGroup": "_metrics.groups",
     "Collect": "_metrics.collect",
     "LimitError": "_base.errors",
-    "Mean": "_metrics.sums",
+    "Mean": "_metrics.means",
     "RankError": "_base.errors",
     "RankTimeoutError": "_base.errors",
     "SetupError": "_base.errors",
-    "Sum": "_metrics.sums",
+    "Sum": "_metrics.means",
     "SyncValCallback": "_api.callback",
     "SyncValError": "_base.errors",
     "SyncValTrainer": "_api.trainer",
-    "WeightedBy": "_reduction.rules",
-    "Whole": "_metrics.whole",
+    "WeightedBy": "_distributed.rules",
+    "Whole": "_metrics.collect",
     "best_result": "_api.best",
     "compare": "_api.compare",
     "evaluate": "_api.evaluate",
     "load_checkpoint": "_api.checkpoints",
-    "log": "_api.log",
-    "reduce_metrics": "_api.reduce",
+    "log": "_api.scoring",
+    "reduce_metrics": "_api.scoring",
     "save_checkpoint": "_api.checkpoints",
-    "validate": "_api.validate",
+    "validate": "_api.scoring",
 }
 
 if not TYPE_CHECKING:  # A visible module __getattr__ would hide users' typos from type checkers.

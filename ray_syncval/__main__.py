@@ -10,15 +10,12 @@ from pathlib import Path
 
 from ray_syncval._api.compare import read_sweep
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._base.optional import require_extra
-from ray_syncval._report import tables, wording
-from ray_syncval._report.page_data import page_of
+from ray_syncval._base.libraries import require_extra
+from ray_syncval._results import tables
 from ray_syncval._results.caveats import summarize
-from ray_syncval._results.ranking import best_report, goal_of
 from ray_syncval._results.selection import Goal, flatten
-from ray_syncval._results.standings import checked_confidence
-from ray_syncval._results.stored import Results
-from ray_syncval._results.sweep_standings import scored_trials, standings_of_sweep
+from ray_syncval._results.standings import checked_confidence, scored_trials, standings_of_sweep
+from ray_syncval._results.sweep import Results, best_report, goal_of
 
 _COMMANDS = {
     "best": "print the best saved report, its config and its checkpoint",
@@ -38,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         print(_run(args))
     except (SyncValError, OSError, ValueError) as error:
-        print(f"ray-syncval: {wording.printable(' '.join(str(error).split()))}", file=sys.stderr)
+        print(f"ray-syncval: {tables.printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 1
     finally:
         logging.disable(logging.NOTSET)
@@ -78,7 +75,7 @@ def _run(args: argparse.Namespace) -> str:
     if args.command == "compare":
         return _dumps(tables.as_json(standings)) if args.json else tables.as_text(standings)
 
-    from ray_syncval._report.page import draw
+    from ray_syncval._results.page import draw, page_of
 
     where = args.path.partition("?")[0] if "://" in args.path else args.path
     title = os.path.basename(os.path.abspath(where))
@@ -105,9 +102,9 @@ def _best(found: Results, goal: Goal, as_json: bool) -> str:
         return _dumps({**head, **facts, "config": config, "metrics": metrics, "warnings": warnings})
     pairs = [(goal.metric, f"{score:.6g}"), *facts.items(), *flatten(config, "config/").items()]
     width = max(len(key) for key, _ in pairs)
-    lines = [f"{key:{width}}  {wording.plain(value)}" for key, value in pairs if value is not None]
+    lines = [f"{key:{width}}  {tables.plain(value)}" for key, value in pairs if value is not None]
     lines += [part for text in warnings for part in f"Warning: {text}".split("\n")]
-    return "\n".join(map(wording.printable, lines))
+    return "\n".join(map(tables.printable, lines))
 
 
 def _dumps(value: object) -> str:

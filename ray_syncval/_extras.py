@@ -1,5 +1,5 @@
 """Kept only because Tune's pickles of stored sweeps name this path."""
 
-from ray_syncval._base.optional import MissingExtra
+from ray_syncval._base.libraries import MissingExtra
 
 __all__ = ["MissingExtra"]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ray_syncval._base.log import process_warnings
+from ray_syncval._base.warn import process_warnings
 from tests.pool import Pool, warm_up
 
 pytest_plugins = ["tests.support.cluster"]

@@ -24,7 +24,7 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).resolve().parents[1]
 PINS = ["--constraint", ROOT / "constraints.txt"]
 MAIN_JOB = "tune_digits.py"
-CORE = ["exchange", "metrics", "reduction", "results", "sharding", "validation"]
+CORE = ["data", "distributed", "metrics", "results", "validation"]
 FRAMEWORKS = ["lightning", "pytorch-lightning", "tensorflow", "torchmetrics", "transformers"]
 FOR_OLD_PROTOBUF = [
     "google-api-core==2.24.0",

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ray_syncval import SyncValError
-from ray_syncval._base.log import process_warnings
+from ray_syncval._base.warn import process_warnings
 
 # Imported once, by the server from which ranks are forked, so that a new rank takes milliseconds.
 _PRELOAD = [
@@ -24,8 +24,7 @@ _PRELOAD = [
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torchmetrics",
-    "ray_syncval._api.reduce",
-    "ray_syncval._api.validate",
+    "ray_syncval._api.scoring",
 ]
 
 

@@ -20,6 +20,6 @@ def test_a_pass_imports_neither_ray_nor_torchmetrics():
 
 
 def test_a_trial_can_start_its_workers_before_it_imports_torch():
-    script = "import sys, ray_syncval._ray.trainer.trainable; print('torch' in sys.modules)"
+    script = "import sys, ray_syncval._ray.driver.trainable; print('torch' in sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120)
     assert output.split() == ["False"]

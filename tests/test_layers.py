@@ -15,23 +15,17 @@ RAY = {*TORCH, "pandas", "ray"}
 # A part imports only itself and the parts above it, and from outside only these packages.
 LAYERS = {
     "_base": {"packaging", "pyarrow"},
-    "_results": {*STORAGE, "tensorboardX"},
-    "_report": {*STORAGE, "matplotlib"},
+    "_results": {*STORAGE, "matplotlib", "tensorboardX"},
     "_tensors": TORCH,
-    "_exchange": TORCH,
+    "_distributed": TORCH,
     "_metrics": {*TORCH, "torchmetrics"},
-    "_sharding": TORCH,
-    "_reduction": TORCH,
+    "_data": TORCH,
     "_validation": {*TORCH, "tqdm"},
     "_checkpoints": {*TORCH, "safetensors"},
-    "_evaluation": TORCH,
     "_ray": RAY,
-    "_ray.frameworks": {*RAY, "transformers"},
-    "_ray.worker": RAY,
-    "_ray.controller": RAY,
+    "_ray.worker": {*RAY, "transformers"},
     "_ray.trial": RAY,
     "_ray.driver": RAY,
-    "_ray.trainer": RAY,
     "_api": RAY,
     "tensorflow": {*RAY, "tensorflow", "tf_keras"},
     "transformers": {*TORCH, "accelerate", "transformers"},
@@ -81,15 +75,15 @@ def modules():
 
 def test_every_import_follows_the_order():
     found = {name: forbidden(name, source) for name, source in modules()}
-    assert len(found) > 100
+    assert len(found) > 50
     assert {name: wrong for name, wrong in found.items() if wrong} == {}
 
 
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("_sharding.choose", "from ray_syncval._ray.inputs import origin_of"),
-        ("_sharding.deep.down", "def f():\n    import ray_syncval._validation.run"),
+        ("_data.choose", "from ray_syncval._ray.inputs import origin_of"),
+        ("_data.deep.down", "def f():\n    import ray_syncval._validation.run"),
         ("_ray.worker.session", "from ray_syncval._ray import driver"),
         ("_ray.worker.session", "from ..trial import controller"),
         ("_ray.contract", "from ray_syncval._ray.worker.gate import ReportGate"),

@@ -18,11 +18,10 @@ from benchmarks.harness.race import Laps, Stopwatch, race, timed
 from benchmarks.harness.ranks import on_ranks
 from ray_syncval import validate
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.worker.kept_rows import KeptRows
+from ray_syncval._ray.worker.scores import KeptRows
 from ray_syncval._results.row_files import RowWriter, read_rows
 from ray_syncval._validation import row_sums
-from ray_syncval._validation.options import PassOptions
-from ray_syncval._validation.run import run_validation
+from ray_syncval._validation.run import PassOptions, run_validation
 
 _WITH, _WITHOUT = "A pass that keeps rows", "A pass that keeps none"
 _OUTSIDE = "`validate` outside a trainer"

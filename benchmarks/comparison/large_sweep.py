@@ -17,7 +17,7 @@ from pyarrow.fs import LocalFileSystem
 from benchmarks.harness.answers import check
 from benchmarks.harness.findings import Findings, Target, duration
 from ray_syncval import compare
-from ray_syncval._results.buckets import sums_of
+from ray_syncval._results.intervals import sums_of
 from ray_syncval._results.row_files import RowWriter, StoredScore
 
 _ROWS = 10_000

@@ -23,7 +23,7 @@ from benchmarks.harness.answers import Answer, check
 from benchmarks.harness.findings import Findings, Target, duration, figure
 from benchmarks.harness.ranks import on_ranks
 from ray_syncval import Mean, reduce_metrics, validate
-from ray_syncval._exchange.connection import FixedConnection, make_channel
+from ray_syncval._distributed.channel import FixedConnection, make_channel
 from ray_syncval._ray.context import RankContext, set_context
 
 Call = Callable[[int], Answer]

@@ -17,7 +17,7 @@ import torch.distributed as dist
 T = TypeVar("T")
 _PATIENCE = timedelta(minutes=5)
 # Imported once, by the server from which the ranks are forked.
-_PRELOAD = ["benchmarks.core.passes", "ray_syncval._api.reduce", "ray_syncval._api.validate"]
+_PRELOAD = ["benchmarks.core.passes", "ray_syncval._api.scoring", "ray_syncval._api.scoring"]
 
 
 def on_ranks(size: int, job: Callable[..., T], *args: Any) -> T:

@@ -6,10 +6,10 @@ import ray.air
 from pyarrow.fs import FileSystem
 from ray.tune import ExperimentAnalysis, ResultGrid
 
-from ray_syncval._base.log import logger
+from ray_syncval._base.warn import logger
 from ray_syncval._ray.contract import checked_imports
 from ray_syncval._results.caveats import summarize
-from ray_syncval._results.ranking import best_report, goal_of
+from ray_syncval._results.sweep import best_report, goal_of
 
 with checked_imports():
     from ray_syncval._ray.driver.results import as_result, read_results

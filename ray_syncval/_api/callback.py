@@ -11,13 +11,12 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._ray.contract import checked_imports
 from ray_syncval._results.record import Record, Records
 from ray_syncval._results.selection import Goal, flatten
-from ray_syncval._results.stored import Results, reported_names
-from ray_syncval._results.sweep_standings import closing_remark
+from ray_syncval._results.standings import closing_remark
+from ray_syncval._results.sweep import Results, reported_names
 
 with checked_imports():
-    from ray_syncval._ray.driver.attach import attach
     from ray_syncval._ray.driver.checkpoint_index import last_saved
-    from ray_syncval._ray.driver.monitor import GoalCallback
+    from ray_syncval._ray.driver.monitor import GoalCallback, attach
     from ray_syncval._ray.driver.results import ADDED_KEYS, read_results
 
 

@@ -9,13 +9,17 @@ import pyarrow as pa
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import logger
-from ray_syncval._report import tables
-from ray_syncval._results.ranking import goal_of
+from ray_syncval._base.warn import logger
+from ray_syncval._results import tables
 from ray_syncval._results.selection import Goal
-from ray_syncval._results.standings import Standings, checked_confidence, standings_of_rows
-from ray_syncval._results.stored import Results
-from ray_syncval._results.sweep_standings import scored_trials, standings_of_sweep
+from ray_syncval._results.standings import (
+    Standings,
+    checked_confidence,
+    scored_trials,
+    standings_of_rows,
+    standings_of_sweep,
+)
+from ray_syncval._results.sweep import Results, goal_of
 
 if TYPE_CHECKING:
     import ray.air

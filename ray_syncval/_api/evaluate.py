@@ -23,14 +23,12 @@ from ray_syncval._api.trainer import SyncValTrainer
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError, SyncValError
 from ray_syncval._base.limits import Limits
-from ray_syncval._evaluation.destination import Destination, claimed
-from ray_syncval._evaluation.predictions import PredictionWriter
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.trial.params import loop_config
+from ray_syncval._ray.trial.trainable import loop_config
 from ray_syncval._validation.loop import Step
-from ray_syncval._validation.options import PassOptions
-from ray_syncval._validation.run import run_validation
+from ray_syncval._validation.predictions import Destination, PredictionWriter, claimed
+from ray_syncval._validation.run import PassOptions, run_validation
 
 LoadModel = Callable[[Checkpoint, dict[str, Any]], torch.nn.Module]
 

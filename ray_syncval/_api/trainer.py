@@ -7,10 +7,10 @@ from typing import Any
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from ray_syncval._base.limits import Limits
-from ray_syncval._base.log import warning_names
+from ray_syncval._base.warn import warning_names
+from ray_syncval._distributed.rules import Rules, flatten_rules
 from ray_syncval._ray.contract import checked_imports, require_train_v2
-from ray_syncval._reduction.rules import Rules, flatten_rules
-from ray_syncval._validation.options import PassOptions
+from ray_syncval._validation.run import PassOptions
 
 with checked_imports():
     from ray_syncval._api.val_options import (
@@ -19,10 +19,10 @@ with checked_imports():
         require_step_for_datasets,
         validation_of,
     )
-    from ray_syncval._ray.dataset_rows import known_rows
+    from ray_syncval._ray.driver.trainer import SyncValMixin
     from ray_syncval._ray.messages import WorkerSettings
     from ray_syncval._ray.scaling import as_scaling
-    from ray_syncval._ray.trainer.mixin import SyncValMixin
+    from ray_syncval._ray.trial.datasets import known_rows
 
 
 class SyncValTrainer(SyncValMixin, TorchTrainer):

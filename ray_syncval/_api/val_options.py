@@ -8,19 +8,18 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import process_warnings
-from ray_syncval._exchange.layout import Layout
+from ray_syncval._base.warn import process_warnings
+from ray_syncval._data.choose import check_data
+from ray_syncval._data.share import DataOptions
+from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import Metric
-from ray_syncval._metrics.build import named_metrics
 from ray_syncval._metrics.groups import ByGroup
-from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._ray.inputs import RaySources
+from ray_syncval._metrics.scorer import Scorer, named_metrics
+from ray_syncval._ray.context import RaySources
 from ray_syncval._ray.messages import Validation
-from ray_syncval._sharding.choose import check_data
-from ray_syncval._sharding.options import DataOptions
 from ray_syncval._validation.loop import Step, default_step
-from ray_syncval._validation.options import PassOptions
-from ray_syncval._validation.randomness import preserved_randomness
+from ray_syncval._validation.model import preserved_randomness
+from ray_syncval._validation.run import PassOptions
 
 _PREFIXED = ("step", "presharded", "expected_rows", "max_batches", "data", "metrics")
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ray_syncval._base.log import logger
-from ray_syncval._checkpoints.wrappers import is_sharded
-from ray_syncval._tensors.values import raw_bytes
+from ray_syncval._base.warn import logger
+from ray_syncval._checkpoints.holders import is_sharded
+from ray_syncval._tensors.batches import raw_bytes
 
 _WRAPPERS = frozenset({"module", "model", "_orig_mod", "_checkpoint_wrapped_module"})
 _CHUNK_BYTES = 2**26

@@ -14,15 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ray_syncval._base.errors import SetupError, by_rank, describe, kind_of, name_ranks, odd_ranks
-from ray_syncval._checkpoints import files, shards
-from ray_syncval._checkpoints.files import VALUES, SavedItem
-from ray_syncval._checkpoints.holders import Holder, ModuleHolder, Values, has_state
-from ray_syncval._checkpoints.optimizers import optimizer_holder
+from ray_syncval._checkpoints import files
+from ray_syncval._checkpoints.files import VALUES, KeyPath, SavedItem, map_leaves, tensors_of
+from ray_syncval._checkpoints.holders import Holder, ModuleHolder, Values, has_state, is_sharded
+from ray_syncval._checkpoints.optimizers import keeping, optimizer_holder, setting_names
 from ray_syncval._checkpoints.pending import Pending
-from ray_syncval._checkpoints.settings import keeping, setting_names
-from ray_syncval._checkpoints.trees import KeyPath, map_leaves, tensors_of
-from ray_syncval._checkpoints.wrappers import is_sharded
-from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._distributed.exchange import Exchange
 
 T = TypeVar("T")
 _OPTIONS = ("checkpoint", "keep")
@@ -82,7 +79,7 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
     def take() -> bool:
         nonlocal state, notes
         state, notes = holder.state(exchange.rank)
-        return any(map(shards.is_shard, tensors_of(state).values()))
+        return any(map(files.is_shard, tensors_of(state).values()))
 
     def write_outline() -> None:
         if exchange.rank == 0:
@@ -92,7 +89,7 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
     _step(exchange, name, write_outline)
     if sharded:
         tensors = tensors_of(state)
-        _step(exchange, name, lambda: shards.write(tensors, directory / name, exchange.rank))
+        _step(exchange, name, lambda: files.write(tensors, directory / name, exchange.rank))
     return SavedItem(holder.kind, sharded, notes)
 
 
@@ -179,12 +176,12 @@ def _load_one(
                 )
             targets[path] = target
             if not entry.sharded:
-                shards.fill(target, tensor)
+                files.fill(target, tensor)
 
     _step(exchange, name, read_outline)
     _step(exchange, name, prepare)
     if entry.sharded:
-        _step(exchange, name, lambda: shards.read(targets, directory / name, exchange.rank))
+        _step(exchange, name, lambda: files.read(targets, directory / name, exchange.rank))
     _step(exchange, name, lambda: holder.restore(map_leaves(saved, targets.get), entry.notes))
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import Caveat
+from ray_syncval._base.warn import Caveat
 
 
 class NoData(SetupError):

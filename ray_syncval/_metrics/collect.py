@@ -1,20 +1,97 @@
-"""`Collect`: every row's value, in dataset order."""
+"""`Collect` and `Whole`: scores from all the rows at once, in dataset order."""
 
+import inspect
+from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import Caveat
-from ray_syncval._metrics.base import Accumulator, BatchPosition, Build, Metric, require_callable
-from ray_syncval._metrics.lazy_items import LazyItems
-from ray_syncval._metrics.row_store import Chunk, Column, DatasetOrder, RowStore, order_caveats
-from ray_syncval._tensors.values import plain
+from ray_syncval._base.warn import Caveat
+from ray_syncval._metrics.base import (
+    Accumulator,
+    BatchPosition,
+    Build,
+    Metric,
+    NoData,
+    require_callable,
+)
+from ray_syncval._metrics.objects import accumulates_error, is_monai_metric, on_empty_copy
+from ray_syncval._metrics.rows import (
+    Chunk,
+    Column,
+    DatasetOrder,
+    Readings,
+    RowStore,
+    Splitter,
+    check_guesses,
+    count_rows,
+    guess_caveats,
+    order_caveats,
+)
+from ray_syncval._tensors.batches import plain
+
+_BLOCK = 1024
+
+
+class LazyItems(UserList[Any]):
+    """Counting, iterating, indexing and stacking keep no items. Anything else makes them all.
+
+    What would build another of its kind, as `+` does, raises a TypeError.
+    """
+
+    def __init__(
+        self, count: int, read: Callable[[slice], Iterable[Any]], stacked: Tensor | None
+    ) -> None:
+        self._count = count
+        self._read = read
+        self._stacked = stacked
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        self._stacked = None  # The list may be changed from now on.
+        return list(self)
+
+    def __len__(self) -> int:
+        return len(self.data) if "data" in vars(self) else self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        if "data" in vars(self):
+            return iter(self.data)
+        blocks = (slice(start, start + _BLOCK) for start in range(0, self._count, _BLOCK))
+        return (item for block in blocks for item in self._read(block))
+
+    def __getitem__(self, place: Any) -> Any:
+        if "data" in vars(self) or isinstance(place, slice):
+            return self.data[place]
+        start = range(self._count)[place]
+        [item] = self._read(slice(start, start + 1))
+        return item
+
+    def __copy__(self) -> Any:
+        return list(self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray[Any, Any]:
+        return np.array(list(self) if self._stacked is None else self._stacked.numpy(), dtype)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        def listed(value: Any) -> Any:
+            return list(value) if isinstance(value, cls) else value
+
+        plain_stack = (
+            function is torch.stack and len(args) == 1 and kwargs in (None, {}, {"dim": 0})
+        )
+        if plain_stack and args[0]._stacked is not None:
+            return args[0]._stacked.clone()
+        return function(*map(listed, args), **{k: listed(v) for k, v in (kwargs or {}).items()})
+
 
 # The forms of a single column: as `fn` returned it, and as a list of tensors that we stacked.
 _AS_GIVEN, _STACKED = "as given", "stacked"
@@ -157,3 +234,80 @@ def _rows_of(tensor: Tensor) -> Sequence[Tensor]:
     if tensor.ndim > 1 and tensor.numel():
         return tensor.flatten(0, 1).unsafe_split(tensor.shape[1])
     return [row.data for row in tensor.unbind()]
+
+
+@dataclass(frozen=True)
+class Whole(Metric):
+    """`fn(output, target)`, called once on all the rows, joined in dataset order.
+
+    Use it for a score that is no mean over rows, such as any of scikit-learn's. Tensors are joined
+    along their first dimension, also inside dicts, tuples and dataclasses, and arrive on the CPU.
+    Strings, and rows of different shapes, arrive as a list. Rank 0 alone calls `fn`, and every rank
+    gets its result.
+
+    Example:
+        >>> validate(model, loader, {"median": Whole(lambda output, target: output.median())})
+        {'median': 2.0}
+    """
+
+    fn: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        require_callable("Whole", fn=self.fn)
+
+    def _accumulator(self, build: Build) -> Accumulator:
+        return WholeAccumulator(self.fn)
+
+
+class _State(NamedTuple):
+    chunks: list[Chunk]
+    readings: Readings
+
+
+class WholeAccumulator(RowStore):
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__()
+        if is_monai_metric(fn):  # A call returns what it keeps for each row, not its result.
+            raise accumulates_error(fn)
+        self._fn = fn
+        self._splitter = Splitter()
+
+    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
+        indexed = None if position.rows is None else len(position.rows)
+        if count := count_rows([*args, *kwargs.values()], indexed):
+            self._keep(position, *self._splitter.split(args, kwargs, count))
+
+    def state(self) -> _State:
+        return _State(self._host_chunks(), self._splitter.readings)
+
+    def compute(self, states: Sequence[_State]) -> Any:
+        check_guesses([state.readings for state in states])
+        if not (chunks := [chunk for state in states for chunk in state.chunks]):
+            raise NoData("It has no data: no batch gave it a row.")
+        first = chunks[0]
+        if any(chunk.form != first.form for chunk in chunks):
+            raise SetupError(
+                "Its batches are not nested alike, so they cannot be joined. Give each batch the "
+                "same keys, in the same order, and the same parts."
+            )
+        args, kwargs = first.form.filled(
+            map(DatasetOrder(chunks).joined, range(len(first.columns)))
+        )
+        return plain(on_empty_copy(self._fn)(*args, **kwargs))
+
+    def caveats(self, states: Sequence[_State]) -> Iterator[Caveat]:
+        yield from order_caveats([chunk for state in states for chunk in state.chunks])
+        yield from guess_caveats([state.readings for state in states])
+        if takes_truth_first(self._fn):
+            yield Caveat(
+                "argument-order",
+                "Its function takes `y_true` first, but Whole passes the output first. Write "
+                "Whole(lambda output, target: fn(target, output)).",
+            )
+
+
+def takes_truth_first(fn: Callable[..., Any]) -> bool:
+    try:
+        return next(iter(inspect.signature(fn).parameters), None) in ("y_true", "labels_true")
+    except (TypeError, ValueError):  # A built-in function may have no signature.
+        return False

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ray_syncval._base.errors import LimitError, SetupError, describe, kind_of
-from ray_syncval._base.log import Caveat
+from ray_syncval._base.warn import Caveat
 from ray_syncval._metrics.base import (
     Accumulator,
     BatchPosition,
@@ -20,9 +20,8 @@ from ray_syncval._metrics.base import (
     NoData,
     require_callable,
 )
-from ray_syncval._metrics.columns import Readings, Splitter, check_guesses, guess_caveats
-from ray_syncval._metrics.row_store import Column
-from ray_syncval._tensors.values import plain
+from ray_syncval._metrics.rows import Column, Readings, Splitter, check_guesses, guess_caveats
+from ray_syncval._tensors.batches import plain
 
 MOST_GROUPS = 1000
 

@@ -1,15 +1,16 @@
 """Any torchmetrics metric or collection, merged from its states instead of by its own sync."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric, wrappers
+from torchmetrics import MeanMetric, Metric, MetricCollection, wrappers
 from torchmetrics.utilities.data import (
     dim_zero_cat,
     dim_zero_max,
@@ -17,13 +18,158 @@ from torchmetrics.utilities.data import (
     dim_zero_min,
     dim_zero_sum,
 )
+from torchmetrics.wrappers import ClasswiseWrapper
 
-from ray_syncval._base.log import Caveat
+from ray_syncval._base.warn import Caveat
 from ray_syncval._metrics.base import Accumulator, BatchPosition
-from ray_syncval._metrics.metric_copy import MetricCopy
-from ray_syncval._metrics.metric_objects import unmergeable_error
-from ray_syncval._metrics.misuse import Misuse
-from ray_syncval._tensors.values import leaves, map_tensors, rough_bytes, to_host
+from ray_syncval._metrics.objects import mark, unmergeable_error
+from ray_syncval._tensors.batches import leaves, map_tensors, plain, rough_bytes, to_host
+
+# What torch and torchmetrics keep for themselves. Buffers may be the metric's own data.
+_CACHES = ("_computed", "_forward_cache", "_cache")
+_BOOKKEEPING = {*vars(nn.Module()), *_CACHES, "_update_count", "_reductions"} - {"_buffers"}
+
+
+class MetricCopy:
+    """It never communicates, holds float states in float64, and leaves the user's metric alone."""
+
+    def __init__(self, template: nn.Module, device: torch.device | None) -> None:
+        self.root: Any = copy.deepcopy(template, _left_behind(template))
+        for module in self.root.modules():
+            if isinstance(module, MetricCollection):
+                # Groups are guessed from the first batch, so ranks could guess differently.
+                module._enable_compute_groups = module._groups_checked = False
+                module._groups = {}
+            elif isinstance(module, Metric):
+                module.distributed_available_fn = _never
+        self._metrics = _metrics_in(self.root)
+        self.slots = [(metric, name) for metric in self._metrics for name in metric._defaults]
+        for metric, name in self.slots:
+            default = metric._defaults[name]
+            if isinstance(default, Tensor) and default.is_floating_point():
+                metric._defaults[name] = default = default.double()
+            setattr(metric, name, default.clone() if isinstance(default, Tensor) else [])
+        self.root.to(device)
+        self._at_first = self._attributes()
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self.root.update(*args, **kwargs)
+        for metric, name in self.slots:  # Some metrics replace a state with a narrower one.
+            value = getattr(metric, name)
+            if isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 8:
+                setattr(metric, name, value.double())
+
+    def values(self) -> list[Any]:
+        return [getattr(metric, name) for metric, name in self.slots]
+
+    def changes(self) -> dict[tuple[int, str], Any]:
+        """Marks of the attributes that are not states, yet were changed by `update`."""
+        return {k: v for k, v in self._attributes().items() if v != self._at_first.get(k)}
+
+    def compute(self, values: Sequence[Any]) -> Any:
+        """The plain result, with `values` in the slots."""
+        for (metric, name), value in zip(self.slots, values, strict=True):
+            setattr(metric, name, map_tensors(value, methodcaller("to", metric.device)))
+        for metric in self._metrics:
+            metric._update_count = 1
+            metric._computed = None
+        return plain(self.root.compute())
+
+    def _attributes(self) -> dict[tuple[int, str], Any]:
+        return {
+            (index, name): mark(value)
+            for index, metric in enumerate(self._metrics)
+            for name, value in vars(metric).items()
+            if name not in _BOOKKEEPING and name not in metric._defaults
+        }
+
+
+def _never() -> bool:
+    return False
+
+
+def _metrics_in(root: nn.Module) -> list[Metric]:
+    # That wrapper's `_defaults` are those of the metric inside it.
+    return [
+        module
+        for module in root.modules()
+        if isinstance(module, Metric) and not isinstance(module, ClasswiseWrapper)
+    ]
+
+
+def _left_behind(template: nn.Module) -> dict[int, Any]:
+    """A memo that makes `deepcopy` skip what may be large, or cannot be copied at all."""
+    memo: dict[int, Any] = {}
+    for module in template.modules():
+        if isinstance(module, Metric):
+            own = vars(module)
+            skipped = [own.get(name) for name in (*_CACHES, *module._defaults)]
+            memo.update({id(v): None for v in skipped if isinstance(v, Tensor | list | dict)})
+            memo[id(own.get("process_group"))] = None
+    return memo
+
+
+# The other multiclass metrics take an argmax, which is the same for logits and probabilities.
+_NORMALIZING = (
+    "Binary",
+    "Multilabel",
+    "MulticlassPrecisionRecallCurve",
+    "MulticlassCalibrationError",
+    "MulticlassHingeLoss",
+)
+
+
+def _guesses_logits(metric: nn.Module) -> bool:
+    return any(
+        kind.__module__.startswith("torchmetrics.classification")
+        and kind.__name__.startswith(_NORMALIZING)
+        for kind in type(metric).__mro__
+    )
+
+
+class Misuse:
+    """Watches one metric's inputs on one rank, without waiting for their device."""
+
+    def __init__(self, template: nn.Module) -> None:
+        self._guesser = next(filter(_guesses_logits, template.modules()), None)
+        self._averages = isinstance(template, MeanMetric)
+        self._batches = 0
+        self._unweighted = False
+        self._logit_batches: Tensor | int = 0
+
+    def see(self, position: BatchPosition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        first = args[0] if args else kwargs.get("preds", kwargs.get("value"))
+        if self._guesser is not None:
+            if isinstance(first, Tensor) and first.is_floating_point() and first.numel():
+                low, high = first.aminmax()
+                self._logit_batches = self._logit_batches + ((low < 0) | (high > 1)).long()
+                self._batches += 1
+        elif self._averages and len(args) + len(kwargs) == 1:
+            one_row = position.rows is not None and len(position.rows) == 1
+            self._unweighted |= not one_row and not getattr(first, "ndim", 0)
+
+    def counts(self) -> tuple[int, int, int]:
+        """The batches taken for logits, those guessed at, and whether any was a bare mean."""
+        return int(self._logit_batches), self._batches, self._unweighted
+
+    def caveats(self, counts: Sequence[tuple[int, int, int]]) -> Iterator[Caveat]:
+        logits, batches, unweighted = map(sum, zip(*counts, strict=True))
+        if 0 < logits < batches:
+            yield Caveat(
+                "guessed-logits",
+                f"The score from {type(self._guesser).__name__} is off. It guesses for each batch "
+                "whether it has logits, and took a batch that lay within [0, 1] for probabilities. "
+                "Give it probabilities: (metric, lambda output, target: (output.sigmoid(), target))"
+                ", or softmax for a multiclass metric.",
+            )
+        if unweighted:
+            yield Caveat(
+                "batch-means",
+                "A MeanMetric got one number for a batch, without a weight. If it is the mean of "
+                "the batch's rows, you get a mean of batch means: pass (value, len(target)). For a "
+                "score that is no mean over rows, such as an F1, use Whole(fn).",
+            )
+
 
 _UNMERGEABLE = {
     wrappers.BootStrapper: "it resamples each batch at random",

@@ -1,19 +1,73 @@
-"""All that we need from Ray beyond its public API, and one clear error if a Ray lacks any of it.
+"""All that we need from Ray beyond its public API, and one clear error if a Ray lacks any of it."""
 
-Most of these would not fail by themselves: an override that Ray no longer calls, or an attribute
-that it no longer reads, loses checkpoints or rows in silence. A test finds any use in `_ray/` that
-is not listed here, and any entry that is not used.
-"""
-
+import dis
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from operator import attrgetter
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._ray.names import Frame, find, has, module_of
 
+
+class Frame(NamedTuple):
+    """A function of Ray's that we recognise on the stack, and the variables that we read there."""
+
+    home: str  # As "module:Class.method".
+    variables: tuple[str, ...]
+
+    def code(self) -> CodeType | None:
+        """None if its module has not been imported, as it cannot be running then."""
+        if module_of(self.home) not in sys.modules:
+            return None
+        return _code(find(self.home))
+
+
+def module_of(home: str) -> str:
+    return home.partition(":")[0]
+
+
+def find(home: str) -> object:
+    """The object at "module" or "module:Class.method", or None if there is none."""
+    module, _, path = home.partition(":")
+    try:
+        found = import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        return None
+    try:
+        return attrgetter(path)(found) if path else found
+    except AttributeError:
+        return None
+
+
+def has(owner: object, name: str) -> bool:
+    """Whether `name` is an attribute of `owner` or its instances, or occurs in that function."""
+    if code := _code(owner):
+        return name in (*code.co_varnames, *code.co_cellvars, *code.co_consts)
+    if hasattr(owner, name) or name in getattr(owner, "__dataclass_fields__", ()):
+        return True
+    methods = (value for base in getattr(owner, "__mro__", ()) for value in vars(base).values())
+    return any(
+        step.opname == "STORE_ATTR" and step.argval == name
+        for code in map(_code, methods)
+        if code and name in code.co_names
+        for step in dis.get_instructions(code)
+    )
+
+
+def _code(function: object) -> CodeType | None:
+    return inspect.unwrap(function).__code__ if inspect.isfunction(function) else None
+
+
+# Most of these would not fail by themselves: an override that Ray no longer calls, or an attribute
+# that it no longer reads, loses checkpoints or rows in silence. A test finds any use in `_ray/`
+# that is not listed here, and any entry that is not used.
 SUPPORTED = ">=2.55,<2.62"
 # Each table maps a module, a class or a function to names in it.
 Table = Mapping[str, tuple[str, ...]]
@@ -348,3 +402,19 @@ def checked_imports() -> Iterator[None]:
         if (error.name or "").partition(".")[0] != "ray":
             raise
         raise _unsupported(str(error)) from error
+
+
+def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames above `frame`, innermost first. By default they begin with the present one."""
+    frame = frame or inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
+        yield frame
+
+
+def variables(frame: FrameType) -> list[object]:
+    """The values of a running frame's variables, without keeping them alive."""
+    values = list(frame.f_locals.values())
+    # Before Python 3.13 that was a copy, which the frame would hold with all its tensors.
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        frame.f_locals.clear()
+    return values

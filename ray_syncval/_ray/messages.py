@@ -4,17 +4,53 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ray.tune import PlacementGroupFactory
 
 from ray_syncval._base.limits import Limits
-from ray_syncval._ray.v2_types import ScalingConfig
 
-if TYPE_CHECKING:  # A trial's actor reads its summary before it has imported torch.
-    from ray_syncval._reduction.rules import Rule
-    from ray_syncval._sharding.sources import Origin
-    from ray_syncval._validation.options import PassOptions
+if TYPE_CHECKING:
+    from ray.train._internal.storage import StorageContext
+    from ray.tune.experiment import Trial
+
+    from ray_syncval._data.share import Origin
+    from ray_syncval._distributed.rules import Rule
+    from ray_syncval._validation.run import PassOptions
+
+if TYPE_CHECKING:
+    from ray.train.v2.api.config import ScalingConfig
+    from ray.train.v2.api.result import Result
+else:
+    from ray.train import Result, ScalingConfig
+
+__all__ = ["Result", "ScalingConfig"]
+
+
+# Tune hands a trial's storage context to its actor, stores it in the snapshot, and keeps it when a
+# restore starts the trial anew. So the label rides on that, as a dict of plain values.
+_ATTRIBUTE = "syncval_label"
+
+
+class Label(TypedDict, total=False):
+    version: int
+    run: str  # Names the directory of the run's records.
+    metric: str | None  # The Tuner's own.
+    mode: str | None
+    ranked_by: tuple[str, ...]  # The metrics of the Tuner, scheduler, searcher and callbacks.
+
+
+def label_of(where: StorageContext | None) -> Label:
+    """Empty for a sweep that stored none."""
+    return getattr(where, _ATTRIBUTE, Label())
+
+
+def add_to_label(trial: Trial, fields: Label) -> None:
+    known = label_of(trial.storage)
+    if (label := {**known, **fields, "version": 1}) != known:
+        setattr(trial.storage, _ATTRIBUTE, label)
+        trial.invalidate_json_state()
+
 
 # How a stopped loop has ended: cleanly; not yet, as it had run ahead of the stop; or badly.
 LoopEnd = Literal["unwound", "ahead", "unfit"]

@@ -11,8 +11,8 @@ from ray.tune import PlacementGroupFactory
 from ray.tune.search.sample import Domain
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import warn_once
-from ray_syncval._ray.v2_types import ScalingConfig
+from ray_syncval._base.warn import warn_once
+from ray_syncval._ray.messages import ScalingConfig
 
 
 def as_scaling(given: object) -> ScalingConfig:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
-from ray_syncval._base.log import Caveat, logger
+from ray_syncval._base.warn import Caveat, logger
 
 VERSION = 1
 # It tells of a score that was put right, so only the end of the run mentions it.

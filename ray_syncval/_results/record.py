@@ -19,7 +19,7 @@ from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._base.log import logger
+from ray_syncval._base.warn import logger
 from ray_syncval._results.selection import Goal, flatten
 
 VERSION = 1

@@ -13,7 +13,7 @@ from typing import Generic, Protocol, TypeVar
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
-from ray_syncval._base.log import Warnings, logger
+from ray_syncval._base.warn import Warnings, logger
 from ray_syncval._results import checkpoint_files as files
 
 # A trial's evicted checkpoints wait for the next snapshot. At this many, one is forced.

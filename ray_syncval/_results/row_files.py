@@ -19,7 +19,7 @@ from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._results.buckets import BUCKETS, RowSums
+from ray_syncval._results.intervals import BUCKETS, RowSums
 
 VERSION = 1
 _DIRECTORY = "syncval"

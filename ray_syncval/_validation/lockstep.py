@@ -8,19 +8,25 @@ from torch import Tensor
 
 from ray_syncval._base.errors import RankError, SetupError, describe, name_ranks
 from ray_syncval._metrics.base import BatchPosition
-from ray_syncval._sharding.sketch import Sketch, alike, sketch
-from ray_syncval._tensors.values import map_tensors
-from ray_syncval._validation.crossings import Crossings, hidden_axis
-from ray_syncval._validation.interception import QUESTIONS, Call, CallSite, Interceptor
+from ray_syncval._tensors.batches import map_tensors
+from ray_syncval._tensors.checksums import Sketch, alike, sketch
+from ray_syncval._validation.collective_guard import (
+    QUESTIONS,
+    Call,
+    CallSite,
+    Crossings,
+    Interceptor,
+    hidden_axis,
+    unequal_calls,
+)
 from ray_syncval._validation.loop import Batches, Loop, default_step
-from ray_syncval._validation.randomness import preserved_randomness
-from ray_syncval._validation.stand_ins import unequal_calls
+from ray_syncval._validation.model import preserved_randomness
 
 
 class _Ready(NamedTuple):
     busy: bool  # Whether the rank has a new batch.
     supplied: bool  # Whether it has any, for a replay.
-    batch: Any  # Its sketch, where ranks share a seat.
+    batch: Any  # Its sketch, where ranks share a dp_rank.
     suspect: str | None  # A collective of the last step that may belong to a hidden axis.
 
 
@@ -38,11 +44,11 @@ class Lockstep:
         self._result: Any = None
         self._scores = self._all_score = True
         self._announced = True
-        self._crossings = Crossings(loop.layout, loop.model.ties().wrapped)
+        self._crossings = Crossings(loop.layout, loop.model.parallel_groups().data_parallel)
 
     @property
     def mixing(self) -> str | None:
-        """A collective that carried values between seats."""
+        """A collective that carried values between dp_size."""
         return self._crossings.mixing
 
     def run(self, batches: Batches) -> None:
@@ -51,7 +57,7 @@ class Lockstep:
             if self._layout.shared:
                 self._require_same_batches(ready)
             if suspect := next((each.suspect for each in ready if each.suspect), None):
-                self._try_without_other_seats(suspect)
+                self._try_without_other_dp_size(suspect)
             busy = [each.busy for each in ready]
             if not any(busy):
                 return
@@ -127,7 +133,7 @@ class Lockstep:
             self._announce(communicates=True)
         return self._crossings(call)
 
-    def _try_without_other_seats(self, origin: str) -> None:
+    def _try_without_other_dp_size(self, origin: str) -> None:
         """Refuse if the result changes when a sum or gather gets nothing from other batches."""
 
         def result() -> Sketch:
@@ -161,14 +167,14 @@ class Lockstep:
                 )
 
     def _choose_scorer(self) -> None:
-        """A seat's batch is scored by its first rank that has a result. All results must agree."""
+        """A shared batch is scored by its first rank that has a result. All results must agree."""
 
         def look() -> Any:
             self._crossings.raise_refusal()
             return None if self._position is None or self._result is None else sketch(self._result)
 
         results = self._exchange.all_gather(look)
-        for seat, ranks in enumerate(self._layout.members):
+        for dp_rank, ranks in enumerate(self._layout.members):
             have = [rank for rank in ranks if results[rank] is not None]
             if any(not alike(results[rank], results[have[0]]) for rank in have):
                 raise SetupError(
@@ -177,5 +183,5 @@ class Lockstep:
                     "output, or leave it a DTensor, as use_local_output=False does.",
                     ranks=have,
                 )
-            if seat == self._layout.seat:
+            if dp_rank == self._layout.dp_rank:
                 self._scores = not have or have[0] == self._exchange.rank

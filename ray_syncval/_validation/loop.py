@@ -5,21 +5,68 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._exchange.exchange import Exchange, too_large
-from ray_syncval._exchange.layout import Layout
+from ray_syncval._data.share import Share
+from ray_syncval._distributed.exchange import Exchange, too_large
+from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._sharding.base import Share
-from ray_syncval._tensors.values import to_device
-from ray_syncval._validation.isolation import Isolation
+from ray_syncval._tensors.batches import to_device
+from ray_syncval._validation.collective_guard import Isolation
 from ray_syncval._validation.model import Model
-from ray_syncval._validation.observers import PassObserver
-from ray_syncval._validation.progress import Progress
+
+
+class PassObserver(Protocol):
+    """Is called on every rank, for one set after another."""
+
+    def start(self, scorer: Scorer, share: Share) -> None:
+        """Before a set's first batch. An exception fails the pass on all ranks."""
+
+    def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
+        """After the metrics took a batch. Each batch comes once, on one rank."""
+
+    def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
+        """After a set was scored. Its name is None if it is the only one.
+
+        Every rank must use the exchange alike, and may raise only through it.
+        """
+
+
+_QUIET_S = 10.0
+# A log has no cursor to move, so there the bar is a whole line, and a rare one.
+_LINE_EVERY_S = 30.0
+
+
+class Progress:
+    def __init__(self, total: int | None, shown: bool) -> None:
+        self._total = total
+        self._next = _QUIET_S if shown else float("inf")
+        self._terminal = shown and sys.stderr is not None and sys.stderr.isatty()
+        self._drawn = False
+
+    def update(self, done: int, elapsed: float) -> None:
+        if elapsed >= self._next:
+            self._next = elapsed + (0 if self._terminal else _LINE_EVERY_S)
+            self._draw(done, elapsed, "" if self._terminal else "\n")
+
+    def close(self, done: int, elapsed: float) -> None:
+        if self._drawn:
+            self._draw(done, elapsed, "\n")
+
+    def _draw(self, done: int, elapsed: float, end: str) -> None:
+        from tqdm import tqdm
+
+        bar = tqdm.format_meter(
+            done, self._total or 0, elapsed, 79, "validate (rank 0)", not self._terminal, "batch"
+        )
+        sys.stderr.write(("\r" if self._terminal else "") + bar + end)
+        sys.stderr.flush()
+        self._drawn = True
+
 
 Step = Callable[[Any, Any], Any]
 Batches = Iterator[tuple[BatchPosition, Any]]
@@ -103,7 +150,7 @@ class Loop:
         self.scored += 1
 
     def skip(self, result: Any) -> None:
-        """Pass over a batch that has no result, or that another rank of this seat scores."""
+        """Pass over a batch that has no result, or that another rank of this dp_rank scores."""
         self.share.count(result[1] if isinstance(result, _PAIR) and len(result) == 2 else None)
         self.skipped += 1
 

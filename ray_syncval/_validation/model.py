@@ -1,28 +1,140 @@
 """The model under its wrappers, and the state that a pass must leave as it found it."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
-from ray_syncval._base.errors import SetupError
-from ray_syncval._base.optional import is_instance
-from ray_syncval._base.patching import replaced
-from ray_syncval._exchange.layout import Ties
-from ray_syncval._validation.meshes import (
-    Meshes,
-    Piece,
-    flattened_specs,
-    is_spread,
-    local_part,
-    piece_of,
-    ranks_of,
-    spec_of,
-)
+from ray_syncval._base.errors import SetupError, name_ranks
+from ray_syncval._base.libraries import is_instance, replaced
+from ray_syncval._data.plan import generators_of
+from ray_syncval._distributed.groups import Layout, ParallelGroups, Ranks
+from ray_syncval._tensors.batches import map_tensors
+
+# Which part of a tensor a rank holds: its place on, and the length of, each axis that splits it.
+Piece = tuple[tuple[int, int], ...]
+
+
+def is_spread(tensor: Tensor) -> bool:
+    """Whether each rank may hold only a part of the tensor."""
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_spread(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def spec_of(tensor: Any) -> Any:
+    """The mesh and placements of a DTensor, also of one that was made local for DDP. Or None."""
+    return tensor._spec if is_spread(tensor) else getattr(tensor, "_st_info", None)
+
+
+def flattened_specs(wrapper: Any) -> list[Any]:
+    """Those of the DTensors whose local parts an FSDP1 wrapper holds in its flat parameter."""
+    noted = wrapper._handle.flat_param._param_extensions if wrapper._handle else ()
+    return [spec for spec in noted if hasattr(spec, "placements")]
+
+
+def ranks_of(group: Any) -> Ranks:
+    return tuple(dist.get_process_group_ranks(group))
+
+
+class Meshes:
+    """This rank's groups on meshes. They are slow to look up, and many tensors share a mesh."""
+
+    def __init__(self) -> None:
+        self._axes: dict[Any, list[Ranks]] = {}
+
+    def axes(self, mesh: Any) -> list[Ranks]:
+        """For each axis, the ranks in line with this one."""
+        if mesh not in self._axes:
+            place, ranks = mesh.get_coordinate(), mesh.mesh
+            if place is None:
+                raise SetupError(
+                    f"The model's mesh holds only {name_ranks(ranks.flatten().tolist())}. "
+                    "Give each rank its own slice of one mesh over all ranks."
+                )
+            lines = ((*place[:axis], slice(None), *place[axis + 1 :]) for axis in range(mesh.ndim))
+            self._axes[mesh] = [tuple(ranks[line].tolist()) for line in lines]
+        return self._axes[mesh]
+
+    def parallel_groups(
+        self,
+        tensors: Iterable[Tensor],
+        fsdp1: Iterable[Any],
+        fsdp2: Iterable[Any],
+        wrapped: set[Ranks],
+    ) -> ParallelGroups:
+        """The groups behind `tensors`, given the modules under FSDP and the wrappers' groups."""
+        by_fsdp = {id(tensor): self.axes(mesh) for tensor, mesh in _fsdp_meshes(fsdp2)}
+        wrapped = wrapped.union(*by_fsdp.values())
+        split, replicated = set(), set()
+        specs = [
+            (spec, by_fsdp.get(id(t), [])) for t in tensors if (spec := spec_of(t)) is not None
+        ]
+        specs += [(spec, []) for wrapper in fsdp1 for spec in flattened_specs(wrapper)]
+        for spec, fsdp_axes in specs:
+            for ranks, placement in zip(self.axes(spec.mesh), spec.placements, strict=True):
+                if placement.is_replicate():
+                    if not _within(ranks, wrapped):
+                        replicated.add(ranks)
+                elif not _within(ranks, fsdp_axes):
+                    split.add(ranks)
+        return ParallelGroups(_real(split), _real(replicated), _real(wrapped))
+
+    def whole(self, value: Any, layout: Layout) -> Any:
+        """`value` with plain tensors that hold all of this dp_rank's batch. It communicates."""
+        return map_tensors(value, lambda tensor: self._whole(tensor, layout))
+
+    def _whole(self, tensor: Any, layout: Layout) -> Tensor:
+        if is_spread(tensor):
+            from torch.distributed.tensor import Replicate
+
+            wanted = []
+            for ranks, now in zip(self.axes(tensor.device_mesh), tensor.placements, strict=True):
+                inside = layout.dp_ranks_among(ranks) == 1
+                if not (inside or now.is_replicate() or now.is_shard(0)):
+                    raise SetupError(
+                        f"`step` returned a DTensor that is split between {name_ranks(ranks)}, "
+                        "which got different batches. Pass data_parallel=, the ranks that get "
+                        "different data."
+                    )
+                wanted.append(Replicate() if inside else now)
+            tensor = tensor.redistribute(placements=wanted).to_local()
+        pending = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+        return tensor.wait() if is_instance(tensor, *pending) else tensor  # type: ignore[no-any-return]
+
+
+def piece_of(spec: Any) -> Piece:
+    axes = zip(spec.mesh.get_coordinate(), spec.mesh.shape, spec.placements, strict=True)
+    return tuple((at, length) for at, length, placement in axes if not placement.is_replicate())
+
+
+def _real(groups: set[Ranks]) -> tuple[Ranks, ...]:
+    return tuple(sorted(group for group in groups if len(group) > 1))
+
+
+def _within(ranks: Ranks, groups: Iterable[Ranks]) -> bool:
+    return any(set(ranks) <= set(group) for group in groups)
+
+
+def _fsdp_meshes(modules: Iterable[Any]) -> Iterator[tuple[Tensor, Any]]:
+    """Each parameter that `fully_shard` manages, and the mesh that it does so on."""
+    for module in modules:
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            for managed in group.fsdp_params:
+                home = managed._module_info
+                yield getattr(home.module, home.param_name), managed.mesh_info.mesh
 
 
 class Model:
@@ -60,17 +172,17 @@ class Model:
             return torch.device(self.fsdp1[0].compute_device)
         return self._tensors[0].device if self._tensors else None
 
-    def ties(self) -> Ties:
+    def parallel_groups(self) -> ParallelGroups:
         """The groups of ranks that this rank's model is spread or copied over."""
         groups = [module.process_group for module in chain(self.replicas, self.fsdp1)]
         groups += [g for module in self.fsdp1 if (g := getattr(module, "_inter_node_pg", None))]
         wrapped = set(map(ranks_of, set(groups)))
         if self.sharded:
-            return self.meshes.ties(self._tensors, self.fsdp1, self._fsdp2, wrapped)
+            return self.meshes.parallel_groups(self._tensors, self.fsdp1, self._fsdp2, wrapped)
         ddp = next((each for each in self.replicas if each.module is self.inner), None)
         whole = ddp is not None and ddp.broadcast_buffers and not ddp.parameters_to_ignore
         copies = ranks_of(ddp.process_group) if ddp is not None and whole else ()
-        return Ties(wrapped=tuple(sorted(wrapped)), copies=copies)
+        return ParallelGroups(data_parallel=tuple(sorted(wrapped)), copies=copies)
 
     def _wrapper_of(self, flat_parameter: str) -> Any:
         return self.inner.get_submodule(flat_parameter.rpartition(".")[0])
@@ -186,3 +298,26 @@ def _inside_ddp(model: nn.Module) -> nn.Module:
     if isinstance(compiled, DistributedDataParallel):
         model = compiled
     return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+@contextmanager
+def preserved_randomness(data: Any = None, device: torch.device | None = None) -> Iterator[None]:
+    """Restore Python's, NumPy's and torch's generators, and those of a loader and its samplers."""
+    generators = [torch.default_generator, *generators_of(data)]
+    for held in getattr(data, "__dict__", {}).values():  # Ray's prepared loader is a wrapper.
+        if issubclass(type(held), DataLoader):
+            generators += generators_of(held)
+    if torch.cuda.is_initialized():
+        indices = {torch.cuda.current_device()}
+        if device is not None and device.type == "cuda" and device.index is not None:
+            indices.add(device.index)
+        generators += [torch.cuda.default_generators[index] for index in indices]
+    states = [generator.get_state() for generator in generators]
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ray_syncval._base.errors import LimitError, describe
-from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._data.share import Share
+from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._results.buckets import BUCKETS, RowSums, buckets_of, scrambled, slots_of, summed
+from ray_syncval._results.intervals import BUCKETS, RowSums, buckets_of, scrambled, slots_of, summed
 from ray_syncval._results.selection import flatten
-from ray_syncval._sharding.base import Share
 
 FIRST_FEW = 4
 # A loop may report the tuned metric under another name, and then it could be any of them.

@@ -1,7 +1,8 @@
 """A pass: an opening exchange to agree on the data, the batches, and a closing exchange."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,31 +16,82 @@ from ray_syncval._base.errors import (
     name_ranks,
     odd_ranks,
 )
-from ray_syncval._base.log import caveat, process_warnings
-from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._exchange.layout import (
+from ray_syncval._base.warn import caveat, process_warnings, warning_names
+from ray_syncval._data.choose import share_of
+from ray_syncval._data.share import DataOptions, Share, Sources
+from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._distributed.groups import (
     GROUP_ADVICE,
     Layout,
+    ParallelGroups,
     RunLayout,
-    Ties,
     given_ranks,
     layout_of,
 )
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._sharding.base import Share
-from ray_syncval._sharding.choose import share_of
-from ray_syncval._sharding.sources import Sources
-from ray_syncval._validation.interception import Interceptor
-from ray_syncval._validation.isolation import Broadcasts, Isolation, require_same_broadcasts
+from ray_syncval._validation.collective_guard import (
+    Broadcasts,
+    Interceptor,
+    Isolation,
+    Meetings,
+    require_same_broadcasts,
+)
 from ray_syncval._validation.lockstep import Lockstep
-from ray_syncval._validation.loop import Loop, default_step
-from ray_syncval._validation.meetings import Meetings
-from ray_syncval._validation.model import Model
-from ray_syncval._validation.observers import PassObserver
-from ray_syncval._validation.options import PassOptions
-from ray_syncval._validation.progress import Progress
-from ray_syncval._validation.randomness import preserved_randomness
+from ray_syncval._validation.loop import Loop, PassObserver, Progress, Step, default_step
+from ray_syncval._validation.model import Model, preserved_randomness
 from ray_syncval._validation.weights import Summary, Weights
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    """The options of `validate` that shape a pass. Those of `DataOptions` may be dicts by set."""
+
+    step: Step | None = None
+    presharded: bool | Mapping[str, bool | None] | None = None
+    progress: bool = True
+    expected_rows: int | Mapping[str, int | None] | None = None
+    max_batches: int | Mapping[str, int | None] | None = None
+    data_parallel: Any = None
+    keep_rows: Any = None  # For the observers.
+    ignore_warnings: Collection[str] = ()
+
+    def by_set(self, data: Any) -> dict[str | None, DataOptions]:
+        """Check the options, and give each set's. Data that is one set has the name None."""
+        if self.step is not None and not callable(self.step):
+            raise SetupError(f"`step` must be a function of (model, batch), not {self.step!r}.")
+        warning_names(self.ignore_warnings)
+        names = _set_names(data)
+        given = {option: getattr(self, option) for option in _DATA_OPTIONS}
+        for option, value in given.items():
+            if isinstance(value, Mapping) and (unknown := [n for n in value if n not in names]):
+                sets = "one set" if names == [None] else f"the sets {names}"
+                raise SetupError(
+                    f"`{option}` names the set {unknown[0]!r}, but the data is {sets}."
+                )
+        found = {
+            name: DataOptions(
+                **{k: v.get(name) if isinstance(v, Mapping) else v for k, v in given.items()}
+            )
+            for name in names
+        }
+        for options in found.values():
+            options.check()
+        return found
+
+
+_DATA_OPTIONS = [field.name for field in fields(DataOptions)]
+
+
+def _set_names(data: Any) -> list[str | None]:
+    if not isinstance(data, Mapping):
+        return [None]
+    if not data or not all(isinstance(name, str) for name in data):
+        raise SetupError(
+            "The data is a dict, so it must hold sets under names that are strings, as in "
+            f"{{'val': val_loader, 'test': test_loader}}. Its keys are {list(data)[:8]}."
+        )
+    return list(data)
+
 
 T = TypeVar("T")
 
@@ -139,18 +191,22 @@ class _Pass:
         self._metrics = metrics
         self._scorer = Scorer(metrics, self._model.device, warns=exchange.rank == 0)
         self._names = self._scorer.names()
-        ties = self._model.ties()._replace(given=self._given) if exchange.size > 1 else Ties()
+        parallel_groups = (
+            self._model.parallel_groups()._replace(given=self._given)
+            if exchange.size > 1
+            else ParallelGroups()
+        )
         # The usual layout is known without asking, which saves an exchange.
-        facts = self._open_share() if ties.plain else None
+        facts = self._open_share() if parallel_groups.plain else None
         self._undo.enter_context(self._model.evaluating())
         self._weights = Weights(self._model)
         if exchange.size == 1:
             return None
-        weights = self._weights.checksums(ties)
+        weights = self._weights.checksums(parallel_groups)
         return _Opening(sets, self._scorer.kinds(), facts, weights, self._model.sharded)
 
     def _open_share(self) -> dict[str, str]:
-        with self._one_voice():
+        with self._warn_on_one_rank():
             self._share = self._make_share(self.layout)
         for observer in self._observers:
             observer.start(self._scorer, self._share)
@@ -165,7 +221,7 @@ class _Pass:
         _require_same("passed different metrics", kinds, _in_words)
         self._names = list(kinds[0])
         if None in facts:
-            self.layout = layout_of([each.ties for each in weights], exchange.rank)
+            self.layout = layout_of([each.parallel_groups for each in weights], exchange.rank)
             facts = tuple(self._gather(self._open_share))
         if self._given is None and len(set(sharded)) > 1:
             raise SetupError(
@@ -174,16 +230,19 @@ class _Pass:
                 ranks=odd_ranks(sharded),
             )
         self._in_lockstep = any(sharded) or self.layout.shared
-        with self._one_voice():
+        with self._warn_on_one_rank():
             self._share.settle(facts, self._gather)
-        self._undo.enter_context(self._weights.of_rank_zero(weights, exchange))
+        self._undo.enter_context(self._weights.use_rank0_weights(weights, exchange))
 
     def _gather(self, make: Callable[[], T]) -> list[T]:
-        return self.layout.by_seat(self._exchange.all_gather(make))
+        return self.layout.by_dp_rank(self._exchange.all_gather(make))
 
-    def _one_voice(self) -> AbstractContextManager[None]:
-        """A share warns on seat 0, which may have several ranks."""
-        if self.layout.shared and self.layout.members[self.layout.seat][0] != self._exchange.rank:
+    def _warn_on_one_rank(self) -> AbstractContextManager[None]:
+        """A share warns on dp_rank 0, which may have several ranks."""
+        if (
+            self.layout.shared
+            and self.layout.members[self.layout.dp_rank][0] != self._exchange.rank
+        ):
             return process_warnings.muted()
         return nullcontext()
 
@@ -226,7 +285,7 @@ class _Pass:
                 shared,
                 loop.scored,
                 share.evidence(),
-                self._weights.moved()[:4] if layout.seats > 1 else [],
+                self._weights.moved()[:4] if layout.dp_size > 1 else [],
                 (lockstep.mixing if lockstep else None)
                 or (isolation.unconfirmed if isolation else None),
                 isolation.broadcasts() if isolation else None,
@@ -265,9 +324,9 @@ class _Pass:
             )
         require_same_broadcasts([each.broadcasts for each in closings])
         # In a pipeline, only the stage that scores has seen the targets.
-        seats = ([closings[rank] for rank in ranks] for ranks in self.layout.members)
-        evidence = [max(seat, key=lambda each: each.scored).evidence for seat in seats]
-        with self._one_voice():
+        dp_size = ([closings[rank] for rank in ranks] for ranks in self.layout.members)
+        evidence = [max(dp_rank, key=lambda each: each.scored).evidence for dp_rank in dp_size]
+        with self._warn_on_one_rank():
             self._share.verify(evidence, self._gather)
         if self._exchange.rank == 0:
             _warn(closings)

@@ -1,21 +1,122 @@
 """Makes sure that every rank scores the model that rank 0 would save."""
 
 import copy
+import math
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.log import caveat
-from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._exchange.layout import GROUP_ADVICE, Ranks, Ties, joined
-from ray_syncval._tensors.values import map_tensors
-from ray_syncval._validation.checksums import checksums
-from ray_syncval._validation.meshes import Piece
-from ray_syncval._validation.model import Model, overwrite
-from ray_syncval._validation.state import State
+from ray_syncval._base.warn import caveat
+from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._distributed.groups import GROUP_ADVICE, ParallelGroups, Ranks, joined
+from ray_syncval._tensors.batches import map_tensors
+from ray_syncval._tensors.checksums import checksums
+from ray_syncval._validation.model import (
+    Model,
+    Piece,
+    is_spread,
+    local_part,
+    overwrite,
+    piece_of,
+    spec_of,
+)
+
+
+class State:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.tensors: dict[str, Tensor] = {}
+        self.pieces: dict[str, Piece] = {}
+        self.unsaved: dict[str, Tensor | None] = {}  # Buffers that no checkpoint holds.
+        if model.fsdp1:
+            self._add_flat_parameters()
+        else:
+            for name, parameter in model.inner.named_parameters():
+                self._add(name, parameter)
+        self.parameters = set(self.tensors)
+        for path, module in model.inner.named_modules():
+            for name, buffer in module._buffers.items():
+                if buffer is None:  # The pass may fill it, with a first hidden state.
+                    self.unsaved[f"{path}.{name}".lstrip(".")] = None
+                elif name not in module._non_persistent_buffers_set:
+                    self._add(f"{path}.{name}".lstrip("."), buffer)
+                elif not nn.parameter.is_lazy(buffer):
+                    self.unsaved[f"{path}.{name}".lstrip(".")] = local_part(buffer)
+        self._metadata = None
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if nn.parameter.is_lazy(tensor):
+            raise SetupError(f"{name!r} has no values yet. Run the lazy model once first.")
+        if (spec := spec_of(tensor)) is None:
+            self.tensors[name] = tensor
+        elif spec.mesh.get_coordinate() is not None:
+            self._add_piece(name, local_part(tensor), piece_of(spec))
+
+    def _add_flat_parameters(self) -> None:
+        wrappers = set(map(id, self._model.fsdp1))  # A module may define ==, as torchmetrics' do.
+        for path, module in self._model.inner.named_modules():
+            if id(module) in wrappers and (handle := module._handle):
+                piece = ((module.rank, module.world_size),) if handle.uses_sharded_strategy else ()
+                shard = getattr(handle.flat_param, "_local_shard", handle.flat_param)
+                self._add_piece(f"{path}._flat_param".lstrip("."), shard, piece)
+
+    def _add_piece(self, name: str, tensor: Tensor, piece: Piece) -> None:
+        # No other rank holds a piece of a tensor that is cut into one for each.
+        if math.prod(length for _, length in piece) < dist.get_world_size():
+            self.tensors[name], self.pieces[name] = tensor, piece
+
+    def extras(self) -> dict[str, Any]:
+        """What modules save beside parameters and buffers, such as packed quantized weights."""
+        model = self._model
+        if not any(map(_saves_more, model.modules)):
+            return {}
+        saved: Any = {}
+        with suppress(Exception):  # A model that cannot be saved may still be scored.
+            if not model.fsdp1:
+                saved = model.inner.state_dict()
+            else:  # Its `state_dict` gathers the shards.
+                for path, module in model.inner.named_modules():
+                    if _overrides(module, "get_extra_state"):
+                        saved[f"{path}._extra_state".lstrip(".")] = module.get_extra_state()
+        self._metadata = getattr(saved, "_metadata", None)
+        names = {name for name, _ in model.inner.named_parameters()} | self.tensors.keys()
+        known = set(map(_address, self.tensors.values())) - {None}
+        return {
+            name: value
+            for name, value in saved.items()
+            if name not in names and not is_spread(value) and _address(value) not in known
+        }
+
+    def load_extras(self, extras: dict[str, Any]) -> None:
+        given: Any = OrderedDict(copy.deepcopy(extras))
+        if self._model.fsdp1:
+            for name, value in given.items():
+                self._model.inner.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
+        else:
+            given._metadata = self._metadata
+            self._model.inner.load_state_dict(given, strict=False)
+
+
+def _overrides(module: nn.Module, method: str) -> bool:
+    return getattr(type(module), method) is not getattr(nn.Module, method)
+
+
+def _saves_more(module: nn.Module) -> bool:
+    methods = "get_extra_state", "_save_to_state_dict", "state_dict"
+    return bool(module._state_dict_hooks) or any(_overrides(module, name) for name in methods)
+
+
+def _address(value: Any) -> int | None:
+    try:
+        return value.data_ptr() if isinstance(value, Tensor) else None
+    except RuntimeError:  # A sparse tensor has none.
+        return None
 
 
 class Summary(NamedTuple):
@@ -25,10 +126,10 @@ class Summary(NamedTuple):
     parameters: int  # How many of the tensors, from the start, are parameters.
     pieces: dict[int, Piece]
     extras: dict[str, int]
-    ties: Ties
+    parallel_groups: ParallelGroups
 
 
-class _Loan(NamedTuple):
+class WeightCopy(NamedTuple):
     lender: int
     borrower: int
     item: int | str  # The number of a tensor, or the name of an extra.
@@ -43,7 +144,7 @@ class Weights:
         self._extras: dict[str, Any] = {}
         self._start: dict[str, tuple[Any, int]] = {}
 
-    def checksums(self, ties: Ties | None = None) -> Summary:
+    def checksums(self, parallel_groups: ParallelGroups | None = None) -> Summary:
         state = self._state
         self._extras = state.extras()
         self._start = _marks(state, self._extras)
@@ -56,7 +157,7 @@ class Weights:
                 if name in state.pieces
             },
             {name: self._start[name][1] for name in self._extras},
-            ties or self._model.ties(),
+            parallel_groups or self._model.parallel_groups(),
         )
 
     def moved(self) -> list[str]:
@@ -72,7 +173,7 @@ class Weights:
         ]
 
     @contextmanager
-    def of_rank_zero(self, summaries: Sequence[Summary], exchange: Exchange) -> Iterator[None]:
+    def use_rank0_weights(self, summaries: Sequence[Summary], exchange: Exchange) -> Iterator[None]:
         """Lend each rank what differs from its own, from the lowest rank that should hold it."""
         with ExitStack() as undo:
             if self._extras:
@@ -81,7 +182,7 @@ class Weights:
                         self._restore, copy.deepcopy(self._extras), summaries[exchange.rank]
                     )
             if summaries.count(summaries[0]) != len(summaries):
-                peers = _peers([each.ties for each in summaries])
+                peers = _peers([each.parallel_groups for each in summaries])
                 if loans := _loans(summaries, peers):
                     self._lend(loans, summaries, exchange, undo)
                 if doubt := _between_parts(summaries, peers):
@@ -89,13 +190,13 @@ class Weights:
                     _warn_of_parts(doubt, name, exchange.rank)
             yield
 
-    def _name(self, loan: _Loan, exchange: Exchange) -> str:
+    def _name(self, loan: WeightCopy, exchange: Exchange) -> str:
         """Only the lender is sure to have the tensor."""
         mine = exchange.rank == loan.lender
         names = exchange.all_gather(lambda: [*self._state.tensors][int(loan.item)] if mine else "")
         return names[loan.lender]
 
-    def _of_own_parts(self, drifted: list[_Loan], exchange: Exchange) -> list[_Loan]:
+    def _of_own_parts(self, drifted: list[WeightCopy], exchange: Exchange) -> list[WeightCopy]:
         """The loans that would overwrite what a borrower shards apart from its lender."""
         names = list(self._state.tensors)
         found = exchange.all_gather(
@@ -109,7 +210,11 @@ class Weights:
         return [loan for loans in found for loan in loans]
 
     def _lend(
-        self, loans: list[_Loan], summaries: Sequence[Summary], exchange: Exchange, undo: ExitStack
+        self,
+        loans: list[WeightCopy],
+        summaries: Sequence[Summary],
+        exchange: Exchange,
+        undo: ExitStack,
     ) -> None:
         rank, names = exchange.rank, list(self._state.tensors)
         drifted = [
@@ -118,17 +223,17 @@ class Weights:
             if isinstance(loan.item, int) and loan.item < summaries[loan.lender].parameters
         ]
         if drifted:
-            ties = [each.ties for each in summaries]
-            team = _teams(ties)
+            parallel_groups = [each.parallel_groups for each in summaries]
+            team = _teams(parallel_groups)
             if apart := [loan for loan in drifted if team[loan.lender] != team[loan.borrower]]:
-                raise _refusal(apart, self._name(apart[0], exchange), ties)
+                raise _refusal(apart, self._name(apart[0], exchange), parallel_groups)
             if parts := self._of_own_parts(drifted, exchange):
                 _warn_of_parts(parts[0], self._name(parts[0], exchange), rank)
                 kept = set(parts)
                 loans = [loan for loan in loans if loan not in kept]
                 drifted = [loan for loan in drifted if loan not in kept]
         if drifted:
-            _warn_of_drift(drifted, self._name(drifted[0], exchange), ties, rank)
+            _warn_of_drift(drifted, self._name(drifted[0], exchange), parallel_groups, rank)
         own = self._extras | dict(enumerate(self._state.tensors.values()))
         lent = exchange.all_gather(
             lambda: {
@@ -180,25 +285,32 @@ def _marks(state: State, extras: dict[str, Any]) -> dict[str, tuple[Any, int]]:
     return dict(zip(values, zip(shapes, checksums(values.values()), strict=True), strict=True))
 
 
-def _peers(ties: Sequence[Ties]) -> list[list[int]]:
+def _peers(parallel_groups: Sequence[ParallelGroups]) -> list[list[int]]:
     """The groups of ranks that should hold the same layers.
 
-    With `data_parallel`, the ranks of one seat may each hold another part of the model.
+    With `data_parallel`, the ranks of one dp_rank may each hold another part of the model.
     """
-    everyone = tuple(range(len(ties)))
-    groups = [each.given or everyone for each in ties] + [e.copies for e in ties if e.copies]
-    numbers = joined(groups, len(ties))
+    everyone = tuple(range(len(parallel_groups)))
+    groups = [each.given or everyone for each in parallel_groups] + [
+        e.copies for e in parallel_groups if e.copies
+    ]
+    numbers = joined(groups, len(parallel_groups))
     return [[rank for rank in everyone if numbers[rank] == n] for n in range(max(numbers) + 1)]
 
 
-def _teams(ties: Sequence[Ties]) -> Ranks:
+def _teams(parallel_groups: Sequence[ParallelGroups]) -> Ranks:
     """A number for each rank, which is the same for ranks that the model links."""
     return joined(
-        (g for each in ties for g in each.split + each.mirrored + each.wrapped), len(ties)
+        (
+            g
+            for each in parallel_groups
+            for g in each.tensor_parallel + each.replicated + each.data_parallel
+        ),
+        len(parallel_groups),
     )
 
 
-def _loans(summaries: Sequence[Summary], groups: list[list[int]]) -> list[_Loan]:
+def _loans(summaries: Sequence[Summary], groups: list[list[int]]) -> list[WeightCopy]:
     loans = []
     for peers in groups:
         first = min(peers)
@@ -215,13 +327,13 @@ def _loans(summaries: Sequence[Summary], groups: list[list[int]]) -> list[_Loan]
             for item, checksum in items:
                 lender, wanted = holders.setdefault((item, own.pieces.get(item)), (rank, checksum))
                 if checksum != wanted:
-                    loans.append(_Loan(lender, rank, item))
+                    loans.append(WeightCopy(lender, rank, item))
     return loans
 
 
-def _between_parts(summaries: Sequence[Summary], groups: list[list[int]]) -> _Loan | None:
+def _between_parts(summaries: Sequence[Summary], groups: list[list[int]]) -> WeightCopy | None:
     """A tensor that differs between ranks which the model links, and `data_parallel` does not."""
-    team = _teams([each.ties for each in summaries])
+    team = _teams([each.parallel_groups for each in summaries])
     firsts: dict[int, int] = {}
     for rank in map(min, groups):
         first = firsts.setdefault(team[rank], rank)
@@ -230,7 +342,7 @@ def _between_parts(summaries: Sequence[Summary], groups: list[list[int]]) -> _Lo
             for item, checksum in enumerate(one.tensors):
                 same_piece = one.pieces.get(item) == other.pieces.get(item)
                 if same_piece and checksum != other.tensors[item]:
-                    return _Loan(first, rank, item)
+                    return WeightCopy(first, rank, item)
     return None
 
 
@@ -239,12 +351,12 @@ def _outline(summary: Summary) -> Any:
     return len(summary.tensors), {item: lengths for item, lengths in cuts.items() if lengths}
 
 
-def _difference(loans: list[_Loan], name: str) -> str:
+def _difference(loans: list[WeightCopy], name: str) -> str:
     others = name_ranks(sorted({loan.borrower for loan in loans}))
     return f"The weights on {others} differ from rank {loans[0].lender}'s, as in {name!r}"
 
 
-def _warn_of_parts(loan: _Loan, name: str, rank: int) -> None:
+def _warn_of_parts(loan: WeightCopy, name: str, rank: int) -> None:
     if rank == 0:
         caveat(
             "weights-differ",
@@ -254,9 +366,11 @@ def _warn_of_parts(loan: _Loan, name: str, rank: int) -> None:
         )
 
 
-def _warn_of_drift(drifted: list[_Loan], name: str, ties: Sequence[Ties], rank: int) -> None:
+def _warn_of_drift(
+    drifted: list[WeightCopy], name: str, parallel_groups: Sequence[ParallelGroups], rank: int
+) -> None:
     if rank == 0:
-        undeclared = ties[0].split and ties[0].given is None
+        undeclared = parallel_groups[0].tensor_parallel and parallel_groups[0].given is None
         caveat(
             "weights-differ",
             f"{_difference(drifted, name)}, though the model is wrapped. Rank "
@@ -266,14 +380,18 @@ def _warn_of_drift(drifted: list[_Loan], name: str, ties: Sequence[Ties], rank: 
         )
 
 
-def _refusal(apart: list[_Loan], name: str, ties: Sequence[Ties]) -> SetupError:
+def _refusal(
+    apart: list[WeightCopy], name: str, parallel_groups: Sequence[ParallelGroups]
+) -> SetupError:
     """For parameters that differ between ranks that nothing keeps in step."""
-    if ties[0].given is not None:
+    if parallel_groups[0].given is not None:
         fix = (
             "though `data_parallel` says that they hold the same part of one model. Pass the axis "
             "along which the data differs, and build that part alike along it."
         )
-    elif any(each.split or each.mirrored or each.wrapped for each in ties):
+    elif any(
+        each.tensor_parallel or each.replicated or each.data_parallel for each in parallel_groups
+    ):
         fix = (
             "and the model is wrapped over a part of the ranks only, so the layout is ambiguous. "
             f"If the groups hold parts of one model, pass {GROUP_ADVICE}. If each has a model of "

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ray_syncval._base.optional import require_extra
+from ray_syncval._base.libraries import require_extra
 
 require_extra("lightning", "pytorch_lightning" if find_spec("pytorch_lightning") else "lightning")
 

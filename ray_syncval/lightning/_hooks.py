@@ -11,7 +11,7 @@ from torch import nn
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._ray.context import current_context
-from ray_syncval._tensors.values import map_tensors, to_host
+from ray_syncval._tensors.batches import map_tensors, to_host
 
 _LIGHTNINGS = {"_current_fx_name", "_fabric", "_metric_attributes", "_trainer"}
 _NOT_THE_USERS = _LIGHTNINGS | set(vars(nn.Module())) - {"_buffers"}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_syncval._base.patching import replaced
+from ray_syncval._base.libraries import replaced
 from ray_syncval.lightning._metrics import LiveMetrics
 
 Order = tuple[int, int]

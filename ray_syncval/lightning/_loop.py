@@ -10,14 +10,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import caveat, process_warnings
-from ray_syncval._base.patching import replaced
-from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._base.libraries import replaced
+from ray_syncval._base.warn import caveat, process_warnings
+from ray_syncval._data.plan import plan_of, splits_itself
+from ray_syncval._data.share import DataOptions
+from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.frameworks.inexact import EXACT_MARK, INEXACT
-from ray_syncval._ray.frameworks.lightning import keys_of
-from ray_syncval._sharding.options import DataOptions
-from ray_syncval._sharding.plan import plan_of, splits_itself
+from ray_syncval._ray.worker.doubts import EXACT_MARK, INEXACT
+from ray_syncval._ray.worker.lightning import keys_of
 from ray_syncval._validation.model import Model
 from ray_syncval._validation.weights import Summary, Weights
 from ray_syncval.lightning._hooks import KeptState, gather_rows
@@ -114,7 +114,7 @@ class ExactLoop:
         kept = KeptState(trainer)
         doubts: set[str] = set()
         with ExitStack() as undo:
-            undo.enter_context(found["weights"].of_rank_zero(checksums, exchange))
+            undo.enter_context(found["weights"].use_rank0_weights(checksums, exchange))
             if isinstance(trainer.strategy.model, DistributedDataParallel):
                 # Its forward would wait for all ranks, to share the buffers.
                 undo.enter_context(replaced(trainer.strategy, _model=trainer.lightning_module))

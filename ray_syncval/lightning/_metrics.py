@@ -15,11 +15,10 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.optional import is_instance
-from ray_syncval._base.patching import replaced
-from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._base.libraries import is_instance, replaced
+from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.torchmetric import by_batch, merge_state
-from ray_syncval._tensors.values import leaves, map_tensors, to_host
+from ray_syncval._tensors.batches import leaves, map_tensors, to_host
 from ray_syncval.lightning._hooks import holders, is_lightnings
 
 # Larger results, such as a CatMetric's, are not searched for a logged number.

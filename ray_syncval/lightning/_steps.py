@@ -8,17 +8,22 @@ from itertools import takewhile
 from typing import Any
 
 from ray_syncval._base.errors import SetupError, describe
-from ray_syncval._base.patching import replaced
-from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._exchange.layout import Layout
+from ray_syncval._base.libraries import replaced
+from ray_syncval._data.choose import share_of
+from ray_syncval._data.share import DataOptions
+from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.stack import callers
-from ray_syncval._sharding.choose import share_of
-from ray_syncval._sharding.options import DataOptions
-from ray_syncval._validation.interception import QUESTIONS, Call, CallSite, Interceptor
-from ray_syncval._validation.randomness import preserved_randomness
-from ray_syncval._validation.stand_ins import MadeUpWorld
+from ray_syncval._ray.contract import callers
+from ray_syncval._validation.collective_guard import (
+    QUESTIONS,
+    Call,
+    CallSite,
+    Interceptor,
+    MadeUpWorld,
+)
+from ray_syncval._validation.model import preserved_randomness
 from ray_syncval.lightning._logs import Logs, own
 from ray_syncval.lightning._metrics import LiveMetrics
 

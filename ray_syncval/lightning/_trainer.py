@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, TypeVar, cast
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import warning_names
-from ray_syncval._base.optional import is_instance
-from ray_syncval._ray.frameworks.lightning import evaluation_loops, package_of
+from ray_syncval._base.libraries import is_instance
+from ray_syncval._base.warn import warning_names
+from ray_syncval._ray.worker.lightning import evaluation_loops, package_of
 from ray_syncval.lightning._loop import ExactLoop, Options, TrainingGuard
 
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """Exact validation metrics for Keras models under `MultiWorkerMirroredStrategy`."""
 
-from ray_syncval._base.optional import require_extra
+from ray_syncval._base.libraries import require_extra
 
 require_extra("tensorflow", "tensorflow", "tf_keras")
 

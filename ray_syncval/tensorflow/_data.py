@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import caveat
-from ray_syncval._exchange.exchange import Exchange
-from ray_syncval._ray.inputs import origin_of
-from ray_syncval._sharding.options import DataOptions
+from ray_syncval._base.warn import caveat
+from ray_syncval._data.share import DataOptions
+from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._ray.context import origin_of
 
 
 def batches_of(data: Any, options: DataOptions, exchange: Exchange) -> tuple[Any, bool | None]:

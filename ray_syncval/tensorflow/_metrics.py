@@ -10,14 +10,12 @@ import tf_keras
 import torch
 
 from ray_syncval._base.errors import SetupError, describe
-from ray_syncval._metrics.build import named_metrics
-from ray_syncval._metrics.collect import Collect
+from ray_syncval._metrics.collect import Collect, Whole, takes_truth_first
 from ray_syncval._metrics.groups import ByGroup
-from ray_syncval._metrics.sums import Mean, Sum
-from ray_syncval._metrics.whole import Whole, takes_truth_first
+from ray_syncval._metrics.means import Mean, Sum
+from ray_syncval._metrics.scorer import named_metrics
 from ray_syncval.tensorflow._data import as_arrays, as_tensors
-from ray_syncval.tensorflow._keras_state import KerasMetric
-from ray_syncval.tensorflow._keras_values import aligned, loss_parts, mask_of, widened
+from ray_syncval.tensorflow._keras import KerasMetric, aligned, loss_parts, mask_of, widened
 from ray_syncval.tensorflow._replica import require_tf_keras
 
 Function = Callable[..., Any]

@@ -10,8 +10,8 @@ import tensorflow as tf
 import tf_keras
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.log import caveat
-from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._base.warn import caveat
+from ray_syncval._distributed.exchange import Exchange
 
 # A shape, and a checksum of the values.
 Checksum = tuple[tuple[int, ...], int]

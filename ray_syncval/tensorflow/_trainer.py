@@ -7,15 +7,15 @@ from typing import Any
 from ray.train.tensorflow import TensorflowConfig, TensorflowTrainer
 
 from ray_syncval._base.limits import Limits
-from ray_syncval._base.log import warning_names
+from ray_syncval._base.warn import warning_names
+from ray_syncval._distributed.rules import Rules, flatten_rules
 from ray_syncval._ray.contract import checked_imports, require_train_v2
-from ray_syncval._reduction.rules import Rules, flatten_rules
 
 with checked_imports():
-    from ray_syncval._ray.controller.tensorflow import WithGloo
+    from ray_syncval._ray.driver.trainer import SyncValMixin
     from ray_syncval._ray.messages import WorkerSettings
     from ray_syncval._ray.scaling import as_scaling
-    from ray_syncval._ray.trainer.mixin import SyncValMixin
+    from ray_syncval._ray.worker.tensorflow import WithGloo
 
 
 class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):

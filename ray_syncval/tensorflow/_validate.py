@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ray_syncval._api.validate import validate as validate_torch
+from ray_syncval._api.scoring import validate as validate_torch
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import process_warnings
+from ray_syncval._base.warn import process_warnings
 from ray_syncval._ray.context import current_context
-from ray_syncval._validation.options import PassOptions
+from ray_syncval._validation.run import PassOptions
 from ray_syncval.tensorflow._data import as_tensors, batches_of
 from ray_syncval.tensorflow._metrics import translated
 from ray_syncval.tensorflow._replica import Replica

@@ -1,6 +1,6 @@
 """Exact evaluation for the `Trainer` of Hugging Face Transformers."""
 
-from ray_syncval._base.optional import require_extra, require_version
+from ray_syncval._base.libraries import require_extra, require_version
 
 require_extra("transformers", "transformers", "accelerate")
 require_version("transformers")

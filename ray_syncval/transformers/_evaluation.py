@@ -11,13 +11,13 @@ import torch
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
 
-from ray_syncval._api.validate import validate
+from ray_syncval._api.scoring import validate
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.patching import replaced
+from ray_syncval._base.libraries import replaced
 from ray_syncval._metrics.collect import Collect
-from ray_syncval._metrics.sums import Sum
-from ray_syncval._ray.frameworks.transformers import ray_batches_in
-from ray_syncval._tensors.values import plain
+from ray_syncval._metrics.means import Sum
+from ray_syncval._ray.worker.transformers import ray_batches_in
+from ray_syncval._tensors.batches import plain
 from ray_syncval.transformers._tokens import IGNORED, TokenCounter
 
 

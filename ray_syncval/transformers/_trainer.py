@@ -9,10 +9,10 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import caveat, process_warnings, warning_names
-from ray_syncval._base.patching import replaced
-from ray_syncval._ray.frameworks.inexact import INEXACT
-from ray_syncval._ray.frameworks.transformers import TIMINGS, has_own_loop
+from ray_syncval._base.libraries import replaced
+from ray_syncval._base.warn import caveat, process_warnings, warning_names
+from ray_syncval._ray.worker.doubts import INEXACT
+from ray_syncval._ray.worker.transformers import TIMINGS, has_own_loop
 from ray_syncval.transformers._evaluation import Evaluation
 
 T = TypeVar("T", bound=Trainer)

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_syncval._base.patching import replaced
+from ray_syncval._base.libraries import replaced
 
 
 def test_own_inherited_and_absent_attributes_are_put_back_after_an_error():

@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ray_syncval import Sum, validate
+from tests.data.wrappers import outcome, scored
 from tests.helpers import Stream, logged, numbers, scores_of
-from tests.sharding.wrappers import outcome, scored
 
 DATA = numbers(23)
 ALL = scores_of(range(23))

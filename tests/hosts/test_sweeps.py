@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ray_syncval._exchange.beacon import KNOCK_S
+from ray_syncval._distributed.roster import KNOCK_S
 from tests.hosts import jobs, s3
 from tests.hosts.network import NAMES, eventually
 

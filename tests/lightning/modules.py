@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ray_syncval._base.log import process_warnings
+from ray_syncval._base.warn import process_warnings
 from tests.helpers import labelled, network
 
 # The floor check names the other package.

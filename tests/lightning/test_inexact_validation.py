@@ -6,7 +6,7 @@ import torchmetrics as tm
 from torch.nn.functional import cross_entropy
 
 from ray_syncval import SyncValError, validate
-from ray_syncval._ray.frameworks.callbacks import FrameworkReports
+from ray_syncval._ray.worker.frameworks import FrameworkReports
 from ray_syncval.lightning import with_exact_validation
 from tests.helpers import LOSS
 from tests.lightning.modules import loader, log_loss, module_of, pl, trainer_of

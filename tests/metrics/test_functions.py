@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
 from ray_syncval import Mean, SetupError, Sum, Whole, validate
-from ray_syncval._metrics.build import accumulator_for
+from ray_syncval._metrics.scorer import accumulator_for
 from tests.helpers import logged
 from tests.metrics.scoring import LABELS, LOGITS, LOSSES, batches_of, dealt, loader, on_ranks, score
 

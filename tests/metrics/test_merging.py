@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ray_syncval import Mean, SetupError, Sum
-from ray_syncval._base.log import process_warnings
+from ray_syncval._base.warn import process_warnings
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
 from tests.helpers import logged

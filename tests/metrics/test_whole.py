@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from ray_syncval import Collect, SetupError, Whole
-from ray_syncval._metrics import collect, row_store
-from ray_syncval._tensors.values import plain
+from ray_syncval._metrics import collect
+from ray_syncval._metrics import rows as row_store
+from ray_syncval._tensors.batches import plain
 from tests.helpers import logged
 from tests.metrics.scoring import LABELS, LOGITS, batches_of, dealt, loader, on_ranks, score
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ray
 
-from ray_syncval._ray.names import find, has
+from ray_syncval._ray.contract import find, has
 
 # The modules from which Ray's documentation has users import.
 PUBLIC = {

@@ -17,8 +17,8 @@ from ray import tune
 import ray_syncval._ray
 from ray_syncval import SetupError
 from ray_syncval._ray import contract
-from ray_syncval._ray.driver.attach import attach
-from ray_syncval._ray.names import find
+from ray_syncval._ray.contract import find
+from ray_syncval._ray.driver.monitor import attach
 from tests.ray.contacts import contacts, defined_names, inherited, members, rays_words
 
 pytestmark = pytest.mark.contract
@@ -40,7 +40,7 @@ def used_names():
     for path in SOURCES:
         if path.name != "contract.py":
             found = contacts(path.read_text(), ours)
-            if path.parent.name == "frameworks":
+            if path.stem in ("frameworks", "lightning", "transformers"):
                 found &= rays_words(*INTEGRATIONS)
             else:
                 found &= rays_words(
@@ -87,9 +87,7 @@ def test_the_search_finds_each_kind_of_use(source, name):
 
 
 def test_the_search_finds_overrides_and_patches_on_self():
-    assert {"_get_poll_tasks", "_worker_group_state"} <= inherited(
-        "ray_syncval._ray.controller.worker_group"
-    )
+    assert {"_get_poll_tasks", "_worker_group_state"} <= inherited("ray_syncval._ray.trial.workers")
 
 
 def test_the_search_finds_a_member_of_an_internal_class():

@@ -8,10 +8,9 @@ import pytest
 from pyarrow.fs import LocalFileSystem
 
 from ray_syncval import SyncValError
-from ray_syncval._results.ranking import best_report, goal_of
 from ray_syncval._results.record import Record
 from ray_syncval._results.selection import Goal
-from ray_syncval._results.stored import Results, SavedReport, TrialResults
+from ray_syncval._results.sweep import Results, SavedReport, TrialResults, best_report, goal_of
 
 MIN, MAX = Goal("score", "min"), Goal("score", "max")
 

@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 from sklearn import metrics as sk
 
 from ray_syncval import Collect, Mean, Sum, SyncValError
+from ray_syncval._metrics.collect import Whole
 from ray_syncval._metrics.groups import ByGroup
-from ray_syncval._metrics.whole import Whole
 from ray_syncval.tensorflow import validate
 
 RNG = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from ray.train.huggingface.transformers import RayTrainReportCallback, prepare_trainer
 
-from ray_syncval._ray.frameworks.callbacks import FrameworkReports
+from ray_syncval._ray.worker.frameworks import FrameworkReports
 from ray_syncval.transformers import with_exact_evaluation
 from tests.helpers import cross_entropy
 from tests.quick_start import best_and_warnings

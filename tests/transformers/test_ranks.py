@@ -5,8 +5,8 @@ import os
 import pytest
 import transformers as hf
 
-from ray_syncval._base.log import process_warnings
-from ray_syncval._ray.frameworks.callbacks import FrameworkReports
+from ray_syncval._base.warn import process_warnings
+from ray_syncval._ray.worker.frameworks import FrameworkReports
 from ray_syncval.transformers import with_exact_evaluation
 from tests.helpers import cross_entropy
 from tests.transformers.test_quick_start import IDS, LABELS, REVIEWS, classifier_trainer

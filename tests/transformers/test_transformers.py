@@ -298,7 +298,7 @@ def test_refusals(tmp_path):
 
 
 def test_a_checkpoint_that_another_run_wrote_is_refused(tmp_path, monkeypatch):
-    from ray_syncval._ray.frameworks.callbacks import FrameworkReports
+    from ray_syncval._ray.worker.frameworks import FrameworkReports
 
     fresh_metrics = FrameworkReports().fresh_metrics
     monkeypatch.setattr(ray.train, "report", lambda metrics, checkpoint: fresh_metrics(metrics))

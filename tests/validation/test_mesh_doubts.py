@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, TensorDataset
 
 from ray_syncval import validate
-from ray_syncval._exchange.layout import Layout, RunLayout
+from ray_syncval._distributed.groups import Layout, RunLayout
 from tests.helpers import LOSS, class_loader, labelled, logged, loss_of, network
 from tests.validation.test_meshes import (
     METRICS,

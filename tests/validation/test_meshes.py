@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from ray_syncval import Collect, Mean, Sum, WeightedBy, reduce_metrics, validate
-from ray_syncval._exchange.layout import RunLayout
+from ray_syncval._distributed.groups import RunLayout
 from ray_syncval._ray.context import RankContext, current_context, set_context
 from tests.helpers import (
     LOSS,

@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ray_syncval import validate
-from ray_syncval._validation import loop, progress
+from ray_syncval._validation import loop
+from ray_syncval._validation import loop as progress
 from tests.helpers import ROWS, numbers
 
 

@@ -8,8 +8,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 
 from ray_syncval import SetupError, validate
 from ray_syncval._ray.context import current_context
-from ray_syncval._validation.options import PassOptions
-from ray_syncval._validation.run import run_validation
+from ray_syncval._validation.run import PassOptions, run_validation
 from tests.helpers import ROWS, numbers, scores_of
 
 

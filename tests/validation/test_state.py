@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim.swa_utils import AveragedModel
 
 from ray_syncval import SetupError, Sum, validate
-from ray_syncval._validation.checksums import checksums
+from ray_syncval._tensors.checksums import checksums
 from tests.helpers import LOSS, class_loader, labelled, logged, loss_of, network
 
 TOTAL = {"total": Sum(lambda output, _: output)}

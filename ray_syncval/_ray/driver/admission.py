@@ -1,16 +1,29 @@
-"""Checks a trainer's trials on the driver, before Tune starts them."""
+"""Checks a trainer's trials before Tune starts them, and keeps a CPU free for Ray Data."""
 
+from __future__ import annotations
+
+import math
+import re
+import time
+import uuid
 from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
+import ray
 from ray.tune import PlacementGroupFactory
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import PopulationBasedTraining, ResourceChangingScheduler, TrialScheduler
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.log import Warnings
-from ray_syncval._ray.messages import TrainerSummary
+from ray_syncval._base.warn import Warnings
+from ray_syncval._ray.messages import ScalingConfig, TrainerSummary
 from ray_syncval._ray.scaling import placement_of, resource_warnings
-from ray_syncval._ray.v2_types import ScalingConfig
+
+if TYPE_CHECKING:
+    from ray.air import AcquiredResources, ResourceRequest
+    from ray.air.execution import ResourceManager
+    from ray.util.placement_group import PlacementGroup
 
 _FUTILE_RESUMES = 5
 
@@ -57,3 +70,102 @@ class Admission:
                     "Asynchronous PBT can do so for ever when scores fall and the leader waits for "
                     "resources. Pass synch=True, or make room for the whole population."
                 )
+
+
+# Nothing tells a driver whether its cluster can grow. So trials are held back by the size that it
+# has now, and an autoscaler, if there is one, is shown what they are waiting for. The most waiting
+# trials for which an autoscaler is asked at a time.
+_MOST_ASKED_FOR = 8
+_LOOK_EVERY_S = 0.5
+# Ray lists the CPUs of each placed group as a resource of the cluster.
+_GROUP_CPUS = re.compile(r"CPU_group_([0-9a-f]+)")
+
+
+class SpareCpu:
+    """Stands before Tune's resource manager, and passes on the requests that leave a CPU free."""
+
+    def __init__(self, manager: ResourceManager, warnings: Warnings) -> None:
+        self._manager = manager
+        self._warnings = warnings
+        self._waiting: list[ResourceRequest] = []
+        self._passed: list[ResourceRequest] = []
+        # Each asks for a waiting trial and one CPU more, so it is pending while that trial waits.
+        self._demand: list[PlacementGroup] = []
+        self._own: set[str] = set()  # Ray still lists a group for a moment after its removal.
+        self._looked = -math.inf
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._manager, name)
+
+    def request_resources(self, resource_request: ResourceRequest) -> None:
+        self._waiting.append(resource_request)
+        self._looked = -math.inf
+
+    def cancel_resource_request(self, resource_request: ResourceRequest) -> None:
+        if resource_request in self._waiting:
+            self._waiting.remove(resource_request)
+        else:
+            self._manager.cancel_resource_request(resource_request)
+            self._forget(resource_request)
+        self._withdraw_demand()
+
+    def acquire_resources(self, resource_request: ResourceRequest) -> AcquiredResources | None:
+        acquired: Any = self._manager.acquire_resources(resource_request)
+        if acquired is not None:
+            self._own.add(acquired.placement_group.id.hex())
+        return acquired  # type: ignore[no-any-return]
+
+    def free_resources(self, acquired_resource: AcquiredResources) -> None:
+        self._withdraw_demand()
+        self._manager.free_resources(acquired_resource)
+        self._forget(acquired_resource.resource_request)
+
+    def pass_on(self) -> None:
+        """Call this often: trials end, and nodes join."""
+        if not self._waiting or time.monotonic() < self._looked + _LOOK_EVERY_S:
+            return
+        self._looked = time.monotonic()
+        cluster = ray.cluster_resources()
+        most, others = cluster.get("CPU", 0) - 1, self._held_by_others(cluster)
+        room = most - others - sum(map(_cpus, self._passed))
+        for request in list(self._waiting):
+            need = _cpus(request)
+            # A trial that leaves no CPU even when it is alone has had its warning.
+            if not need or need <= room + 1e-6 or (need > most and not self._passed):
+                self._withdraw_demand()
+                self._waiting.remove(request)
+                self._manager.request_resources(request)
+                self._passed.append(request)
+                room -= need
+        if self._waiting and not self._passed:
+            self._warnings.once(
+                f"Other placement groups hold {others:g} CPUs, so a trial would leave none for Ray "
+                "Data to read `datasets`. The sweep waits until they end or nodes are added."
+            )
+        # A group of Tune's that is not yet placed is demand itself, and must be served first.
+        if not self._demand and not self._manager.get_resource_futures():
+            self._demand = [_demand_for(each) for each in self._waiting[:_MOST_ASKED_FOR]]
+            self._own.update(group.id.hex() for group in self._demand)
+
+    def _forget(self, request: ResourceRequest) -> None:
+        if request in self._passed:  # Another trainable of the sweep may have asked before.
+            self._passed.remove(request)
+
+    def _held_by_others(self, cluster: Mapping[str, float]) -> float:
+        matches = filter(None, map(_GROUP_CPUS.fullmatch, cluster))
+        return sum(cluster[match[0]] for match in matches if match[1] not in self._own)
+
+    def _withdraw_demand(self) -> None:
+        while self._demand:
+            ray.util.remove_placement_group(self._demand.pop())
+        self._looked = -math.inf
+
+
+def _cpus(request: ResourceRequest) -> float:
+    return request.required_resources.get("CPU", 0)
+
+
+def _demand_for(request: ResourceRequest) -> PlacementGroup:
+    name = f"syncval_waiting_trial_{uuid.uuid4().hex}"
+    group: PlacementGroup = ray.util.placement_group([*request.bundles, {"CPU": 1}], name=name)
+    return group

@@ -1,12 +1,16 @@
-"""Passes the events of a sweep on to the parts that look after it."""
+"""Joins the sweep that is calling us, and passes its events on to the parts that look after it."""
 
+import logging
 import posixpath
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import ray.air
+import ray.tune
 from ray.tune import Callback
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
@@ -14,24 +18,107 @@ from ray.tune.result import DEFAULT_METRIC
 from ray.util.debug import log_once
 
 from ray_syncval._base import storage
-from ray_syncval._base.errors import describe
-from ray_syncval._base.log import Warnings
-from ray_syncval._ray.driver.admission import Admission
-from ray_syncval._ray.driver.checkpoint_index import TuneCheckpointIndex, checkpoints_of
-from ray_syncval._ray.driver.checkpoint_order import put_back, put_nans_last
-from ray_syncval._ray.driver.failures import point_to_log, repeat_causes
-from ray_syncval._ray.driver.pairing import warn_of_trials
-from ray_syncval._ray.driver.pbt_barrier import PbtBarrier
-from ray_syncval._ray.driver.reuse import count_a_death_once, forget_reset
+from ray_syncval._base.errors import SyncValError, describe
+from ray_syncval._base.warn import Warnings, logger
+from ray_syncval._ray import contract
+from ray_syncval._ray.console import cause_of, print_late_lines
+from ray_syncval._ray.contract import callers
+from ray_syncval._ray.driver.admission import Admission, SpareCpu
+from ray_syncval._ray.driver.checkpoint_index import (
+    TuneCheckpointIndex,
+    checkpoints_of,
+    put_back,
+    put_nans_last,
+)
+from ray_syncval._ray.driver.repairs import PbtBarrier, count_a_death_once, forget_reset
 from ray_syncval._ray.driver.snapshots import PARTIAL_PREFIX, store_whole_snapshots
-from ray_syncval._ray.driver.spare_cpu import SpareCpu
-from ray_syncval._ray.labels import add_to_label, label_of
-from ray_syncval._ray.messages import TrainerSummary
-from ray_syncval._ray.v2_types import ScalingConfig
+from ray_syncval._ray.messages import ScalingConfig, TrainerSummary, add_to_label, label_of
 from ray_syncval._results.caveats import warn_of_caveats
 from ray_syncval._results.record import new_run
 from ray_syncval._results.retention import CheckpointRetention
-from ray_syncval._results.selection import Goal
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, Goal, flatten
+
+_MOST_CAUSES = 3
+
+
+def point_to_log(error: BaseException) -> None:
+    """Add our advice to Tune's error about a report that lacks its metric."""
+    if len(error.args) == 1 and "TUNE_DISABLE_STRICT_METRIC_CHECKING" in str(error):
+        error.args = (
+            f"{str(error).rstrip()}\n\nEvery report is an iteration, and must have the tuned "
+            "metric. For values between validations, such as the training loss at each step, call "
+            "ray_syncval.log({...}) in the place of `report`.",
+        )
+
+
+def repeat_causes(trials: Sequence[Trial], *, tune_raises: bool) -> None:
+    causes = Counter(filter(None, map(_cause, trials)))
+    lines = [f"{n} trial(s) failed. {cause}" for cause, n in causes.most_common(_MOST_CAUSES)]
+    if not lines:
+        return
+    print_late_lines()
+    if tune_raises:
+        logger.error("\n".join(lines))
+    else:
+        _BelowTunesLastLine("\n".join(lines)).install()
+
+
+def _cause(trial: Trial) -> str | None:
+    error = trial.get_pickled_error() if trial.status == Trial.ERROR else None
+    error = getattr(error, "cause", error)
+    if failures := getattr(error, "worker_failures", None):
+        return cause_of(failures)
+    return cause_of({0: error}) if isinstance(error, SyncValError) else None
+
+
+class _BelowTunesLastLine(logging.Filter):
+    """Tune lists the trials that did not complete only after the callbacks have ended."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text = text
+        self._logger = logging.getLogger("ray.tune.tune")
+
+    def install(self) -> None:
+        if self._logger.isEnabledFor(logging.ERROR):
+            self._logger.addFilter(self)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno == logging.ERROR:
+            self._logger.removeFilter(self)
+            record.msg, record.args = f"{record.getMessage()}\n{self._text}", ()
+        return True
+
+
+def warn_of_trials(trials: Sequence[Trial], tuned: Sequence[str]) -> None:
+    if mispaired := [str(trial) for trial in trials if _is_mispaired(trial, tuned)]:
+        logger.warning(
+            "In %d trial(s), such as %s, the last report and the last checkpoint do not belong "
+            "together, so Ray's Result, as from get_best_result, pairs a score with other "
+            "weights. ray_syncval.best_result(results) takes both from one report.",
+            len(mispaired),
+            mispaired[0],
+        )
+
+
+def _is_mispaired(trial: Trial, tuned: Sequence[str]) -> bool:
+    last = trial.run_metadata.last_result
+    if trial.checkpoint is None or CHECKPOINT_DIR_NAME not in last:
+        return False
+    has_score = not tuned or not flatten(last).keys().isdisjoint(tuned)
+    return has_score and not trial.checkpoint.path.endswith(f"/{last[CHECKPOINT_DIR_NAME]}")
+
+
+def warn_of_lone_run(result: ray.air.Result) -> None:
+    history = result.metrics_dataframe
+    if result.checkpoint is None or history is None or CHECKPOINT_DIR_NAME not in history:
+        return
+    if history[CHECKPOINT_DIR_NAME].isna().iloc[-1]:
+        logger.warning(
+            "The last report had no checkpoint, so `result.metrics` does not describe "
+            "`result.checkpoint`, which is older. ray_syncval.best_result(result, metric, mode) "
+            "gives a score and a checkpoint from one report."
+        )
 
 
 class RunOptions(NamedTuple):
@@ -218,3 +305,36 @@ class SweepMonitor(Callback):
             return self._markers
         names = storage.names_in(self.fs, self.experiment)
         return {name for name in names if name.startswith((storage.MARKER_PREFIX, PARTIAL_PREFIX))}
+
+
+# Tune gives neither a trainable nor a callback its controller, so that is found on the stack.
+def attach() -> SweepMonitor | None:
+    """The calling sweep's monitor, or None if no sweep is calling."""
+    for frame in callers():
+        if frame.f_globals.get("__name__") == TuneController.__module__:
+            controller = frame.f_locals.get("self")
+            if isinstance(controller, TuneController):
+                return _monitor_of(controller)
+    return None
+
+
+def trial_being_added() -> Trial | None:
+    trial: Trial | None = _variables(contract.TUNE_ADDS_TRIAL.code()).get("trial")
+    return trial
+
+
+def _monitor_of(controller: TuneController) -> SweepMonitor:
+    callbacks = controller._callbacks._callbacks
+    for callback in callbacks:
+        if isinstance(callback, SweepMonitor):
+            return callback
+    given = _variables(ray.tune.run.__code__)
+    options = RunOptions(**{name: given[name] for name in RunOptions._fields if name in given})
+    monitor = SweepMonitor(controller, options)
+    # Last, so that callbacks can pin a checkpoint before it evicts.
+    controller._callbacks._callbacks = [*callbacks, monitor]
+    return monitor
+
+
+def _variables(code: object) -> dict[str, Any]:
+    return next((dict(frame.f_locals) for frame in callers() if frame.f_code is code), {})

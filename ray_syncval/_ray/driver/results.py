@@ -22,11 +22,10 @@ from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, SHOULD_CHECKPOINT
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError, SyncValError
 from ray_syncval._ray.driver.checkpoint_index import checkpoints_of
-from ray_syncval._ray.labels import label_of
-from ray_syncval._results.ranking import Candidate
+from ray_syncval._ray.messages import label_of
 from ray_syncval._results.record import Records, newest_run
 from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, flatten
-from ray_syncval._results.stored import Results, SavedReport, TrialResults
+from ray_syncval._results.sweep import Candidate, Results, SavedReport, TrialResults
 
 ADDED_KEYS = {
     *AUTO_RESULT_KEYS,

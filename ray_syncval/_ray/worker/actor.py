@@ -6,6 +6,9 @@ It imports no torch, so that a trial's actor can start its workers before it loa
 from __future__ import annotations
 
 import dataclasses
+import gc
+from collections.abc import Iterable
+from importlib import import_module
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +19,6 @@ from ray.train.v2._internal.util import ObjectRefWrapper
 
 from ray_syncval._ray.console import quieten_train
 from ray_syncval._ray.messages import LoopEnd
-from ray_syncval._ray.preload import preload
 from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.staging import clear_staged
 
@@ -24,6 +26,20 @@ if TYPE_CHECKING:
     from ray.train.v2._internal.execution.worker_group.poll import WorkerStatus
 
     from ray_syncval._ray.worker.loop import WrappedLoop
+
+
+def preload(modules: Iterable[str]) -> None:
+    """The collector would spend a quarter of the time on objects that live as long as we do."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
 
 # A thread that every actor has, on which a long wait holds up none of the actor's other calls.
 SIDE_THREAD = "_ray_system"
@@ -71,7 +87,7 @@ class SyncValWorker(RayTrainWorker):
 
     def release(self) -> None:
         """Forget the last trial, and free what it held."""
-        from ray_syncval._ray.worker.release import release_trial
+        from ray_syncval._ray.worker.loop import release_trial
 
         self.shutdown()
         del self._gate, self._runner

@@ -4,7 +4,7 @@ import queue
 import sys
 import threading
 
-from ray_syncval._base.log import warn_once
+from ray_syncval._base.warn import warn_once
 
 
 class TrialStopped(BaseException):

@@ -1,18 +1,51 @@
-"""The function that a worker runs: the user's loop inside a `Session`."""
+"""A run's life in a worker: the user's loop inside a `Session`, and the clean-up after it."""
 
+import gc
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
+from ray.train.v2._internal.execution.context import set_train_context
+from ray.train.v2._internal.execution.train_fn_utils import set_train_fn_utils
+
 from ray_syncval._base.errors import describe
-from ray_syncval._exchange.connection import Connection, FixedConnection
-from ray_syncval._exchange.layout import RunLayout
+from ray_syncval._distributed.channel import Connection, FixedConnection
+from ray_syncval._distributed.groups import RunLayout
 from ray_syncval._ray.context import RankContext, set_context
 from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.gate import ReportGate, TrialStopped
+from ray_syncval._ray.worker.legacy_session import remove_legacy_session
 from ray_syncval._ray.worker.session import Session
+
+
+def empty_gpu_caches() -> None:
+    """`empty_cache` runs on the calling thread's device, which is device 0 outside the loop's.
+
+    It would leave a context there for each worker, so it runs only where this one has memory.
+    """
+    if torch.cuda.is_initialized():
+        for device in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(device):
+                with torch.cuda.device(device):
+                    torch.cuda.empty_cache()
+
+
+def release_trial() -> None:
+    set_context(RankContext())
+    if dist.is_initialized():  # Ray leaves a group of one worker alive.
+        dist.destroy_process_group()
+    remove_legacy_session()
+    set_train_fn_utils(None)
+    set_train_context(None)
+    if "torch._dynamo" in sys.modules:  # Its caches hold models, and count towards a limit.
+        torch.compiler.reset()
+    gc.collect()
+    empty_gpu_caches()
 
 
 @dataclass(frozen=True)

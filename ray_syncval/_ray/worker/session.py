@@ -16,35 +16,36 @@ from ray.train.v2._internal.execution.train_fn_utils import (
     set_train_fn_utils,
 )
 
-from ray_syncval._base.log import logger, process_warnings
+from ray_syncval._base.warn import logger, process_warnings
 from ray_syncval._checkpoints.pending import (
     discard_pending,
     is_temporary,
     model_of,
     require_storable,
 )
-from ray_syncval._exchange import wire
-from ray_syncval._exchange.exchange import too_large
-from ray_syncval._exchange.layout import RunLayout
+from ray_syncval._distributed import wire
+from ray_syncval._distributed.exchange import too_large
+from ray_syncval._distributed.groups import RunLayout
+from ray_syncval._distributed.reduce import reduce_over
 from ray_syncval._ray.context import RankContext
-from ray_syncval._ray.frameworks.callbacks import FrameworkReports
 from ray_syncval._ray.messages import WorkerSettings
-from ray_syncval._ray.worker.after_pass import AfterPass
-from ray_syncval._ray.worker.auto_validation import AutoValidation, replacement_note, with_scores
-from ray_syncval._ray.worker.delivery import Delivery
+from ray_syncval._ray.worker.auto_validation import (
+    AutoValidation,
+    PreparedModels,
+    replacement_note,
+    with_scores,
+)
+from ray_syncval._ray.worker.frameworks import FrameworkReports
 from ray_syncval._ray.worker.gate import ReportGate
-from ray_syncval._ray.worker.kept_rows import KeptRows
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
-from ray_syncval._ray.worker.own_reads import OwnReads
-from ray_syncval._ray.worker.prepared import PreparedModels
-from ray_syncval._ray.worker.score_checks import Doubts, ScoreChecks
-from ray_syncval._ray.worker.step_log import StepLog
-from ray_syncval._ray.worker.uploads import RankCheckpoint, Uploads
-from ray_syncval._reduction.reduce import reduce_over
+from ray_syncval._ray.worker.log import StepLog
+from ray_syncval._ray.worker.reads import OwnReads
+from ray_syncval._ray.worker.scores import AfterPass, Doubts, KeptRows, ScoreChecks
+from ray_syncval._ray.worker.uploads import Delivery, RankCheckpoint, Uploads
 from ray_syncval._results.caveats import CaveatFile
 from ray_syncval._results.log_files import LogFiles
-from ray_syncval._validation.observers import PassObserver
-from ray_syncval._validation.options import PassOptions
+from ray_syncval._validation.loop import PassObserver
+from ray_syncval._validation.run import PassOptions
 
 
 class Session(DistributedTrainFnUtils):

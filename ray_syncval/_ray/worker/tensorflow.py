@@ -1,19 +1,22 @@
-"""A TensorFlow worker's part in starting the gloo group that our exchange needs."""
+"""Ray's TensorFlow backend, with the gloo group that our exchange needs beside it."""
 
 import json
 import os
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 import ray
 import torch.distributed as dist
+from ray.train.backend import Backend
+from ray.train.tensorflow import TensorflowConfig
 
 from ray_syncval._base.errors import RankError
-from ray_syncval._exchange import network
-from ray_syncval._exchange.background import Background
+from ray_syncval._distributed import network
+from ray_syncval._distributed.network import Background
 
 # torch's own "gloo" takes no device, and would listen where the host name points.
 _BACKEND = "syncval_gloo"
@@ -64,3 +67,33 @@ def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
             ranks=[rank],
         )
     return building.result()
+
+
+@dataclass
+class WithGloo(TensorflowConfig):
+    given: TensorflowConfig
+
+    @property
+    def backend_cls(self) -> type:
+        return type("WithGloo", (_AlsoGloo, self.given.backend_cls), {})
+
+    @property
+    def train_func_context(self) -> Any:
+        return self.given.train_func_context
+
+
+class _AlsoGloo(Backend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        super().on_start(worker_group, backend_config.given)
+        worker_group.execute(hold_port)
+        host, port = worker_group.execute_single(0, open_store)
+        size = len(worker_group)
+        ray.get(
+            [worker_group.execute_single_async(r, join, host, port, r, size) for r in range(size)]
+        )
+
+    def on_training_start(self, worker_group: Any, backend_config: Any) -> None:
+        super().on_training_start(worker_group, backend_config.given)
+
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        super().on_shutdown(worker_group, backend_config.given)

@@ -5,28 +5,109 @@ from __future__ import annotations
 import os
 import posixpath
 import shutil
-from collections.abc import Callable, Sequence
+import sys
+import threading
+import traceback
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray.train
-from pyarrow.fs import LocalFileSystem
+from pyarrow.fs import FileSystem, LocalFileSystem
 from ray.train import Checkpoint, CheckpointUploadMode, ReportedCheckpoint
 from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
 from ray_syncval._base import storage
-from ray_syncval._base.errors import SyncValError
-from ray_syncval._base.log import warn_once
-from ray_syncval._exchange.exchange import Exchange
+from ray_syncval._base.errors import RankTimeoutError, SyncValError
+from ray_syncval._base.warn import warn_once
+from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._ray.messages import WorkerSettings
-from ray_syncval._ray.worker.shared_directories import TOKEN_PREFIX, find_sharers
+from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.staging import stage
-from ray_syncval._ray.worker.upload_limit import UploadLimit
 from ray_syncval._results import checkpoint_files as files
 
 if TYPE_CHECKING:
     from ray.train.v2._internal.execution.context import TrainContext
+
+# Equal paths say nothing, even on one host name: containers have disks of their own, and hosts
+# share mounts. So each rank leaves a token in its directory, and looks for those of the others.
+TOKEN_PREFIX = ".syncval_rank_"
+
+
+def find_sharers(exchange: Exchange, place: tuple[FileSystem, str] | None) -> list[int]:
+    """For each rank, the lowest rank that has its directory. Every rank must call this.
+
+    `place` is this rank's directory, or None if no other rank could have it.
+    """
+    rank, prefix = exchange.rank, f"{TOKEN_PREFIX}{exchange.from_root(lambda: uuid.uuid4().hex)}_"
+
+    def leave_token() -> None:
+        # A directory that cannot be written counts as private. Nobody can delete that either.
+        if place is not None:
+            fs, path = place[0], posixpath.join(place[1], f"{prefix}{rank}")
+            with suppress(OSError), fs.open_output_stream(path) as token:
+                token.write(b"1\n")
+
+    def lowest_seen() -> int:
+        names = storage.names_in(*place) if place else []
+        return min([rank, *(int(name[len(prefix) :]) for name in names if name.startswith(prefix))])
+
+    exchange.all_gather(leave_token)
+    lowest = exchange.all_gather(lowest_seen)
+    for each, seen in enumerate(lowest):  # Where a listing lags, a rank may see only some tokens.
+        lowest[each] = lowest[seen]
+    if place is not None:
+        for each in range(exchange.size):
+            if lowest[each] == rank:
+                storage.discard(place[0], posixpath.join(place[1], f"{prefix}{each}"))
+    return lowest
+
+
+class UploadLimit:
+    """A block that may take `timeout` seconds, or that long between two calls of `progress`.
+
+    A stuck thread cannot be made to raise, so `fail` is called on another.
+    """
+
+    def __init__(self, rank: int, timeout: float, fail: Callable[[Exception], None]) -> None:
+        self._rank = rank
+        self._timeout = timeout
+        self._fail = fail
+        self._news = threading.Event()
+        self._done = False
+
+    def __enter__(self) -> UploadLimit:
+        threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True).start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self._done = True
+        self._news.set()
+
+    def progress(self) -> None:
+        self._news.set()
+
+    def _watch(self, thread: int) -> None:
+        while self._news.wait(self._timeout):
+            self._news.clear()
+            if self._done:
+                return
+        if self._done or (frame := sys._current_frames().get(thread)) is None:
+            return
+        (at,) = traceback.extract_stack(frame, limit=1)
+        self._fail(
+            RankTimeoutError(
+                f"`report` timed out after {self._timeout:g} s waiting for rank {self._rank} to "
+                f"upload its checkpoint. It is in {at.name}, at {at.filename}:{at.lineno}. If the "
+                "upload is only slow, raise the trainer's `timeout`.",
+                ranks=[self._rank],
+            )
+        )
+
 
 UploadFn = Callable[[Checkpoint, str], Checkpoint]
 
@@ -234,3 +315,57 @@ class Uploads:
 
     def _named(self, name: str) -> Checkpoint:
         return Checkpoint(posixpath.join(self._storage.experiment_fs_path, name), self._fs)
+
+
+# A trial has at most one report on its way. So reports reach Tune in order, and when Tune stops or
+# pauses a trial, nothing is being uploaded.
+class Delivery:
+    def __init__(self, gate: ReportGate, uploads: Uploads, *, in_trial: bool) -> None:
+        self._gate = gate
+        self._uploads = uploads
+        self._in_trial = in_trial
+        self._background: threading.Thread | None = None
+
+    def await_background(self) -> None:
+        """Wait until Tune has a report that the loop has left behind, or that has failed."""
+        if (thread := self._background) is not None:
+            self._gate.await_decision()
+            thread.join()
+
+    def await_turn(self) -> None:
+        """Before a report. Raises if the trial has ended at an earlier one."""
+        self.await_background()
+        self._background = None
+        self._gate.await_turn()
+
+    def deliver(self, send: Callable[[], None], *, in_background: bool) -> None:
+        if self._in_trial:
+            self._gate.expect_decision()
+        if in_background:
+            thread = threading.Thread(target=self._send_quietly, args=(send,), daemon=True)
+            thread.start()
+            self._background = thread
+        else:
+            self._send(send)
+            self._gate.await_turn()
+
+    @contextmanager
+    def ending_run_on_error(self) -> Iterator[None]:
+        """For when the other ranks have reported: they must not wait, whatever the loop catches."""
+        try:
+            yield
+        except Exception as error:
+            self._uploads.end_run(error)
+            self._gate.fail(error)
+            raise
+
+    def _send_quietly(self, send: Callable[[], None]) -> None:
+        with suppress(Exception):  # The loop's next report raises it.
+            self._send(send)
+
+    def _send(self, send: Callable[[], None]) -> None:
+        try:
+            with self.ending_run_on_error():
+                send()
+        finally:
+            self._uploads.discard_staged()

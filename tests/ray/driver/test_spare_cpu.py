@@ -5,8 +5,8 @@ import ray
 from ray.air import ResourceRequest
 from ray.air.execution import PlacementGroupResourceManager
 
-from ray_syncval._base.log import Warnings
-from ray_syncval._ray.driver.spare_cpu import SpareCpu
+from ray_syncval._base.warn import Warnings
+from ray_syncval._ray.driver.admission import SpareCpu
 from tests.support.scripted import eventually
 
 pytestmark = pytest.mark.usefixtures("cluster")

@@ -13,14 +13,17 @@ from torch.utils.data import DataLoader, TensorDataset
 from ray_syncval import Mean, Sum
 from ray_syncval._base import storage
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.worker.kept_rows import KeptRows
+from ray_syncval._ray.worker.scores import KeptRows
 from ray_syncval._results.row_files import RowWriter, StoredScore, read_rows
 from ray_syncval._results.selection import Goal
-from ray_syncval._results.standings import standings_of_rows
-from ray_syncval._results.stored import Results, SavedReport, TrialResults
-from ray_syncval._results.sweep_standings import closing_remark, scored_trials, standings_of_sweep
-from ray_syncval._validation.options import PassOptions
-from ray_syncval._validation.run import run_validation
+from ray_syncval._results.standings import (
+    closing_remark,
+    scored_trials,
+    standings_of_rows,
+    standings_of_sweep,
+)
+from ray_syncval._results.sweep import Results, SavedReport, TrialResults
+from ray_syncval._validation.run import PassOptions, run_validation
 
 FS = LocalFileSystem()
 GOAL = Goal("loss", "min")

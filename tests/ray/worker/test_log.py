@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ray_syncval import SetupError, SyncValTrainer, WeightedBy, log
-from ray_syncval._ray.worker import log_collector
+from ray_syncval._ray.worker import log as log_collector
 from tests.support.scripted import error_of, eventually, rank, sweep
 
 

@@ -14,9 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ray_syncval import validate
-from ray_syncval._ray.worker.own_reads import OwnReads
-from ray_syncval._ray.worker.score_checks import Doubts, ScoreChecks
-from ray_syncval._ray.worker.split_faults import LoaderRead, ShardRead, split_faults
+from ray_syncval._ray.worker.reads import LoaderRead, OwnReads, ShardRead, split_faults
+from ray_syncval._ray.worker.scores import Doubts, ScoreChecks
 from ray_syncval._results.caveats import CaveatFile, summarize
 from tests.helpers import LOSS, labelled, network, train_step
 

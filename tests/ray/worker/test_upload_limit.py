@@ -4,7 +4,7 @@ import queue
 import time
 
 from ray_syncval import RankTimeoutError
-from ray_syncval._ray.worker.upload_limit import UploadLimit
+from ray_syncval._ray.worker.uploads import UploadLimit
 
 
 def test_an_upload_may_outlast_the_timeout_until_it_stands_still():

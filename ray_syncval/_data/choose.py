@@ -1,0 +1,98 @@
+"""Picks the way to share out whatever the user passed as data."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ray_syncval._base.errors import SetupError
+from ray_syncval._data.loaders import DealtLoader, OwnLoader
+from ray_syncval._data.plan import EndlessSampler, batches_rows, dropped_by, splits_itself
+from ray_syncval._data.share import DataOptions, Origin, Share, Sources, drop_last_error
+from ray_syncval._data.streams import Mode, StreamShare, refuse_loss
+from ray_syncval._distributed.groups import Layout
+
+
+def share_of(data: Any, layout: Layout, sources: Sources, options: DataOptions) -> Share:
+    options.check()
+    data = sources.unwrapped(data)
+    if _is_indexed(data):
+        try:
+            return _indexed_share(data, layout, options)
+        except EndlessSampler:
+            if type(data).__iter__ is DataLoader.__iter__:
+                raise  # A subclass may know where to stop, and is read as a stream.
+    if (origin := sources.origin_of(data)) is not None:
+        mode = _ray_mode(origin, layout, options)
+        return StreamShare(sources.batches_of(data), layout, mode, sources, options, origin)
+    is_rows = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if (
+        is_rows
+        or isinstance(data, str | bytes | Mapping | torch.Tensor | np.ndarray)
+        or not isinstance(data, Iterable)
+    ):
+        raise SetupError(
+            f"The data is a {type(data).__name__}. Pass a DataLoader, an iterable of batches or a "
+            "Ray Data shard" + (", as in DataLoader(dataset, batch_size=64)." if is_rows else ".")
+        )
+    if options.presharded is None and layout.dp_size > 1 and not isinstance(data, Sequence):
+        raise _which_error()
+    _check_max_batches(layout, options)
+    return StreamShare(data, layout, "own" if options.presharded else "dealt", sources, options)
+
+
+def check_data(data: Any, layout: Layout, sources: Sources, options: DataOptions) -> None:
+    """Refuse what `share_of` would, as far as shows without running a sampler."""
+    if not _is_indexed(data := sources.unwrapped(data)):
+        share_of(data, layout, sources, options)
+        return
+    options.check()
+    if options.presharded and layout.dp_size > 1 and not splits_itself(data):
+        _check_max_batches(layout, options)
+        if batches_rows(data.batch_sampler) and dropped_by(data.batch_sampler):
+            raise drop_last_error()
+
+
+def _is_indexed(data: Any) -> bool:
+    # Not isinstance: a wrapper, such as Accelerate's, may pose as the loader that it holds.
+    return issubclass(type(data), DataLoader) and not isinstance(data.dataset, IterableDataset)
+
+
+def _indexed_share(loader: DataLoader[Any], layout: Layout, options: DataOptions) -> Share:
+    if not options.presharded or splits_itself(loader):
+        return DealtLoader(loader, layout, options)
+    _check_max_batches(layout, options)
+    return OwnLoader(loader, layout, options)
+
+
+def _check_max_batches(layout: Layout, options: DataOptions) -> None:
+    if options.max_batches is not None and options.presharded and layout.dp_size > 1:
+        raise SetupError(
+            "max_batches cannot pick the same batches at every world size from presharded data. "
+            "Give every rank the whole data and pass presharded=False, or leave max_batches out."
+        )
+
+
+def _which_error() -> SetupError:
+    return SetupError(
+        "The data is a stream or wraps a loader, and nothing shows whether it is already split "
+        "between the ranks. Pass presharded=False if every rank reads all of it. Pass "
+        "presharded=True if each rank reads its own share; a sampler that pads the shares is then "
+        "refused, so build such a loader without it. To SyncValTrainer, that is val_presharded."
+    )
+
+
+def _ray_mode(origin: Origin, layout: Layout, options: DataOptions) -> Mode:
+    refuse_loss(origin, layout.dp_size)
+    if options.max_batches is not None:
+        raise SetupError(
+            "Ray Data gives its rows in no fixed order, so max_batches would score other rows "
+            "each time. Leave it out, and shorten the dataset with limit(rows).materialize()."
+        )
+    if origin.split != "unknown" or layout.dp_size == 1:
+        return "root" if origin.split == "whole" else "own"
+    if options.presharded is None:
+        raise _which_error()
+    return "own" if options.presharded else "root"

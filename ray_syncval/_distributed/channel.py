@@ -1,0 +1,478 @@
+"""Moves bytes between ranks on a gloo group of our own, with waits that end."""
+
+import ctypes
+import os
+import pickle
+import socket
+import struct
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from ray_syncval._base.errors import LimitError, RankError, RankTimeoutError, SyncValError
+from ray_syncval._distributed import network
+from ray_syncval._distributed.network import Background, StoreSilent
+from ray_syncval._distributed.roster import POLL_S, Beacon, Roster, Verdict, Wait
+
+T = TypeVar("T")
+# A message that fits its slot takes one collective. A longer one takes a second.
+SLOT_BYTES = 8192
+# The message's length, and its sender's size limit: all ranks must apply the same one.
+_HEAD = struct.Struct("<Qd")
+_ROOM = SLOT_BYTES - _HEAD.size
+_POLL = timedelta(seconds=POLL_S)
+# Before torch 2.9, gloo gives every operation the group's timeout, so that must outlast any of
+# ours. It counts milliseconds in 32 bits.
+_GROUP_TIMEOUT = timedelta(days=24)
+_Bytes = bytes | bytearray
+# Takes messages of ranks in order, and returns as many that say the same in fewer bytes, or None.
+Shorten = Callable[[list[bytes]], list[bytes] | None]
+
+
+class TooLarge(LimitError):
+    """Raised on every rank, before the messages are sent. Its argument is the limit."""
+
+
+class Channel(ABC):
+    """This rank's connection to the others. Every rank must make the same calls on it."""
+
+    # Whether messages pass through other ranks, which may shorten them.
+    relays = False
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self._store = store
+        self._roster = Roster(store, rank, size)
+        self._groups: list[Any] = []  # The first is the whole world's.
+        self._beacon: Beacon | None = None
+        self._turn = 0
+        self._failure: Verdict | None = None
+        self._lock = threading.Lock()
+        # An old channel may be garbage that nothing has collected yet. If a forked loader worker
+        # collected it, the group's destructor would wait for threads that the worker does not have.
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=partial(_keep_if_alive, weakref.ref(self)))
+
+    @abstractmethod
+    def all_gather(
+        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
+    ) -> Sequence[Any]:
+        """Every rank's bytes, in rank order."""
+
+    def gather(self, data: _Bytes, lengths: list[int], call: str, timeout: float) -> list[Any]:
+        """Every rank's bytes on rank 0, and empty ones elsewhere."""
+        with self._lock:
+            sent = [len(data)] + [0] * (self.size - 1)
+            wanted = lengths if self.rank == 0 else [0] * self.size
+            return self._scatter(data, sent, wanted, call, timeout)
+
+    def raise_alarm(self) -> None:
+        """Ask the other ranks to drop their work and come to the next collective."""
+        with suppress(RuntimeError):  # The others then take the lost store for an alarm.
+            self._roster.raise_alarm(self._turn)
+
+    def alarmed(self) -> bool:
+        try:
+            return self._roster.alarmed(self._turn)
+        except RuntimeError:
+            return True
+
+    def leave(self, reason: str) -> None:
+        """Take part in nothing more, so that the others raise instead of waiting."""
+        if self._failure is None:
+            self._failure = Verdict.of(RankError(f"Rank {self.rank} {reason}", ranks=[self.rank]))
+            with suppress(RuntimeError):
+                self._roster.leave(self._turn, reason)
+
+    def departures(self) -> dict[int, str]:
+        """Why ranks have left, the earliest first."""
+        try:
+            return {rank: reason for rank, _, reason in self._roster.departures()}
+        except RuntimeError:
+            return {}
+
+    def connect(self, call: str, timeout: float) -> None:
+        """Create the groups. The first collective does so if nothing did before."""
+        if not self._groups:
+            self._guarded(call, lambda: self._connect(call, timeout))
+
+    def _members(self) -> list[range]:
+        """The ranks of each group that this rank is in, in the order in which they connect."""
+        return [range(self.size)]
+
+    def _connect(self, call: str, timeout: float) -> None:
+        route = network.route_to(network.store_host(self._store))
+        # Before joining: inside gloo, the others would not hear that this rank has no device.
+        devices = self._devices(route)
+        seen_at = route.remote if route and route.leaves_host else None
+        store_address = self._roster.join(call, timeout, seen_at)
+        if store_address and not seen_at:
+            # The store's own host may know it by a loopback address. The other hosts know better.
+            route = network.route_to(store_address) or route
+            devices = self._devices(route)
+        if own := route or network.route_by_name():
+            with suppress(OSError):  # It only serves to explain a failure.
+                self._beacon = Beacon(own.local)
+                self._roster.announce(self._beacon.place)
+        self._groups = self._build_groups(devices, call)
+        self._turn += 1
+
+    def _devices(self, route: network.Route | None) -> list[list[Any]]:
+        """Each group has its own, since a device tells its callers apart by their rank alone."""
+        return self._attempt(lambda: [network.devices_on(route) for _ in self._members()])
+
+    def _build_groups(self, devices: list[list[Any]], call: str) -> list[Any]:
+        def build(level: int, ranks: range) -> Any:
+            store = dist.PrefixStore(f"gloo/{level}/{ranks[0]}", self._store)
+            rank = ranks.index(self.rank)
+            return network.gloo_group(store, rank, len(ranks), devices[level], _GROUP_TIMEOUT)
+
+        building = Background(lambda: [build(*each) for each in enumerate(self._members())])
+        patience = network.connect_seconds(self.size)
+        while not building.ends_within(building.age() + self._roster.pause(patience)):
+            with suppress(StoreSilent):  # gloo holds the store while it waits for an address.
+                self._roster.check(call, self._turn)
+            if not building.ends_within(0) and building.age() > patience:
+                raise self._cannot_connect(f"no connection after {patience:.0f} s")
+        return self._attempt(building.result)
+
+    def _attempt(self, step: Callable[[], T]) -> T:
+        try:
+            return step()
+        except (RuntimeError, ValueError) as error:
+            raise self._cannot_connect(str(error).splitlines()[0]) from error
+
+    def _cannot_connect(self, cause: str) -> SyncValError:
+        return self._roster.publish(
+            RankError(
+                f"Rank {self.rank}, on {socket.gethostname()}, could not connect to the other "
+                f"ranks over gloo: {cause}. {network.ADVICE}",
+                ranks=[self.rank],
+            )
+        )
+
+    def _broadcast(self, data: _Bytes, root: int, length: int, call: str, timeout: float) -> Any:
+        buffer = _buffer(data) if self.rank == root else _empty(length)
+        options = c10d.BroadcastOptions()
+        options.rootRank = root
+        self._run(lambda: self._groups[0].broadcast([buffer], options), options, call, timeout)
+        return buffer.numpy().data
+
+    def _scatter(
+        self,
+        data: _Bytes,
+        sent: list[int],
+        wanted: list[int],
+        call: str,
+        timeout: float,
+        group: int = 0,
+    ) -> list[Any]:
+        received = _empty(sum(wanted))
+        self._all_to_all(received, _buffer(data), wanted, sent, call, timeout, group)
+        whole, ends = received.numpy().data, accumulate(wanted)
+        return [whole[end - length : end] for end, length in zip(ends, wanted, strict=True)]
+
+    def _all_to_all(
+        self,
+        into: torch.Tensor,
+        data: torch.Tensor,
+        wanted: list[int],
+        sent: list[int],
+        call: str,
+        timeout: float,
+        group: int = 0,
+    ) -> None:
+        # gloo's all-gather is a ring of size - 1 steps. Its all-to-all is a single step.
+        options = c10d.AllToAllOptions()
+        self._run(
+            lambda: self._groups[group].alltoall_base(into, data, wanted, sent, options),
+            options,
+            call,
+            timeout,
+            group,
+        )
+
+    def _run(
+        self, start: Callable[[], Any], options: Any, call: str, timeout: float, group: int = 0
+    ) -> None:
+        self.connect(call, timeout)
+        if self._beacon is not None:
+            self._beacon.clear()
+        # Our own timeout, which can name the absent ranks, must come first.
+        options.timeout = timedelta(seconds=timeout + 60)
+        self._guarded(call, lambda: self._finish(start(), call, timeout))
+        # All ranks must count alike, so a team's step is part of the world's next turn.
+        if group == 0:
+            self._turn += 1
+
+    def _finish(self, work: Any, call: str, timeout: float) -> None:
+        wait = None
+        while True:
+            was_complete = work.is_completed()
+            try:
+                work.wait(_POLL)
+                return
+            except RuntimeError as error:
+                if was_complete:
+                    raise self._roster.roll_call(call, self._turn) from error
+            if not work.is_completed():
+                wait = wait or Wait(self._roster, call, self._turn, timeout)
+                wait.check()
+
+    def _guarded(self, call: str, action: Callable[[], T]) -> T:
+        """Run a step after whose failure the ranks are out of step for good."""
+        if self._failure is not None:
+            raise self._failure.error(f"`{call}` cannot run after an earlier failure. ")
+        try:
+            return action()
+        except BaseException as error:
+            # A group's destructor waits for its pending collective, which would hang the exit.
+            _never_destroy(self._groups)
+            if isinstance(error, SyncValError):
+                self._failure = Verdict.of(error)
+                raise
+            if not isinstance(error, RuntimeError):
+                self.leave(f"was interrupted by {type(error).__name__}.")
+                raise
+            lost = self._lost_store(call, error)
+            self._failure = Verdict.of(lost)
+            raise lost from error
+
+    def _lost_store(self, call: str, error: RuntimeError) -> SyncValError:
+        if isinstance(error, StoreSilent):
+            return RankTimeoutError(self._roster.explain_silence(call, error))
+        return RankError(
+            f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
+            f"the store has exited or was killed ({str(error).splitlines()[0]})"
+        )
+
+
+class DirectChannel(Channel):
+    """Each rank sends its message to every rank, in one step. Nothing is quicker for a few."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        super().__init__(store, rank, size)
+        self._out = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._in = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
+
+    def all_gather(
+        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
+    ) -> Sequence[Any]:
+        with self._lock:
+            head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
+            self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
+            self._all_to_all(*self._slots, [], [], call, timeout)
+            parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
+            if sum(lengths) > limit:
+                raise TooLarge(int(limit))
+            long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
+            if len(long) == 1:
+                parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
+            elif long:
+                wanted = [length if length > _ROOM else 0 for length in lengths]
+                sent = [wanted[self.rank]] * self.size
+                mine = bytearray(data) * self.size if wanted[self.rank] else b""
+                received = self._scatter(mine, sent, wanted, call, timeout)
+                for rank in long:
+                    parts[rank] = received[rank]
+            return parts
+
+
+def _never_destroy(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def _keep_if_alive(channel: "weakref.ref[Channel]") -> None:
+    _never_destroy(channel())
+
+
+def _read_slots(slots: memoryview) -> tuple[list[Any], list[int], float]:
+    """A copy of what is in each rank's slot, the length of its message, and the lowest limit."""
+    parts, lengths, limits = [], [], []
+    for start in range(_HEAD.size, len(slots), SLOT_BYTES):
+        length, limit = _HEAD.unpack_from(slots, start - _HEAD.size)
+        parts.append(slots[start : start + length].tobytes() if length <= _ROOM else b"")
+        lengths.append(length)
+        limits.append(limit)
+    return parts, lengths, min(limits)
+
+
+def _empty(length: int) -> torch.Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")
+
+
+def _buffer(data: _Bytes) -> torch.Tensor:
+    if not data:
+        return _empty(0)
+    # torch warns of a buffer that it may not write to.
+    return torch.frombuffer(bytearray(data) if isinstance(data, bytes) else data, dtype=torch.uint8)
+
+
+# Consecutive ranks form a team, whose first rank takes their messages. Those leaders form teams in
+# turn, up to rank 0, which broadcasts the whole. Each team has a gloo group, since a wait for one
+# of gloo's sends cannot be interrupted to look for an absent rank, and that for a collective can. A
+# bundle's length, that of its messages as they were sent, and their senders' lowest size limit.
+_TREE_HEAD = struct.Struct("<QQd")
+_TREE_ROOM = SLOT_BYTES - _TREE_HEAD.size
+
+
+class _Bundle(NamedTuple):
+    """The messages of consecutive ranks. Equal ones travel once."""
+
+    messages: list[bytes]
+    shortened: bool = False  # By any leader so far.
+    declined: bool = False  # Likewise.
+
+    def pack(self) -> bytes:
+        distinct: dict[bytes, bytes] = {}
+        messages = [distinct.setdefault(each, each) for each in self.messages]
+        return pickle.dumps((messages, *self[1:]), pickle.HIGHEST_PROTOCOL)
+
+    @classmethod
+    def unpack(cls, data: Any) -> "_Bundle":
+        return cls(*pickle.loads(data))
+
+
+def teams_of(rank: int, size: int, fan_out: int) -> list[range]:
+    """The teams that a rank is in, from the bottom up. Only one that it leads has another above."""
+    teams, step = [], 1
+    while step < size and rank % step == 0:
+        first = rank - rank % (step * fan_out)
+        teams.append(range(first, min(first + step * fan_out, size), step))
+        step *= fan_out
+    return teams
+
+
+class TreeChannel(Channel):
+    relays = True
+
+    def __init__(self, store: dist.Store, rank: int, size: int, fan_out: int) -> None:
+        super().__init__(store, rank, size)
+        self._teams = teams_of(rank, size, fan_out)
+
+    def all_gather(
+        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
+    ) -> Sequence[Any]:
+        """Either every leader has shortened its team's messages, or they arrive as they were."""
+        with self._lock:
+            whole = self._round(data, call, timeout, limit, shorten)
+            if whole.shortened and whole.declined:
+                whole = self._round(data, call, timeout, limit, None)
+            return whole.messages
+
+    def _members(self) -> list[range]:
+        return [*super()._members(), *self._teams]
+
+    def _round(
+        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None
+    ) -> _Bundle:
+        climb = partial(self._climb, data, call, timeout, limit, shorten)
+        packed, total, limit = self._guarded(call, climb)
+        slot = _TREE_HEAD.pack(len(packed), total, limit) + (
+            packed if len(packed) <= _TREE_ROOM else b""
+        )
+        heard = self._broadcast(slot.ljust(SLOT_BYTES), 0, SLOT_BYTES, call, timeout)
+        length, total, limit = _TREE_HEAD.unpack_from(heard)
+        if total > limit:
+            raise TooLarge(int(limit))
+        if length <= _TREE_ROOM:
+            return _Bundle.unpack(heard[_TREE_HEAD.size : _TREE_HEAD.size + length])
+        return _Bundle.unpack(self._broadcast(packed, 0, length, call, timeout))
+
+    def _climb(
+        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None
+    ) -> tuple[bytes, int, float]:
+        """The bundle of this rank and those below it, and the total and limit that it knows of."""
+        packed, total = _Bundle([data]).pack(), len(data)
+        for group, team in enumerate(self._teams, 1):
+            nothing, each = [0] * len(team), [_TREE_HEAD.size] * len(team)
+            head = _TREE_HEAD.pack(len(packed), total, limit)
+            heads = self._scatter(head * len(team), each, each, call, timeout, group)
+            lengths, totals, limits = zip(*map(_TREE_HEAD.unpack, heads), strict=True)
+            total, limit = sum(totals), min(limits)
+            if total > limit:  # Then it is so in every team above.
+                packed = b""
+                continue
+            leads = self.rank == team[0]
+            wanted = list(lengths) if leads else nothing
+            parts = self._scatter(packed, [len(packed), *nothing[1:]], wanted, call, timeout, group)
+            if leads:
+                packed = _joined([*map(_Bundle.unpack, parts)], shorten).pack()
+        return packed, total, limit
+
+
+def _joined(bundles: list[_Bundle], shorten: Shorten | None) -> _Bundle:
+    """Whatever can be shortened has by now been moved into the first message of each bundle."""
+    firsts = None
+    if shorten is not None and not any(each.declined for each in bundles):
+        firsts = shorten([each.messages[0] for each in bundles])
+    for bundle, first in zip(bundles, firsts or (), strict=False):
+        bundle.messages[0] = first
+    return _Bundle(
+        [message for each in bundles for message in each.messages],
+        shortened=firsts is not None or any(each.shortened for each in bundles),
+        declined=firsts is None,
+    )
+
+
+# The size of a team in a large world's tree.
+FAN_OUT = 32
+# A rank writes twice to each of its team, so up to here a tree would save no message.
+MOST_DIRECT = 2 * FAN_OUT
+
+
+class Connection:
+    """Opens a channel beside the default process group, and another if that group is replaced."""
+
+    def __init__(self) -> None:
+        self._group: object = None
+        self._channel: Channel | None = None
+
+    def channel(self) -> Channel | None:
+        """None for a process that is alone."""
+        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            self.close()
+        elif self._group is not dist.group.WORLD:
+            self._group, self._channel = dist.group.WORLD, open_channel()
+        return self._channel
+
+    def close(self) -> None:
+        self._group = self._channel = None
+
+
+class FixedConnection(Connection):
+    """Keeps to one channel, even if the default process group is destroyed."""
+
+    def __init__(self, channel: Channel | None) -> None:
+        self._channel = channel
+
+    def channel(self) -> Channel | None:
+        return self._channel
+
+
+def open_channel() -> Channel:
+    rank = dist.get_rank()
+    # torchrun's store outlives both a restart and a process group, so each gets its own keys.
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"ray_syncval/{restart}", c10d._get_default_store())
+    store = dist.PrefixStore(str(store.add(f"channels/{rank}", 1)), store)
+    return make_channel(store, rank, dist.get_world_size())
+
+
+def make_channel(store: dist.Store, rank: int, size: int) -> Channel:
+    if size <= MOST_DIRECT:
+        return DirectChannel(store, rank, size)
+    return TreeChannel(store, rank, size, FAN_OUT)

@@ -1,0 +1,205 @@
+"""Python messages between ranks. A failure on one rank becomes an error on all of them."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from ray_syncval._base.errors import (
+    KINDS,
+    LimitError,
+    RankError,
+    SetupError,
+    SyncValError,
+    by_rank,
+    describe,
+    kind_of,
+    odd_ranks,
+)
+from ray_syncval._base.limits import Limits
+from ray_syncval._distributed import wire
+from ray_syncval._distributed.channel import Channel, TooLarge
+
+T = TypeVar("T")
+# Splits a message into its metrics, to say which of them made it too large.
+Parts = Callable[[Any], Mapping[Any, Any]]
+# Takes the first items of some ranks' messages, in order, and returns one that stands for them all.
+Combine = Callable[[list[Any]], Any]
+
+
+class Exchange:
+    """The exchanges of one public call. Every rank must use it in the same way."""
+
+    def __init__(self, call: str, channel: Channel | None, limits: Limits) -> None:
+        self._call = call
+        self._channel = channel
+        self._bad_limit: SyncValError | None = None
+        self.limits = limits
+        self.rank = self._channel.rank if self._channel else 0
+        self.size = self._channel.size if self._channel else 1
+        # Whether the world is so large that messages pass through other ranks.
+        self.relays = self._channel is not None and self._channel.relays
+
+    def all_gather(
+        self,
+        make: Callable[[], T],
+        parts: Parts | None = None,
+        *,
+        read_only: bool = False,
+        combine: Combine | None = None,
+    ) -> list[T]:
+        """Every rank's `make()`, in rank order. If it raises on any rank, all ranks raise.
+
+        A message with `parts` carries metrics, and is held to the size limit. With
+        `read_only`, ranks that sent the same bytes share one object, decoded once.
+
+        With `combine`, the messages are read-only tuples, and a large world merges their first
+        items on the way: rank 0's then stands for all, and the others' are None. `combine` also
+        gets its own results. If it raises anywhere, all messages arrive as they were sent.
+        """
+        channel = self._channel
+        message = cause = None
+        try:
+            if self._bad_limit is not None:
+                raise self._bad_limit
+            message = make()
+            if channel is None:
+                return [message]
+            data = wire.dumps((self._call, None, message))
+        except Exception as error:
+            cause = error
+            if channel is None:
+                self._fail([_failure(error)], cause)
+            channel.raise_alarm()
+            data = wire.dumps((self._call, _failure(error), None))
+        except BaseException as error:
+            self.leave(f"was interrupted by {type(error).__name__}.")
+            raise
+        limit = self.limits.max_exchange_bytes if parts else math.inf
+        shorten = None
+        if combine is not None and self.relays:
+            shorten, read_only = partial(_shorten, combine), True
+        try:
+            received = channel.all_gather(data, self._call, self.limits.timeout, limit, shorten)
+        except TooLarge as refusal:
+            self._refuse_size(parts(message) if parts and cause is None else {}, refusal.args[0])
+        decoded = wire.loads_alike(received) if read_only else map(wire.loads, received)
+        calls, errors, messages = zip(*decoded, strict=True)
+        if len(set(calls)) > 1:
+            raise SetupError(
+                f"The ranks made different calls at the same point ({by_rank(calls)}). "
+                "Every rank must make the same calls in the same order.",
+                ranks=odd_ranks(calls),
+            ) from cause
+        if errors.count(None) != len(errors):
+            self._fail(errors, cause)
+        return list(messages)
+
+    def from_root(self, make: Callable[[], T], parts: Parts | None = None) -> T:
+        """Rank 0's `make()`, on every rank."""
+        shared: list[Any] = self.all_gather(lambda: make() if self.rank == 0 else {}, parts)
+        return shared[0]  # type: ignore[no-any-return]
+
+    def at_root(self, values: dict[str, Any], finish: Callable[[list[Any]], T]) -> T:
+        """Send `values` to rank 0 alone. It calls `finish` on them, and all get the result.
+
+        Rank 0 holds each large tensor once: its own are not copied, nor those that it receives.
+        `values` is emptied once it is sent, so that `finish` can free them.
+        """
+        if self._channel is None:
+            return self.from_root(lambda: finish([values]))
+        own: list[Any] = []
+
+        def measure() -> tuple[int, int]:
+            parcel = wire.Parcel(values)
+            own.append(parcel.pack() if self.rank else parcel.open())
+            return parcel.nbytes, self.limits.max_exchange_bytes
+
+        lengths, limits = zip(*self.all_gather(measure), strict=True)
+        if sum(lengths) > min(limits):
+            self._refuse_size(values, min(limits))
+        received = self._channel.gather(
+            own.pop() if self.rank else b"", [0, *lengths[1:]], self._call, self.limits.timeout
+        )[1:]
+        values.clear()
+
+        def opened() -> list[Any]:
+            # Popped, so that `finish` has the memory of whatever was copied out of a part.
+            return [own.pop(), *(wire.Parcel.unpack(received.pop(0)) for _ in lengths[1:])]
+
+        return self.from_root(lambda: finish(opened()), dict)
+
+    def alarmed(self) -> bool:
+        """Whether another rank has failed and waits for this one at the next exchange."""
+        return self._channel is not None and self._channel.alarmed()
+
+    def leave(self, reason: str) -> None:
+        """Tell the others that this rank comes to no further exchange."""
+        if self._channel is not None:
+            self._channel.leave(reason)
+
+    def departures(self) -> dict[int, str]:
+        """Why ranks have left, the earliest first."""
+        return self._channel.departures() if self._channel else {}
+
+    def override_limits(self, **given: float | None) -> None:
+        """Take a call's own limits. A bad one fails the first exchange, so no rank waits for it."""
+        try:
+            self.limits = self.limits.override(**given)
+        except SyncValError as error:
+            self._bad_limit = error
+
+    def require_group(self) -> None:
+        """Refuse to take one launched process for the whole job."""
+        launched = os.environ.get("WORLD_SIZE", "1")
+        if self.size == 1 and launched.isdigit() and int(launched) > 1:
+            raise SetupError(
+                f"WORLD_SIZE is {launched}, but there is no process group, so `{self._call}` would "
+                "see this rank alone. Call torch.distributed.init_process_group first."
+            )
+
+    def _fail(
+        self, failures: Sequence[tuple[str, str] | None], cause: Exception | None
+    ) -> NoReturn:
+        kinds = {KINDS[failure[0]] for failure in failures if failure}
+        kind = kinds.pop() if kinds in ({SetupError}, {LimitError}) else RankError
+        texts = [failure[1] if failure else None for failure in failures]
+        ranks = [rank for rank, failure in enumerate(failures) if failure]
+        raise kind(f"`{self._call}` failed on {by_rank(texts)}", ranks=ranks) from cause
+
+    def _refuse_size(self, parts: Mapping[Any, Any], limit: int) -> NoReturn:
+        totals: dict[Any, int] = {}
+        for sizes in self.all_gather(
+            lambda: {name: len(wire.dumps(v)) for name, v in parts.items()}
+        ):
+            for name, size in sizes.items():
+                totals[name] = totals.get(name, 0) + size
+        raise too_large(totals, "max_exchange_bytes", limit)
+
+
+def _shorten(combine: Combine, sent: list[bytes]) -> list[bytes] | None:
+    """What cannot be merged is passed on, so that every rank sees for itself what is wrong."""
+    try:
+        calls, errors, messages = zip(*map(wire.loads, sent), strict=True)
+        if any(errors) or len(set(calls)) > 1 or len(set(map(type, messages))) > 1:
+            return None
+        firsts = [combine([each[0] for each in messages]), *[None] * (len(sent) - 1)]
+        return [
+            wire.dumps((calls[0], None, tuple.__new__(type(each), (first, *each[1:]))))
+            for first, each in zip(firsts, messages, strict=True)
+        ]
+    except Exception:
+        return None
+
+
+def _failure(error: Exception) -> tuple[str, str]:
+    return kind_of(error).__name__, describe(error)
+
+
+def too_large(sizes: Mapping[Any, int], option: str, limit: int) -> LimitError:
+    largest = max(sizes, key=sizes.__getitem__, default=None)
+    return LimitError(
+        f"The metrics are over the limit of {limit:,} bytes, and {largest!r} is the largest, with "
+        f"{sizes.get(largest, 0):,}. Make it smaller, or raise `{option}`."
+    )

@@ -1,0 +1,355 @@
+"""Who is where. A collective cannot say who is absent, so the ranks tell the c10d store."""
+
+import enum
+import json
+import math
+import socket
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from torch.distributed import Store
+
+from ray_syncval._base.errors import (
+    KINDS,
+    RankError,
+    RankTimeoutError,
+    SyncValError,
+    by_rank,
+    kind_of,
+    name_ranks,
+)
+from ray_syncval._base.warn import logger
+from ray_syncval._distributed.network import (
+    ANSWER_S,
+    Background,
+    BoundedStore,
+    StoreSilent,
+    store_host,
+)
+
+# Each rank listens on a port. Its kernel completes a connection for as long as the process lives,
+# whatever that is doing, and refuses it afterwards.
+# Long enough for TCP to send a lost first packet again.
+KNOCK_S = 2.0
+_AT_ONCE = 128
+
+
+class Endpoint(NamedTuple):
+    host: str
+    address: str
+    port: int
+
+
+class Answer(enum.Enum):
+    RUNNING = enum.auto()
+    GONE = enum.auto()
+    UNREACHABLE = enum.auto()
+
+
+class Beacon:
+    def __init__(self, address: str) -> None:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._socket = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+        self._socket.setblocking(False)
+        self.place = Endpoint(socket.gethostname(), address, self._socket.getsockname()[1])
+
+    def clear(self) -> None:
+        """Drop past knocks. With its queue full of them, a live rank would seem cut off."""
+        with suppress(OSError):
+            while True:
+                self._socket.accept()[0].close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_socket"):
+            self._socket.close()
+
+
+def knock(places: Mapping[int, Endpoint]) -> dict[int, Answer]:
+    # Not on an executor, which refuses work once the main thread has ended.
+    ranks, answers = list(places), {}
+    for first in range(0, len(ranks), _AT_ONCE):
+        some = ranks[first : first + _AT_ONCE]
+        knocks = {rank: Background(partial(_knock, places[rank])) for rank in some}
+        for rank, each in knocks.items():
+            each.ends_within(math.inf)
+            answers[rank] = each.result()
+    return answers
+
+
+def _knock(place: Endpoint) -> Answer:
+    try:
+        socket.create_connection((place.address, place.port), KNOCK_S).close()
+    except ConnectionRefusedError:
+        return Answer.GONE
+    except OSError:
+        return Answer.UNREACHABLE
+    return Answer.RUNNING
+
+
+# Nothing here runs while the ranks keep step: a rank writes only once it has had to wait. One
+# server answers them all, so each step costs a rank a fixed number of requests, a waiting rank asks
+# less and less often, and whatever concerns every rank is looked up by one of them.
+POLL_S = 0.1
+WARN_EVERY_S = 60.0
+# When a wait first looks for a lost host, unless a quarter of its timeout is over sooner.
+_SEARCH_AFTER_S = 10.0
+# In a large world, the ranks together look at the store about this often in a second.
+_LOOKS_PER_S = 500
+# How long the others wait for the rank that looks into a failure, which may itself die.
+_INQUIRY_S = 20.0
+_ROLL_CALL_S = 1.0
+
+
+class Verdict(NamedTuple):
+    """An error as plain data, which holds no traceback and which any rank can raise."""
+
+    kind: str
+    message: str
+    ranks: tuple[int, ...]
+
+    @classmethod
+    def of(cls, error: SyncValError) -> "Verdict":
+        return cls(kind_of(error).__name__, str(error), error.ranks)
+
+    def error(self, preface: str = "") -> SyncValError:
+        return KINDS[self.kind](preface + self.message, ranks=self.ranks)
+
+
+class Roster:
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        self._store = BoundedStore(store)
+        self._store_host = store_host(store)
+        self._rank = rank
+        self._size = size
+        self._next_look = 0.0
+
+    def pause(self, waited: float) -> float:
+        """How long to leave the store alone, after waiting for that long."""
+        shortest = self._size / _LOOKS_PER_S
+        return max(min(waited / 2, 1.0), shortest)
+
+    def join(self, call: str, timeout: float, store_address: str | None) -> str:
+        """Wait for every rank's first call, since creating a group would block without a name.
+
+        Returns the store's address as any rank that gave one knows it.
+        """
+
+        def enter(store: Store) -> None:
+            if store_address:
+                store.compare_set("store_address", "", store_address)
+            store.set(f"at/{self._rank}", "0")
+            store.append("members", f"{self._rank} ")  # type: ignore[attr-defined]
+            store.add("joined", 1)
+
+        wait, patience = Wait(self, call, 0, timeout), max(timeout, ANSWER_S)
+        self._store.ask(enter, patience)
+        while self._store.ask(lambda store: store.add("joined", 0), patience) < self._size:
+            wait.check()
+            time.sleep(min(self.pause(wait.waited()), timeout))
+        return self._store.read("store_address")
+
+    def announce(self, place: Endpoint) -> None:
+        """Say where a roll call finds this rank."""
+        line = json.dumps([self._rank, *place]) + "\n"
+        self._store.ask(lambda store: store.append("places", line))
+
+    def raise_alarm(self, turn: int) -> None:
+        """Ask the ranks that are working towards collective `turn` to come to it now."""
+        self._store.ask(lambda store: store.set(f"alarm/{turn}", ""))
+
+    def alarmed(self, turn: int) -> bool:
+        now = time.monotonic()
+        if now < self._next_look:
+            return False
+        self._next_look = now + self.pause(0)
+        with suppress(StoreSilent):  # The link may come back before this rank needs it.
+            return self._store.ask(
+                lambda store: any(store.check([key]) for key in (f"alarm/{turn}", "verdict"))
+            )
+        return False
+
+    def leave(self, turn: int, reason: str) -> None:
+        """Say that this rank will come neither to collective `turn` nor to a later one."""
+        line = json.dumps([self._rank, turn, reason]) + "\n"
+        self._store.ask(lambda store: store.append("left", line))
+        self.raise_alarm(turn)
+
+    def departures(self) -> list[tuple[int, int, str]]:
+        """The rank, turn and reason of each `leave`, the earliest first."""
+        return [json.loads(line) for line in self._store.read("left").splitlines()]
+
+    def arrive(self, turn: int) -> None:
+        self._store.ask(lambda store: store.set(f"at/{self._rank}", str(turn)))
+
+    def absent(self, turn: int) -> list[int]:
+        members = [int(rank) for rank in self._store.read("members").split()]
+        turns = self._store.ask(lambda store: store.multi_get([f"at/{rank}" for rank in members]))
+        present = {rank for rank, at in zip(members, turns, strict=True) if int(at) >= turn}
+        return [rank for rank in range(self._size) if rank not in present]
+
+    def is_first(self, task: str) -> bool:
+        """True for one of the ranks that ask."""
+        return self._store.add(f"first/{task}", 1) == 1
+
+    def check(self, call: str, turn: int) -> None:
+        """Raise if another rank knows that collective `turn` cannot finish."""
+        if verdict := self._store.read("verdict"):
+            raise self._accept(verdict)
+        for rank, left_before, reason in self.departures():
+            if left_before <= turn:
+                message = f"`{call}` needs every rank, but rank {rank} {reason}"
+                raise self.publish(RankError(message, ranks=[rank]))
+
+    def roll_call(self, call: str, turn: int) -> SyncValError:
+        """After a connection broke, find the ranks that are no longer there."""
+
+        def explain() -> SyncValError:
+            # A dying process closes its sockets one by one.
+            for _ in self._looks(_ROLL_CALL_S):
+                lost, story = self._find_lost(range(self._size))
+                if lost:
+                    lead = f"`{call}` lost a connection, and {name_ranks(lost)} no longer answered."
+                    return RankError(f"{lead} {story}", ranks=lost)
+            return RankError(f"`{call}` lost a connection between ranks that are all running.")
+
+        return self._inquire(call, turn, explain)
+
+    def time_out(self, call: str, turn: int, timeout: float) -> SyncValError:
+        def explain() -> SyncValError:
+            absent = self.absent(turn)
+            lost, story = self._find_lost(absent or range(self._size))
+            advice = story or (
+                "Every rank must make the same calls in the same order. "
+                "If that rank is only slow, raise `timeout`."
+            )
+            lead = f"`{call}` timed out after {timeout:g} s waiting for {_named(absent or lost)}."
+            return RankTimeoutError(f"{lead} {advice}", ranks=absent or lost)
+
+        return self._inquire(call, turn, explain)
+
+    def warn(self, call: str, turn: int, waited: float, *, only_if_lost: bool) -> None:
+        """Log whom collective `turn` waits for, and on which hosts if they do not answer."""
+        absent = self.absent(turn)
+        lost, story = self._find_lost(absent or range(self._size))
+        if lost or not only_if_lost:
+            lead = f"`{call}` has waited {waited:.0f} s for {_named(absent or lost)}."
+            logger.warning("%s", f"{lead} {story}".rstrip())
+
+    def explain_silence(self, call: str, error: StoreSilent) -> str:
+        lead = f"`{call}` cannot reach the process group's store ({error})."
+        if self._store_host is None:
+            return f"{lead} Its file system may be stalled, or another thread may be waiting on it."
+        return (
+            f"{lead} Unless another thread is waiting on it, either rank {self._rank}'s host, "
+            f"{socket.gethostname()}, is cut off, or the store's is: {self._store_host}, where "
+            "rank 0 or the launcher runs."
+        )
+
+    def publish(self, error: SyncValError) -> SyncValError:
+        """Give every rank the same explanation: the first one that any rank reached."""
+        mine = json.dumps(Verdict.of(error))
+        try:
+            first = self._store.ask(lambda store: store.compare_set("verdict", "", mine))
+        except StoreSilent:
+            return error
+        return self._accept(first.decode())
+
+    def _accept(self, verdict: str) -> SyncValError:
+        error = Verdict(*json.loads(verdict)).error()
+        with suppress(RuntimeError):
+            if self._rank not in error.ranks:
+                self._store.add("heard", 1)
+            # Rank 0 usually hosts the store, so it stays until the others have read the verdict.
+            if self._rank == 0:
+                for _ in self._looks(2 * self.pause(ANSWER_S)):
+                    if self._store.add("heard", 0) >= self._size - len(error.ranks):
+                        break
+                time.sleep(2 * POLL_S)  # For the ranks at fault, of which some may be waiting too.
+        return error
+
+    def _inquire(self, call: str, turn: int, explain: Callable[[], SyncValError]) -> SyncValError:
+        """Have one rank `explain` a failure to all."""
+        self.check(call, turn)
+        if not self.is_first("inquiry"):
+            for _ in self._looks(_INQUIRY_S):
+                self.check(call, turn)
+        error = explain()
+        self.check(call, turn)  # A rank that has said why it left is better than a guess.
+        return self.publish(error)
+
+    def _find_lost(self, suspects: Iterable[int]) -> tuple[list[int], str]:
+        """Those that are dead, or else those out of reach, and a sentence on them."""
+        lines = map(json.loads, self._store.read("places").splitlines())
+        places = {rank: Endpoint(*place) for rank, *place in lines}
+        answers = knock({rank: places[rank] for rank in suspects if rank in places})
+        for answer, story in (
+            (Answer.GONE, "A process has exited or was killed: see its log"),
+            (Answer.UNREACHABLE, f"A host is down, or cut off from that of rank {self._rank}"),
+        ):
+            if lost := [rank for rank in answers if answers[rank] is answer]:
+                hosts: list[str | None] = [None] * self._size
+                for rank in lost:
+                    hosts[rank] = f"{places[rank].host}, {places[rank].address}"
+                return lost, f"{story} ({by_rank(hosts)})."
+        return [], ""
+
+    def _looks(self, seconds: float) -> Iterator[None]:
+        """Yields at once, and after longer and longer pauses until that time has passed."""
+        start = time.monotonic()
+        yield
+        while (waited := time.monotonic() - start) < seconds:
+            time.sleep(max(self.pause(waited), POLL_S / 4))
+            yield
+
+
+class Wait:
+    """One rank's wait for the others at one collective."""
+
+    def __init__(self, roster: Roster, call: str, turn: int, timeout: float) -> None:
+        self._roster = roster
+        self._call = call
+        self._turn = turn
+        self._timeout = timeout
+        self._start = time.monotonic()
+        self._arrived = turn == 0  # Joining says so.
+        self._next_look = 0.0
+        # Warning 0 is the early one, of lost ranks alone. Joining ranks have no address yet.
+        self._warnings = 0 if turn == 0 else -1
+        self._told_of_silence = False
+
+    def waited(self) -> float:
+        return time.monotonic() - self._start
+
+    def check(self) -> None:
+        """Log or raise, as the time waited and the other ranks' news demand."""
+        # A look can take seconds, in which the collective may finish. Our caller must see that.
+        is_over = self.waited() > self._timeout
+        try:
+            self._look()
+        except StoreSilent as error:  # The link may come back within the timeout.
+            if not self._told_of_silence:
+                self._told_of_silence = True
+                logger.warning("%s", self._roster.explain_silence(self._call, error))
+        if is_over:
+            raise self._roster.time_out(self._call, self._turn, self._timeout)
+
+    def _look(self) -> None:
+        if not self._arrived:
+            self._roster.arrive(self._turn)
+            self._arrived = True
+        waited = self.waited()
+        if waited >= self._next_look:
+            self._next_look = waited + self._roster.pause(waited)
+            self._roster.check(self._call, self._turn)
+        due = int(waited / WARN_EVERY_S)
+        if due > self._warnings and (due or waited > min(_SEARCH_AFTER_S, self._timeout / 4)):
+            self._warnings = due
+            if self._roster.is_first(f"warning/{self._turn}/{due}"):
+                self._roster.warn(self._call, self._turn, waited, only_if_lost=due == 0)
+
+
+def _named(absent: list[int]) -> str:
+    return name_ranks(absent) if absent else "a transfer between ranks that had all arrived"

@@ -1,1 +1,0 @@
-"""Writes a pass's predictions, one line for each row."""

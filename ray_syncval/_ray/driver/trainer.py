@@ -1,0 +1,284 @@
+"""Turns one of Ray Train V2's trainers into one that reduces its reports, alone or under Tune."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+import posixpath
+import threading
+import uuid
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+import ray
+import ray.tune
+from ray.data import DataContext
+from ray.train import CheckpointConfig, RunConfig, WorkerGroupError
+from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectorySetupCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_syncval._base import storage
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.warn import logger
+from ray_syncval._ray.console import cause_of, print_late_lines
+from ray_syncval._ray.contract import callers
+from ray_syncval._ray.driver.monitor import warn_of_lone_run
+from ray_syncval._ray.driver.trainable import SyncValTrial
+from ray_syncval._ray.messages import (
+    Result,
+    ScalingConfig,
+    TrainerSummary,
+    TrialFacts,
+    WorkerSettings,
+    label_of,
+)
+from ray_syncval._ray.scaling import resource_warnings
+from ray_syncval._ray.trial.controller import LoneController
+from ray_syncval._ray.trial.datasets import NoDatasets, origins, with_exact_splits
+from ray_syncval._ray.trial.trainable import loop_config
+from ray_syncval._ray.worker.loop import WrappedLoop
+from ray_syncval._results.caveats import warn_of_caveats
+
+if TYPE_CHECKING:
+    from ray.train._internal.storage import StorageContext
+    from ray.train.v2._internal.execution.callback import RayTrainCallback
+
+
+class ReducingTrainer(DataParallelTrainer):
+    # Ray annotates these with Train V1's classes, and fills them with V2's.
+    run_config: Any
+    scaling_config: Any
+
+    def _adopt(self, settings: WorkerSettings, exact_datasets: Collection[str]) -> None:
+        exact_datasets = [exact_datasets] if isinstance(exact_datasets, str) else [*exact_datasets]
+        if unknown := sorted(set(exact_datasets) - set(self.datasets)):
+            raise SetupError(
+                f"The trainer has no dataset {unknown[0]!r}, which `exact_datasets` or `val_data` "
+                f"names. Its `datasets` are {sorted(self.datasets)}."
+            )
+        if getattr(self.run_config.failure_config, "relax_collectives_on_preemption", False):
+            raise SetupError(
+                "relax_collectives_on_preemption would report without some ranks, and so give "
+                "scores for a part of the data. Leave it off."
+            )
+        if getattr(self.backend_config.backend_cls, "has_replica_groups", False):
+            raise SetupError(
+                "TorchFT replaces workers during a run, but reducing a report needs one fixed "
+                "process group. Use TorchConfig, with a FailureConfig for restarts."
+            )
+        shards = origins(self.data_config, self.datasets, exact_datasets)
+        self._settings = dataclasses.replace(settings, shards=shards)
+        if exact := frozenset(name for name, origin in shards.items() if origin.split == "exact"):
+            self.data_config = with_exact_splits(self.data_config, exact)
+            self._refresh_context()
+
+    def _refresh_context(self) -> None:
+        self.train_run_context = dataclasses.replace(
+            self.train_run_context,
+            run_config=self.run_config,
+            train_loop_config=self.train_loop_config,
+            scaling_config=self.scaling_config,
+            backend_config=self.backend_config,
+            dataset_config=self.data_config,
+        )
+
+    def _get_train_func(self) -> WrappedLoop:
+        return WrappedLoop(super()._get_train_func(), self._settings, self.train_loop_config or {})
+
+    def _create_default_callbacks(self) -> list[RayTrainCallback]:
+        # Tune owns a trial's placement group and working directory.
+        tunes = (PlacementGroupCleanerCallback, WorkingDirectorySetupCallback)
+        return [
+            NoDatasets(self.train_run_context, {})
+            if isinstance(callback, DatasetsCallback) and not self.datasets
+            else callback
+            for callback in super()._create_default_callbacks()
+            if not (self._settings.trial and isinstance(callback, tunes))
+        ]
+
+
+class LoneTrainer(ReducingTrainer):
+    def fit(self) -> Result:
+        """Train without Tune. The result's `metrics` are the last report, reduced."""
+        where = self.run_config.storage_context
+        marker = posixpath.join(where.experiment_fs_path, storage.new_marker_name())
+        self._settings = dataclasses.replace(
+            self._settings, storage_marker=marker, run=uuid.uuid4().hex[:8]
+        )
+        storage.write_marker(where.storage_filesystem, marker)
+        try:
+            result = cast(Result, super().fit())
+        except WorkerGroupError as error:
+            if (
+                error.worker_failures
+            ):  # Ray's text ends with a traceback that it may have cut short.
+                error.args = (f"{str(error).rstrip()}\n\n{cause_of(error.worker_failures)}",)
+            print_late_lines()
+            raise
+        finally:
+            storage.discard(where.storage_filesystem, marker)
+        if result.metrics_dataframe is not None:  # Train's Result has no place for a config.
+            result.metrics_dataframe.attrs["config"] = _Uncopied(self.train_loop_config or {})
+        warn_of_lone_run(result)
+        warn_of_caveats([(where.storage_filesystem, where.experiment_fs_path)], self._settings.run)
+        return result
+
+    def _initialize_and_run_controller(self, **options: object) -> Result:
+        for warning in resource_warnings(self.scaling_config, bool(self.datasets)):
+            logger.warning(warning)
+        here = ray.get_runtime_context().get_node_id()
+        remote: Any = ray.remote
+        actor_class = remote(
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
+            runtime_env={
+                "env_vars": {
+                    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+                    **get_env_vars_to_propagate(),
+                }
+            },
+        )(LoneController)
+        controller = actor_class.remote(**options)
+        if threading.current_thread() is threading.main_thread():
+            self._register_sigint_handler(controller)
+        ray.get(controller.run.remote())
+        result: Result = ray.get(controller.get_result.remote())
+        return result
+
+
+class _Uncopied(dict[str, object]):
+    """pandas deep-copies a frame's `attrs` in every operation, and a config may be large."""
+
+    def __deepcopy__(self, memo: object) -> _Uncopied:
+        return self
+
+
+class TunableTrainer(ReducingTrainer):
+    def __call__(self, config: object, **_: object) -> NoReturn:
+        raise SetupError(
+            "Pass the trainer itself to Tuner or tune.run, not wrapped in a function or in "
+            "tune.with_parameters. Large objects can go in its `train_loop_config`."
+        )
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def __mixins__(self) -> tuple[type]:
+        _refuse_parameters()
+        if "_resources" in vars(self):
+            raise SetupError(
+                "Set a trial's resources in `scaling_config`, not tune.with_resources."
+            )
+        if self.validation_config is not None:
+            raise SetupError(
+                "`validation_config` scores a checkpoint after its report, when Tune has already "
+                "ranked the trial. Under a Tuner, use `val_data` and `val_metrics` instead."
+            )
+        summary = TrainerSummary(
+            _InObjectStore((self, DataContext.get_current())),
+            self.scaling_config,
+            storage.new_marker_name(),
+            self._misplaced_settings(),
+            bool(self.datasets),
+            self._reads_config(),
+            self.run_config.worker_runtime_env,
+            tuple(
+                base.__module__
+                for base in type(self).__mro__
+                if base.__module__.startswith("ray_syncval.")
+            ),
+        )
+        return (type(self._name, (SyncValTrial,), {"summary": summary}),)
+
+    def _reads_config(self) -> bool:
+        validation = self._settings.validation
+        return (
+            _takes_config(self.train_loop_per_worker)
+            or self._settings.data_parallel is not None
+            or bool(validation and any(map(callable, validation.sets)))
+        )
+
+    def _misplaced_settings(self) -> str | None:
+        config = self.run_config
+        given = {
+            "name": not str(config.name).startswith("ray_train_run-"),
+            "storage_path": config.storage_path != RunConfig().storage_path,
+            "storage_filesystem": config.storage_filesystem is not None,
+            "checkpoint_config": config.checkpoint_config != CheckpointConfig(),
+        }
+        if not (names := [name for name, is_set in given.items() if is_set]):
+            return None
+        return (
+            f"The trainer's RunConfig sets {', '.join(names)}, which Tune ignores. Under a Tuner, "
+            "storage and retention belong in Tuner(run_config=ray.tune.RunConfig(...))."
+        )
+
+    def _become_trial(
+        self,
+        sample: Mapping[str, Any],
+        scaling: ScalingConfig,
+        facts: TrialFacts,
+        where: StorageContext,
+        marker: str,
+    ) -> None:
+        """Take on a trial's config and storage. Each trial has a copy of the trainer to itself."""
+        self.train_loop_config = loop_config(self.train_loop_config, sample)
+        self.scaling_config = scaling
+        self.run_config = dataclasses.replace(
+            self.run_config,
+            name=where.trial_dir_name,
+            storage_path=where.experiment_fs_path,
+            storage_filesystem=where.storage_filesystem,
+            checkpoint_config=None,
+        )
+        marker = posixpath.join(where.experiment_fs_path, marker)
+        self._settings = dataclasses.replace(
+            self._settings,
+            trial=facts,
+            storage_marker=marker,
+            tuned_metrics=label_of(where).get("ranked_by", ()),
+        )
+        self._refresh_context()
+
+    def _workers_can_stay_warm(self) -> bool:
+        # The threads of health probes never end.
+        return getattr(self.run_config, "health_config", None) is None
+
+
+def _refuse_parameters() -> None:
+    """`tune.with_parameters` copies our `__mixins__`, so its own function would never be called."""
+    for frame in callers():
+        if frame.f_code is ray.tune.with_parameters.__code__ and frame.f_locals["kwargs"]:
+            raise SetupError(
+                f"tune.with_parameters cannot pass {sorted(frame.f_locals['kwargs'])} to a "
+                "trainer's loop. Put them in its `train_loop_config`, which goes through the "
+                "object store too, and pass the trainer itself to the Tuner."
+            )
+
+
+def _takes_config(loop: Callable[..., object]) -> bool:
+    """Ray passes a config only to a function with a required positional argument."""
+    return any(
+        each.default is each.empty and each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)
+        for each in inspect.signature(loop).parameters.values()
+    )
+
+
+class _InObjectStore:
+    """A value that goes to the object store when it is pickled, and arrives as an ObjectRef."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.getitem, ([ray.put(self._value)], 0)
+
+
+class SyncValMixin(LoneTrainer, TunableTrainer):
+    """Goes before the framework's trainer among the bases. Call `_adopt` after its `__init__`."""

@@ -1,1 +1,0 @@
-"""Reduces what the ranks report: composes the rules and the exchange."""

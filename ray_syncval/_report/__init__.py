@@ -1,1 +1,0 @@
-"""The page and the terminal's tables, drawn from plain data."""

@@ -1,0 +1,300 @@
+"""One HTML page about a sweep. It has no script and loads nothing.
+
+Its figures are SVG from Matplotlib. It leaves pyplot and the user's settings alone.
+"""
+
+import io
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from html import escape
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from ray_syncval._results import tables
+from ray_syncval._results.selection import finite
+from ray_syncval._results.standings import Line, Standings
+from ray_syncval._results.sweep import ScoredTrial
+from ray_syncval._results.tables import cell, key_title
+
+
+class Curve(NamedTuple):
+    line: Line
+    steps: list[int]
+    scores: list[float]
+    best_step: int
+
+
+class Groups(NamedTuple):
+    """A `ByGroup` in the winning report."""
+
+    metric: str
+    scores: list[tuple[str, float, int | None]]  # Name, score and rows, the lowest score first.
+
+
+class Parameter(NamedTuple):
+    key: str
+    lines: list[Line]  # The scored trials that have it.
+    values: list[Any]  # All numbers, or else all text.
+
+
+class Page(NamedTuple):
+    title: str
+    standings: Standings
+    curves: list[Curve]
+    groups: list[Groups]
+    parameters: list[Parameter]
+
+
+def page_of(title: str, standings: Standings, trials: Sequence[ScoredTrial]) -> Page:
+    by_name = {trial.name: trial for trial in trials}
+    scored = [line for line in standings.lines if line.score is not None]
+    winner = by_name[scored[0].name]
+    assert winner.best is not None
+    return Page(
+        title,
+        standings,
+        [_curve(line, by_name[line.name]) for line in scored],
+        _groups(winner.values(winner.best)),
+        [_parameter(key, scored) for key in tables.varying_keys(scored)],
+    )
+
+
+def _curve(line: Line, trial: ScoredTrial) -> Curve:
+    steps = [each.iteration or number for number, each in enumerate(trial.reports, 1)]
+    scores = [each.score for each in trial.reports]
+    return Curve(line, steps, scores, line.iteration or steps[scores.index(line.score or 0.0)])
+
+
+def _groups(report: Mapping[str, Any]) -> list[Groups]:
+    found = []
+    for metric in (key.removesuffix("/min") for key in report if key.endswith("/min")):
+        prefix = f"{metric}/groups/"
+        scores = []
+        for key, value in report.items():
+            if key.startswith(prefix) and (score := finite(value)) is not None:
+                name = key.removeprefix(prefix)
+                rows = finite(report.get(f"{metric}/rows/{name}"))
+                scores.append((name, score, None if rows is None else int(rows)))
+        if scores:
+            found.append(Groups(metric, sorted(scores, key=lambda each: each[1])))
+    return found
+
+
+def _parameter(key: str, scored: Sequence[Line]) -> Parameter:
+    lines = [line for line in scored if key in line.config]
+    values = [tables.plain(line.config[key]) for line in lines]
+    if any(isinstance(value, bool) or finite(value) is None for value in values):
+        values = [str(value) for value in values]
+    return Parameter(key, lines, values)
+
+
+WINNER, TIED, OTHER = "#c2410c", "#2563eb", "#9ca3af"
+MOST_BARS = 25
+_MOST_CATEGORIES = 12
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ray_syncval",
+    "text.parse_math": False,  # A name may hold dollar signs.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": OTHER,
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
+        yield
+
+
+def gaps(found: Standings) -> str:
+    lines = [line for line in found.lines if line.gap is not None][:MOST_BARS]
+    axes = _axes(6, max(3.2, 0.7 + 0.19 * len(lines)))
+    for row, line in enumerate(lines):
+        color = _color(line, found)
+        axes.plot(line.interval or [], [row] * len(line.interval or []), color=color, linewidth=2)
+        axes.plot([line.gap or 0], [row], "o", color=color, markersize=5)
+    axes.axvline(0, color=WINNER, linewidth=0.7)
+    axes.set_yticks(range(len(lines)), [cell(str(line.name), 24) for line in lines])
+    axes.set_ylim(len(lines) - 0.5, -0.5)
+    axes.set_xlabel(f"gap to the winner in {cell(found.goal.metric)}")
+    close = [abs(end) for line in lines if line.tied for end in line.interval or ()]
+    # Far gaps would squeeze the close race, which is the part that matters, into a point.
+    if max(close, default=0) and (lines[-1].gap or 0) > 10 * max(close):
+        axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(max(close))), linscale=2)
+        axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+    return _svg(axes)
+
+
+def curves(found: Standings, trials: Sequence[Curve]) -> str:
+    axes = _axes(6, max(3.2, 0.7 + 0.19 * min(len(trials), MOST_BARS)))
+    faint = float(np.clip(20 / len(trials), 0.15, 0.9))
+    for curve in reversed(trials):
+        won = curve is trials[0]
+        style: dict[str, Any] = {"color": _color(curve.line, found), "alpha": 1 if won else faint}
+        axes.plot(curve.steps, curve.scores, linewidth=2 if won else 1, **style)
+        marker, size = ("*", 14) if won else ("o", 3)
+        axes.plot([curve.best_step], [curve.line.score or 0], marker, markersize=size, **style)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_xlabel("iteration")
+    _score_axis(axes, found, [score for curve in trials for score in curve.scores])
+    return _svg(axes)
+
+
+def groups(found: Groups) -> str:
+    scores, half = found.scores, MOST_BARS // 2
+    shown = scores if len(scores) <= MOST_BARS else [*scores[:half], *scores[-half:]]
+    axes = _axes(6, 0.8 + 0.22 * len(shown))
+    axes.barh(range(len(shown)), [score for _, score, _ in shown], color=WINNER, alpha=0.8)
+    names = [cell(name, 28) + (f" ({rows:,} rows)" if rows else "") for name, _, rows in shown]
+    axes.set_yticks(range(len(shown)), names)
+    axes.set_ylim(len(shown) - 0.5, -0.5)
+    cut = "" if shown is scores else f": the {half} lowest and highest of {len(scores):,} groups"
+    axes.set_xlabel(cell(found.metric) + cut)
+    return _svg(axes)
+
+
+def parameter(found: Standings, one: Parameter) -> str:
+    axes = _axes(4, 2.8)
+    places = one.values
+    if isinstance(places[0], str):
+        names = list(Counter(places))[:_MOST_CATEGORIES]  # Those of the best trials.
+        places = [names.index(value) if value in names else len(names) for value in places]
+        labels = [cell(name, 16) for name in names] + ["(others)"] * (len(names) in places)
+        axes.set_xticks(range(len(labels)), labels, rotation=30, ha="right")
+        axes.set_xlim(-0.5, len(labels) - 0.5)
+    elif min(places) > 0 and max(places) >= 20 * min(places):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    elif all(isinstance(place, int) for place in places):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    scores = [line.score or 0.0 for line in one.lines]
+    colors = [_color(line, found) for line in one.lines]
+    sizes = [60 if color == WINNER else 16 for color in colors]
+    axes.scatter(places[::-1], scores[::-1], sizes[::-1], colors[::-1], alpha=0.8, linewidths=0)
+    axes.set_xlabel(key_title(one.key))
+    _score_axis(axes, found, scores)
+    return _svg(axes)
+
+
+def _score_axis(axes: Axes, found: Standings, scores: Sequence[float]) -> None:
+    """Keeps a diverged trial from flattening all the others."""
+    sign = 1 if found.goal.mode == "min" else -1
+    losses = sign * np.array(scores)
+    best, typical = losses.min(), np.quantile(losses, 0.75, method="lower")
+    limit = best + 10 * (typical - best)
+    label = cell(found.goal.metric)
+    if typical > best and (beyond := int((losses > limit).sum())):
+        ends = np.array([best, losses[losses <= limit].max()])
+        ends += np.array([-0.05, 0.05]) * (ends[1] - ends[0])
+        axes.set_ylim(*sorted(sign * ends))
+        label += f" ({beyond:,} off the scale)"
+    axes.set_ylabel(label)
+
+
+def _color(line: Line, found: Standings) -> str:
+    return WINNER if line is found.lines[0] else TIED if line.tied else OTHER
+
+
+def _tick(value: float, position: object) -> str:
+    return f"{value:g}"
+
+
+def _axes(width: float, height: float) -> Axes:
+    return Figure((width, height), layout="constrained").add_subplot()
+
+
+def _svg(axes: Axes) -> str:
+    figure, text = axes.figure, io.StringIO()
+    assert isinstance(figure, Figure)
+    blank = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(text, format="svg", metadata=blank)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+_MOST_KEYS = 24
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_CSS = f"""
+body {{ font: 15px/1.45 system-ui, sans-serif; color: #1f2937; background: white;
+        max-width: 1160px; margin: 24px auto; padding: 0 20px; overflow-wrap: anywhere }}
+h1 {{ font-size: 22px; margin: 0 0 10px }}
+h2 {{ font-size: 16px; margin: 22px 0 6px }}
+p {{ margin: 3px 0 }}
+.verdict {{ border-left: 4px solid {WINNER}; background: #fff7ed; padding: 8px 14px }}
+.verdict p:first-child {{ font-size: 18px; font-weight: 600 }}
+.warning {{ background: #fef9c3; padding: 8px 14px; margin-top: 8px; white-space: pre-line }}
+.small {{ color: #6b7280; font-size: 13px }}
+.grid {{ display: grid; gap: 0 20px; grid-template-columns: repeat(auto-fill, minmax(420px, 1fr)) }}
+.grid.narrow {{ grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }}
+svg {{ width: 100%; height: auto }}
+.board {{ max-height: 420px; overflow: auto }}
+table {{ border-collapse: collapse; width: 100%; font-size: 13px; white-space: nowrap;
+         font-variant-numeric: tabular-nums }}
+th, td {{ padding: 3px 10px; border-bottom: 1px solid #e5e7eb }}
+th {{ position: sticky; top: 0; background: #f3f4f6 }}
+tr.tied {{ background: #eff6ff }}
+tbody tr:first-child {{ background: #fff7ed; font-weight: 600 }}
+"""
+
+
+def draw(page: Page) -> str:
+    found = page.standings
+    with styled():
+        bars, lines = gaps(found), curves(found, page.curves)
+        by_group = [groups(each) for each in page.groups[:_MOST_KEYS]]
+        parameters = [parameter(found, each) for each in page.parameters[:_MOST_KEYS]]
+    top = f", the best {MOST_BARS}" if len(page.curves) > MOST_BARS else ""
+    tied = "" if found.why_not else " Those in blue are tied with it, as their intervals reach 0."
+    key = f"The winner is orange.{tied} A mark on a curve is that trial's best report."
+    body = [
+        f"<h1>{escape(tables.printable(page.title))}</h1>",
+        f'<div class="verdict">{_paragraphs(tables.verdict(found))}',
+        f"{_paragraphs(_winner(page), 'small')}</div>",
+        _paragraphs((f"Warning: {note}" for note in found.notes), "warning"),
+        f'<div class="grid"><div><h2>Gap to the winner{top}</h2>{bars}</div>',
+        f"<div><h2>Learning curves</h2>{lines}</div></div>",
+        _paragraphs([key], "small"),
+        "<h2>Leaderboard</h2>",
+        f'<div class="board">{tables.html_table(found, len(found.lines), _MOST_KEYS)}</div>',
+        _section("The winner's scores by group", by_group, len(page.groups), "grid"),
+        _section("Best score by hyperparameter", parameters, len(page.parameters), "grid narrow"),
+    ]
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            f"<title>{escape(tables.printable(page.title))}</title>",
+            f"<style>{_CSS}</style></head><body>",
+            *body,
+            "</body></html>\n",
+        ]
+    )
+
+
+def _winner(page: Page) -> list[str]:
+    winner = page.standings.lines[0]
+    config = [f"{tables.key_title(k)} = {tables.cell(v, 80)}" for k, v in winner.config.items()]
+    checkpoint = tables.printable(winner.checkpoint or "none")
+    return [f"Config: {', '.join(config) or 'none'}", f"Checkpoint: {checkpoint}"]
+
+
+def _paragraphs(texts: Iterable[str], kind: str = "") -> str:
+    return "".join(f'<p class="{kind}">{escape(text)}</p>' for text in texts)
+
+
+def _section(title: str, drawn: list[str], total: int, kind: str) -> str:
+    if not drawn:
+        return ""
+    cut = f", the first {len(drawn)} of {total}" if total > len(drawn) else ""
+    return f'<h2>{title}{cut}</h2><div class="{kind}">{"".join(drawn)}</div>'

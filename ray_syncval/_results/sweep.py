@@ -1,0 +1,229 @@
+"""What a sweep stored, as plain data, and its best saved report."""
+
+import posixpath
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from pyarrow.fs import FileSystem
+
+from ray_syncval._base import storage
+from ray_syncval._base.errors import SyncValError
+from ray_syncval._base.warn import logger
+from ray_syncval._results.record import Record
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, Goal, finite, flatten
+
+_SCHEMES = {"s3": "s3://", "gcs": "gs://"}
+
+
+class SavedReport(NamedTuple):
+    """A checkpoint with its own report."""
+
+    path: str
+    fs: FileSystem
+    metrics: dict[str, Any]
+
+    def location(self) -> str:
+        """The path, or on an object store its URI, which other tools and `evaluate` take."""
+        return _SCHEMES.get(self.fs.type_name, "") + self.path
+
+
+@dataclass
+class TrialResults:
+    path: str
+    fs: FileSystem
+    saved: list[SavedReport]
+    history: Any = None  # A data frame of all reports, saved or not.
+    # Tune's id and latest config for the trial. A lone run has no id.
+    id: str | None = None
+    config: dict[str, Any] | None = None
+
+
+@dataclass
+class Results:
+    trials: list[TrialResults]
+    # The keys that Tune adds to a report.
+    added_keys: Collection[str] = ()
+    metric: str | None = None
+    mode: str | None = None
+    records: list[Record] = field(default_factory=list)
+
+    def names(self) -> set[str]:
+        """Every key of any report."""
+        names: set[str] = set()
+        for trial in self.trials:
+            names.update(() if trial.history is None else map(str, trial.history.columns))
+            for report in trial.saved:
+                names.update(flatten(report.metrics))
+        return names
+
+
+def reported_names(names: Collection[str], added_keys: Collection[str]) -> list[str]:
+    """The names that the user's loop reported, without those that Tune adds."""
+    return sorted(name for name in names if name.partition("/")[0] not in added_keys)
+
+
+_WHEN = ("timestamp", "training_iteration")
+
+
+class Candidate(NamedTuple):
+    score: float
+    trial: TrialResults
+    report: SavedReport
+
+
+def best_report(found: Results, goal: Goal) -> Candidate:
+    """The best report whose checkpoint is on storage. It warns if a better score has none."""
+    candidates = [
+        Candidate(score, trial, report)
+        for trial in found.trials
+        for report in trial.saved
+        if (score := goal.score(report.metrics)) is not None
+    ]
+    scores = [
+        finite(value)
+        for trial in found.trials
+        if trial.history is not None and goal.metric in trial.history
+        for value in trial.history[goal.metric].tolist()
+    ]
+    top = goal.best((score, None) for score in [*scores, *(each.score for each in candidates)])
+    # The sort is stable, and a tie goes to the earlier report.
+    candidates.sort(key=lambda each: [each.report.metrics.get(key, 0) for key in _WHEN])
+    candidates.sort(key=lambda each: each.score, reverse=goal.mode == "max")
+    for each in candidates:
+        if storage.exists(each.report.fs, each.report.path):
+            if top is not None and goal.beats(top[0], each.score):
+                logger.warning(goal.unsaved_warning(top[0], each.score))
+            return each
+    if top is not None:
+        raise SyncValError(goal.unsaved_warning(top[0], None))
+    raise _no_score(found, goal)
+
+
+def goal_of(found: Results, metric: str | None, mode: str | None) -> Goal:
+    known = [(found.metric, found.mode)] if found.metric else []
+    recorded = [(record.goal.metric, record.goal.mode) for record in found.records]
+    if metric is None:
+        options = {name for name, _ in known or recorded}
+        if len(options) != 1:
+            raise SyncValError(
+                "Say what is best, as in metric='val_loss', mode='min'. "
+                f"The names reported are {reported_names(found.names(), found.added_keys)}."
+            )
+        (metric,) = options
+    if mode is None:
+        # Another metric's direction says nothing about this one's.
+        mode = next((way for name, way in known + recorded if name == metric and way), None)
+    if mode is None:
+        if metric not in found.names():
+            raise _no_score(found, Goal(metric, "min"))
+        raise SyncValError(
+            f"Say whether the best {metric!r} is the lowest: pass mode='min' or 'max'."
+        )
+    return Goal(metric, mode)
+
+
+def _no_score(found: Results, goal: Goal) -> SyncValError:
+    names = found.names()
+    if goal.metric in names:
+        return SyncValError(f"No report has a finite number for {goal.metric!r}, so none is best.")
+    if not names:
+        return SyncValError("No trial has reported anything. Look at the trials' errors.")
+    return SyncValError(
+        f"No report has {goal.metric!r}. "
+        f"The names reported are {reported_names(names, found.added_keys)}."
+    )
+
+
+_CONFIG = "config/"
+
+
+class Report(NamedTuple):
+    score: float
+    iteration: int | None
+    time: float
+    checkpoint: str | None  # The name under which it was reported.
+    saved: SavedReport | None
+    row: int | None  # In the trial's history.
+
+
+@dataclass
+class ScoredTrial:
+    stored: TrialResults
+    goal: Goal
+
+    @cached_property
+    def name(self) -> str:
+        return self.stored.id or posixpath.basename(self.stored.path.rstrip("/"))
+
+    @cached_property
+    def reports(self) -> list[Report]:
+        """Those with a finite score, in order. While a sweep runs, the history may lag."""
+        trial = self.stored
+        saved = {posixpath.relpath(each.path, trial.path): each for each in trial.saved}
+        reports = []
+        # Read from its path, a lone run's history holds only its saved reports, without names.
+        if self._has(self.goal.metric) and (self._has(CHECKPOINT_DIR_NAME) or not saved):
+            keys = (self.goal.metric, "training_iteration", "timestamp", CHECKPOINT_DIR_NAME)
+            columns = zip(*map(self._column, keys), strict=True)
+            for row, (value, iteration, time, name) in enumerate(columns):
+                if (score := finite(value)) is not None:
+                    name = name if isinstance(name, str) else None
+                    report = None
+                    if name in saved and self.goal.score(saved[name].metrics) == score:
+                        report = saved.pop(name)
+                    reports.append(_report(score, iteration, time, name, report, row))
+        for name, each in saved.items():
+            if (score := self.goal.score(each.metrics)) is not None:
+                when = map(each.metrics.get, ("training_iteration", "timestamp"))
+                reports.append(_report(score, next(when), next(when), name, each, None))
+        return reports
+
+    @cached_property
+    def best(self) -> Report | None:
+        """Of equal scores, the first whose checkpoint is on storage. Only then is `saved` set."""
+        top = self.goal.best((each.score, None) for each in self.reports)
+        if top is None:
+            return None
+        equal = [each for each in self.reports if each.score == top[0]]
+        equal.sort(key=lambda each: (each.time, each.iteration or 0))
+        stored = (r for r in equal if r.saved and storage.exists(r.saved.fs, r.saved.path))
+        return next(stored, equal[0]._replace(saved=None))
+
+    def values(self, report: Report) -> dict[str, Any]:
+        """Everything in a report, flat."""
+        if report.saved is not None:
+            return flatten(report.saved.metrics)
+        if report.row is None:
+            return {}
+        (row,) = self.stored.history.iloc[[report.row]].to_dict("records")
+        return {key: v for key, v in row.items() if not (isinstance(v, float) and v != v)}
+
+    def config(self, report: Report | None) -> dict[str, Any]:
+        """The flat config in force at a report. Under PBT it is not the trial's last."""
+        values = self.values(report) if report else {}
+        own = {key[len(_CONFIG) :]: v for key, v in values.items() if key.startswith(_CONFIG)}
+        if own or self.stored.config is not None:
+            return own or flatten(self.stored.config or {})
+        history = self.stored.history
+        return {} if history is None else flatten(history.attrs.get("config", {}))
+
+    def _has(self, key: str) -> bool:
+        return self.stored.history is not None and key in self.stored.history
+
+    def _column(self, key: str) -> list[Any]:
+        history = self.stored.history
+        return history[key].tolist() if key in history else [None] * len(history)
+
+
+def _report(
+    score: float,
+    iteration: Any,
+    time: Any,
+    checkpoint: str | None,
+    saved: SavedReport | None,
+    row: int | None,
+) -> Report:
+    count = None if finite(iteration) is None else int(iteration)
+    return Report(score, count, finite(time) or 0.0, checkpoint, saved, row)

@@ -1,0 +1,191 @@
+"""What waiting costs the store, whom a failure is blamed on, and whose timeout ends a wait."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from ray_syncval import SyncValError, reduce_metrics
+from ray_syncval._distributed import channel, roster
+from tests.helpers import logged
+
+pytestmark = pytest.mark.slow
+
+
+class Counted:
+    """A client of a real store, which notes when it sends each request."""
+
+    def __init__(self, port):
+        self._store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=30))
+        self.times = []
+
+    def __getattr__(self, name):
+        self.times.append(time.monotonic())
+        return getattr(self._store, name)
+
+
+def on_threads(size, present, job):
+    """The errors of `job(roster)` on the ranks that are present, and their requests' times."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    clients = [Counted(server.port) for _ in range(present)]
+    together = threading.Barrier(present)
+
+    def run(rank):
+        together.wait()
+        with pytest.raises(SyncValError) as caught:
+            job(roster.Roster(clients[rank], rank, size))
+        return caught.value
+
+    with ThreadPoolExecutor(present) as threads:
+        return list(threads.map(run, range(present))), [client.times for client in clients]
+
+
+def test_waiting_warning_and_timing_out_cost_a_rank_few_requests_in_any_world(monkeypatch):
+    monkeypatch.setattr(roster, "WARN_EVERY_S", 1.5)
+
+    def job(each):
+        each.join("validate", 4.0, None)
+
+    with logged() as messages:
+        errors, times = on_threads(128, 127, job)
+    assert {error.ranks for error in errors} == {(127,)}
+    assert 1 <= len(messages) <= 3 and all(line.endswith("for rank 127.") for line in messages)
+    # One request for each rank would alone make 128, and a look every POLL_S would make 120.
+    assert max(map(len, times)) < 80
+
+
+def test_a_roll_call_costs_a_rank_few_requests_and_names_nobody_who_is_only_absent():
+    def job(each):
+        raise each.roll_call("validate", 1)
+
+    errors, times = on_threads(128, 120, job)
+    assert {error.ranks for error in errors} == {()}
+    assert max(map(len, times)) < 80
+
+
+def test_a_long_wait_in_a_large_world_asks_under_2000_times_a_second_in_all():
+    def job(each):
+        each.join("validate", 7.0, None)
+
+    _, (times,) = on_threads(1024, 1, job)
+    between = [at for at in times if 1 < at - times[0] < 6]
+    assert 0 < 1024 * len(between) / 5 < 2000
+
+
+@pytest.mark.parametrize("state", ["busy", "stopped"])
+def test_a_live_rank_that_does_not_answer_is_not_named_with_a_dead_one(doomed, state):
+    def job(rank):
+        pids = [None] * 4
+        dist.all_gather_object(pids, os.getpid())
+        reduce_metrics({})
+        dist.barrier()
+        if rank == 1:
+            time.sleep(0.3)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 3:
+            return time.sleep(5) if state == "busy" else os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(0.6)
+        try:
+            return reduce_metrics({})
+        finally:
+            if rank == 0:
+                os.kill(pids[3], signal.SIGCONT)
+
+    outcomes = doomed.outcomes(4, job)
+    for outcome in outcomes[::2]:
+        assert outcome.ranks == (1,) and "exited or was killed" in outcome.message
+
+
+def test_a_rank_that_is_often_slow_is_never_said_to_be_cut_off(doomed):
+    def job(rank):
+        socket.SOMAXCONN = 1  # Two knocks fill a rank's queue.
+        roster._SEARCH_AFTER_S = 0.1
+        with logged() as messages:
+            for _ in range(6):
+                reduce_metrics({})
+                time.sleep(0.6 * rank)
+        return messages
+
+    assert doomed.run(2, job) == [[], []]
+
+
+def test_a_collective_that_finishes_during_a_search_for_lost_hosts_does_not_time_out(doomed):
+    def job(rank):
+        roster.knock = lambda places: time.sleep(5) or {}  # As if its packets were lost.
+        reduce_metrics({})
+        time.sleep(2 * rank)
+        return reduce_metrics({"loss": float(rank)}, timeout=4)
+
+    assert doomed.run(2, job) == [{"loss": 0.5}] * 2
+
+
+def test_a_thread_that_outlives_the_main_one_can_look_for_lost_hosts():
+    script = """
+import threading
+from ray_syncval._exchange.beacon import Beacon, knock
+
+def look():
+    threading.main_thread().join()
+    beacon = Beacon("127.0.0.1")
+    print(*{answer.name for answer in knock(dict.fromkeys(range(130), beacon.place)).values()})
+
+threading.Thread(target=look).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert done.stdout == b"RUNNING\n", done.stderr
+
+
+def test_a_late_rank_is_waited_for_where_gloo_ignores_an_operation_s_timeout(doomed):
+    def job(rank):
+        reduce_metrics({}, timeout=5)  # The group is made in a call that is in a hurry.
+        send = channel.Channel._run
+
+        def without_timeout(self, start, options, *rest):
+            def unset():  # As torch 2.6 to 2.8 treat it.
+                options.timeout = type(options)().timeout
+                return start()
+
+            return send(self, unset, options, *rest)
+
+        channel.Channel._run = without_timeout
+        time.sleep(11 * rank)
+        return reduce_metrics({"loss": float(rank)}, timeout=30)
+
+    assert doomed.agreed(2, job) == {"loss": 0.5}
+
+
+def test_a_rank_with_no_such_interface_fails_all_at_once(doomed):
+    def job(rank):
+        if rank == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        return reduce_metrics({})
+
+    message = doomed.refusal(3, job)
+    assert message.startswith("Rank 1, on ") and "missing0" in message
+
+
+ANSWERED_AT_EXIT = """
+import datetime, sys, time
+import torch.distributed as dist
+from ray_syncval._exchange.background import Background
+
+class SlowToEnd:
+    def __del__(self, sleep=time.sleep):
+        sleep(1)
+
+sys.modules["slow_to_end"] = SlowToEnd()
+store = dist.HashStore()
+Background(lambda: store.wait(["never"], datetime.timedelta(seconds=0.7))).ends_within(0.1)
+"""
+
+
+def test_a_request_that_ends_while_python_shuts_down_does_not_abort_the_process():
+    assert subprocess.run([sys.executable, "-c", ANSWERED_AT_EXIT], timeout=120).returncode == 0

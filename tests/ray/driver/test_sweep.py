@@ -1,0 +1,258 @@
+"""A trainer under Tune: configs, process groups, resources and what the loggers see."""
+
+import json
+import os
+import struct
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import ray.air
+import ray.train
+import torch
+import torch.distributed as dist
+from ray import tune
+from ray.air import session
+from ray.air.integrations.wandb import WandbLoggerCallback
+from ray.train import Checkpoint, CheckpointUploadMode, ScalingConfig
+from ray.train.torch import TorchConfig
+from ray.train.v2._internal.execution.train_fn_utils import get_train_fn_utils
+from tensorboardX.proto.event_pb2 import Event
+
+from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from tests.ray.trial.test_lone_fit import Log
+from tests.support import scripted
+from tests.support.scripted import assert_nothing_left, eventually, note_process, rank, sweep
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def loop(config):
+    note_process(config)
+    eventually(lambda: len(os.listdir(config["pids"])) >= 4, 120)  # Both trials are running.
+    own = config["losses"][rank()]
+    total = torch.tensor(own)
+    dist.all_reduce(total)
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "model.pt").write_text(str(config["losses"]))
+        ray.train.report(
+            {"loss": own},
+            checkpoint=Checkpoint.from_directory(directory),
+            checkpoint_upload_mode=CheckpointUploadMode.ASYNC,
+            delete_local_checkpoint_after_upload=False,
+        )
+    facts = {
+        "total": total.item(),
+        "config": {**config, "table": int(config["table"].sum())},
+        "gpus": [str(gpu) for gpu in ray.get_gpu_ids()],
+        "trial": [session.get_trial_id(), session.get_trial_name(), session.get_experiment_name()],
+        "cwd_is_trial_dir": os.getcwd() == session.get_trial_dir(),
+        "resources": session.get_trial_resources().bundles,
+        "saved": [each.checkpoint.path for each in ray.train.get_all_reported_checkpoints()],
+        "ranked_by": get_train_fn_utils()._settings.tuned_metrics,
+        "resumes_from": session.get_checkpoint().path,
+    }
+    Path(config["facts"], f"{config['losses'][0]}-{rank()}").write_text(json.dumps(facts))
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sweep")
+    (root / "pids").mkdir()
+    return root
+
+
+@pytest.fixture(scope="module")
+def results(cluster, root):
+    """Two trials at once on 2 logical GPUs each. Their ranks report 1 and 9, and 3 and 3."""
+    trainer = SyncValTrainer(
+        loop,
+        train_loop_config={
+            "pids": str(root / "pids"),
+            "facts": str(root),
+            "optimizer": {"lr": 1, "decay": 2},
+            "table": np.ones(110 * 2**20, np.uint8),  # Past the size of a Ray actor's definition.
+        },
+        scaling_config=ScalingConfig(num_workers=2, use_gpu=True),
+        torch_config=TorchConfig(backend="gloo"),
+        run_config=ray.train.RunConfig(callbacks=[Log(root / "log")]),
+    )
+    wandb = WandbLoggerCallback(project="test", mode="offline", dir=str(root))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        return tune.Tuner(
+            trainer,
+            param_space={
+                "train_loop_config": {"optimizer": {"lr": 5}},
+                "losses": tune.grid_search([[1, 9], [3, 3]]),
+            },
+            tune_config=tune.TuneConfig(metric="loss", mode="min"),
+            run_config=tune.RunConfig(
+                storage_path=str(root),
+                name="sweep",
+                verbose=0,
+                callbacks=[SyncValCallback("loss", "min"), wandb],
+            ),
+        ).fit()
+
+
+def facts(root, trial, worker):
+    return json.loads((root / f"{trial}-{worker}").read_text())
+
+
+def test_the_trial_with_the_best_mean_wins(results):
+    assert not results.errors
+    assert [result.metrics["loss"] for result in results] == [5, 3]
+    for best in (results.get_best_result(), best_result(results)):
+        assert best.config["losses"] == [3, 3]
+        assert Path(best.checkpoint.path, "model.pt").read_text() == "[3, 3]"
+
+
+def tensorboard_values(directory, tag):
+    values = []
+    for path in Path(directory).glob("events.out.tfevents.*"):
+        data = path.read_bytes()
+        while data:  # A record is a length, a checksum, an event and another checksum.
+            (length,) = struct.unpack_from("<Q", data)
+            event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+            values += [value.simple_value for value in event.summary.value if value.tag == tag]
+    return values
+
+
+def wandb_values(directory):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    values = []
+    for path in Path(directory).glob("wandb/offline-run-*/*.wandb"):
+        data = path.read_bytes()[7:]
+        while len(data) >= 7:  # After the header: a checksum, a length, a kind and a record.
+            _, length, kind = struct.unpack_from("<IHB", data)
+            body, data = data[7 : 7 + length], data[7 + length :]
+            items = Record.FromString(body).history.item if kind == 1 else ()
+            values += [float(i.value_json) for i in items if "loss" in (i.key, *i.nested_key)]
+    return values
+
+
+def test_loggers_and_callbacks_see_reduced_values(results, root):
+    for result, loss in zip(results, (5, 3), strict=True):
+        assert pd.read_csv(Path(result.path, "progress.csv"))["loss"].tolist() == [loss]
+        assert json.loads(Path(result.path, "result.json").read_text())["loss"] == loss
+        assert set(tensorboard_values(result.path, "ray/tune/loss")) == {loss}
+    assert sorted(wandb_values(root)) == [3, 5]
+    seen = sorted(json.loads(line)[1]["loss"] for line in (root / "log").read_text().splitlines())
+    assert seen == [3, 5]
+
+
+def test_concurrent_trials_have_their_own_process_groups_and_gpus(results, root):
+    workers = [facts(root, trial, worker) for trial in (1, 3) for worker in (0, 1)]
+    assert [worker["total"] for worker in workers] == [10, 10, 6, 6]
+    assert sorted(gpu for worker in workers for gpu in worker["gpus"]) == ["0", "1", "2", "3"]
+    assert_nothing_left(root / "pids")
+    eventually(lambda: ray.available_resources().get("GPU") == 4)
+
+
+def test_the_sample_is_merged_over_the_trainers_config(results, root):
+    config = facts(root, 1, 1)["config"]
+    assert config["optimizer"] == {"lr": 5, "decay": 2}
+    assert (config["losses"], config["table"]) == ([1, 9], 110 * 2**20)
+
+
+def test_the_loop_gets_true_answers_about_its_trial(results, root):
+    known, trial_id = facts(root, 3, 1), results[1].metrics["trial_id"]
+    assert known["trial"] == [trial_id, f"SyncValTrainer_{trial_id}", "sweep"]
+    assert known["cwd_is_trial_dir"]
+    assert known["ranked_by"] == ["loss"]
+    assert known["resources"] == [{"GPU": 1}, {"GPU": 1}]
+    assert known["saved"] == [known["resumes_from"]] == [results[1].checkpoint.path]
+
+
+def test_each_checkpoint_is_stored_once_under_the_tuners_storage(results, root):
+    stored = sorted(str(path.parent) for path in root.rglob("model.pt"))
+    assert stored == sorted(result.checkpoint.path for result in results)
+    assert all(Path(result.checkpoint.path).parent == Path(result.path) for result in results)
+    assert tune.Result.from_path(results[1].path).best_checkpoints[0][1]["loss"] == 3
+
+
+def count_ranks():
+    total = torch.tensor(1)
+    dist.all_reduce(total)
+    with tempfile.TemporaryDirectory() as directory:
+        checkpoint = Checkpoint.from_directory(directory) if rank() == 0 else None
+        ray.train.report({"ranks": total, "backend": dist.get_backend()}, checkpoint=checkpoint)
+
+
+def test_tune_run_over_scaling_configs(tmp_path, warnings_given):
+    trainer = SyncValTrainer(
+        count_ranks,
+        scaling_config=ScalingConfig(num_workers=2, use_gpu=True),
+        run_config=ray.train.RunConfig(
+            storage_path=str(tmp_path / "unused"),
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
+        ),
+    )
+    shapes = [ray.air.ScalingConfig(num_workers=1), ScalingConfig(num_workers=3)]
+    analysis = tune.run(
+        trainer,
+        config={"scaling_config": tune.grid_search(shapes)},
+        storage_path=str(tmp_path),
+        verbose=0,
+    )
+    assert [trial.last_result["ranks"] for trial in analysis.trials] == [1, 3]
+    assert {trial.last_result["backend"] for trial in analysis.trials} == {"gloo"}
+    assert best_result(analysis, "ranks", "max").config["scaling_config"].num_workers == 3
+    (warning,) = warnings_given("Tuner(run_config=")
+    assert "storage_path, checkpoint_config" in warning
+    assert not (tmp_path / "unused").exists()
+
+
+def test_a_sweep_larger_than_the_cluster_queues(tmp_path, pids):
+    results = sweep(
+        tmp_path,
+        scripted.scripted_loop,
+        {"scores": tune.grid_search([[1, 0], [2, 0], [3, 0]]), "pids": pids},
+        tuning={"reuse_actors": False},
+        run={"stop": {"training_iteration": 1}},
+    ).fit()
+    assert [result.metrics["score"] for result in results] == [1, 2, 3]
+    assert [len(scripted.on_disk(result)) for result in results] == [1, 1, 1]
+    assert len(os.listdir(pids)) == 6  # Without reuse_actors, every trial gets fresh processes.
+    assert_nothing_left(pids)
+
+
+def double_in_a_task(value):
+    return ray.get(ray.remote(lambda: 2 * value).remote(), timeout=60)
+
+
+class StartsTask(ray.train.UserCallback):
+    def __init__(self, path):
+        self.path = path
+
+    def after_report(self, run_context, metrics, checkpoint):
+        self.path.write_text(str(double_in_a_task(metrics[0]["score"])))
+
+
+def test_tasks_of_a_loop_and_of_a_callback_run(tmp_path):
+    run_config = ray.train.RunConfig(callbacks=[StartsTask(tmp_path / "doubled")])
+    results = sweep(
+        tmp_path,
+        lambda: ray.train.report({"score": double_in_a_task(3)}),
+        {},
+        trainer={"run_config": run_config},
+    ).fit()
+    assert (results[0].metrics["score"], (tmp_path / "doubled").read_text()) == (6, "12")
+
+
+def test_wasteful_and_impossible_shapes_get_one_message_each(tmp_path, warnings_given):
+    scaling = ScalingConfig(num_workers=1, use_gpu=True, resources_per_worker={"GPU": 8})
+    sweep(
+        tmp_path,
+        count_ranks,
+        {},
+        trainer={"scaling_config": scaling},
+        tuning={"num_samples": 3, "time_budget_s": 1},
+    ).fit()
+    assert len(warnings_given("ScalingConfig(num_workers=8, use_gpu=True)")) == 1
+    assert len(warnings_given("can never fit")) == 1
