@@ -11,6 +11,7 @@ from pathlib import Path
 from ray_syncval._api.compare import read_sweep
 from ray_syncval._base.errors import SyncValError
 from ray_syncval._base.libraries import require_extra
+from ray_syncval._base.warn import printable
 from ray_syncval._results import tables
 from ray_syncval._results.caveats import summarize
 from ray_syncval._results.selection import Goal, flatten
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         print(_run(args))
     except (SyncValError, OSError, ValueError) as error:
-        print(f"ray-syncval: {tables.printable(' '.join(str(error).split()))}", file=sys.stderr)
+        print(f"ray-syncval: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 1
     finally:
         logging.disable(logging.NOTSET)
@@ -104,7 +105,7 @@ def _best(found: Results, goal: Goal, as_json: bool) -> str:
     width = max(len(key) for key, _ in pairs)
     lines = [f"{key:{width}}  {tables.plain(value)}" for key, value in pairs if value is not None]
     lines += [part for text in warnings for part in f"Warning: {text}".split("\n")]
-    return "\n".join(map(tables.printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def _dumps(value: object) -> str:

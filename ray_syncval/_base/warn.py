@@ -53,12 +53,12 @@ class Warnings:
 
     def once(self, message: str) -> None:
         if self.is_first(message):
-            logger.warning(message)
+            logger.warning(printable(message, lines=True))
 
     def caveat(self, name: str, message: str) -> None:
         if name not in self.ignored and self.is_first(caveat := Caveat(name, message)):
             self._caveats.append(caveat)
-            logger.warning(str(caveat))
+            logger.warning(printable(str(caveat), lines=True))
 
     def take_caveats(self) -> list[Caveat]:
         """Those given since the last call."""
@@ -77,6 +77,13 @@ class Warnings:
     def muted(self) -> AbstractContextManager[None]:
         """For trying out what will warn again when it really runs."""
         return replaced(self, _is_muted=True)
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """With control characters written out, so that they cannot move a terminal's cursor."""
+    if lines:
+        return "\n".join(map(printable, text.split("\n")))
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def warning_names(given: Collection[str]) -> frozenset[str]:

@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from ray_syncval._base.warn import printable
 from ray_syncval._results import tables
 from ray_syncval._results.selection import finite
 from ray_syncval._results.standings import Line, Standings
@@ -257,7 +258,7 @@ def draw(page: Page) -> str:
     tied = "" if found.why_not else " Those in blue are tied with it, as their intervals reach 0."
     key = f"The winner is orange.{tied} A mark on a curve is that trial's best report."
     body = [
-        f"<h1>{escape(tables.printable(page.title))}</h1>",
+        f"<h1>{escape(printable(page.title))}</h1>",
         f'<div class="verdict">{_paragraphs(tables.verdict(found))}',
         f"{_paragraphs(_winner(page), 'small')}</div>",
         _paragraphs((f"Warning: {note}" for note in found.notes), "warning"),
@@ -274,7 +275,7 @@ def draw(page: Page) -> str:
             '<!doctype html><html lang="en"><head><meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-            f"<title>{escape(tables.printable(page.title))}</title>",
+            f"<title>{escape(printable(page.title))}</title>",
             f"<style>{_CSS}</style></head><body>",
             *body,
             "</body></html>\n",
@@ -285,7 +286,7 @@ def draw(page: Page) -> str:
 def _winner(page: Page) -> list[str]:
     winner = page.standings.lines[0]
     config = [f"{tables.key_title(k)} = {tables.cell(v, 80)}" for k, v in winner.config.items()]
-    checkpoint = tables.printable(winner.checkpoint or "none")
+    checkpoint = printable(winner.checkpoint or "none")
     return [f"Config: {', '.join(config) or 'none'}", f"Checkpoint: {checkpoint}"]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ray_syncval._base.warn import printable
 from ray_syncval._results.standings import Line, Standings
 
 _LONGEST_CELL = 40
@@ -49,11 +50,6 @@ def plain(value: Any) -> bool | int | float | str | None:
 def key_title(key: str) -> str:
     """A config's key, as the loop knew it."""
     return cell(key.removeprefix("train_loop_config/"))
-
-
-def printable(text: str) -> str:
-    """With control characters written out, so that they cannot move a terminal's cursor."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def cell(value: Any, longest: int = _LONGEST_CELL) -> str:
