@@ -28,10 +28,9 @@ with checked_imports():
 class SyncValTrainer(SyncValMixin, TorchTrainer):
     """A `TorchTrainer` that reduces every report over all ranks, and that a `Tuner` accepts.
 
-    Every rank must call `ray.train.report` equally often. Reducing makes the ranks' numbers one
-    number. It cannot undo padding or a mean of batch means in the loop that computed them, and the
-    run ends with a warning if it saw either. For an exact score, pass `val_data` and `val_metrics`,
-    or call `validate` in the loop.
+    Every rank must call `ray.train.report` equally often. Where the loop validates, by hand or with
+    Lightning or Transformers, every row counts once in the report that follows. For the same bits
+    at any number of workers, pass `val_data` and `val_metrics`, or call `validate` in the loop.
 
     Args:
         train_loop_per_worker: As for `TorchTrainer`, like every argument not listed here.
@@ -39,6 +38,8 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         reduce: A rule for each reported key that needs one. See `reduce_metrics`.
         timeout: Seconds that a rank waits for the others, 1800 by default. It is also the default
             for `validate` and `reduce_metrics` in the loop, as is `max_exchange_bytes`.
+        exact_validation: False leaves the loop's own validation as under `TorchTrainer`, with its
+            padded rows and each rank's own scores. Reports are still reduced.
         val_data: What to validate on at each report: a loader, a function from the config to one,
             a name in `datasets`, or a dict of these. The model is the `model=` of the report's
             `save_checkpoint`, or else the one given to `prepare_model`.
@@ -73,6 +74,7 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         scaling_config: Any = None,
         reduce: Rules | None = None,
         timeout: float | None = None,
+        exact_validation: bool = True,
         val_data: Any = None,
         val_metrics: Mapping[str, Any] | None = None,
         val_step: Callable[[Any, Any], Any] | None = None,
@@ -110,6 +112,7 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
             validation,
             ignored_warnings=warning_names(ignore_warnings),
             keep_rows=keep_rows,
+            exact_validation=exact_validation,
             data_parallel=data_parallel,
             dataset_rows=known_rows(trainer_options.get("datasets") or {}),
         )

@@ -91,6 +91,7 @@ class WorkerSettings:
     ignored_warnings: frozenset[str] = frozenset()
     tuned_metrics: tuple[str, ...] = ()
     keep_rows: bool = True
+    exact_validation: bool = True
     data_parallel: Callable[[dict[str, Any]], Any] | None = None
     # The rows of each Ray Dataset, where Ray knows them without reading it.
     dataset_rows: Mapping[str, int] = field(default_factory=dict)

@@ -1,7 +1,10 @@
 """Watches a framework's scores on their way into a report: are they fresh, and are they exact?"""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
 from numbers import Real
 from types import FrameType
 from typing import Any
@@ -9,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from ray_syncval._base.errors import describe
-from ray_syncval._base.warn import Caveat, warn_once
+from ray_syncval._base.libraries import while_imported
+from ray_syncval._base.warn import Caveat, warn, warn_once
 from ray_syncval._ray import contract
 from ray_syncval._ray.contract import callers, variables
 from ray_syncval._ray.worker import lightning, transformers
@@ -169,3 +173,51 @@ def _rounded(scores: Mapping[str, Any]) -> set[float]:
             with np.errstate(over="ignore"):
                 found.add(float(np.float32(float(number))))
     return found
+
+
+# By a framework's module: ours for it, and what its `in_worker` takes before `exact`.
+_FRAMEWORKS = {
+    "lightning.pytorch": ("ray_syncval.lightning._trainer", "lightning.pytorch"),
+    "pytorch_lightning": ("ray_syncval.lightning._trainer", "pytorch_lightning"),
+    "transformers.trainer": ("ray_syncval.transformers._trainer",),
+}
+
+
+@contextmanager
+def frameworks_in_worker(*, exact: bool) -> Iterator[None]:
+    """Enter each framework's block once the loop has imported it, so that we import none."""
+    with ExitStack() as undo:
+        for framework, (ours, *arguments) in _FRAMEWORKS.items():
+            # Our module may be the one that imports the framework, so wait until both are whole.
+            enter = partial(_in_worker, framework, exact, ours, arguments)
+            undo.enter_context(while_imported(ours, partial(while_imported, framework, enter)))
+            undo.enter_context(while_imported(framework, partial(_load, framework, exact, ours)))
+        yield
+
+
+def _load(framework: str, exact: bool, ours: str) -> ExitStack:
+    with _tolerating(framework, exact):
+        import_module(ours)
+    return ExitStack()
+
+
+def _in_worker(framework: str, exact: bool, ours: str, arguments: list[str]) -> ExitStack:
+    undo = ExitStack()
+    with _tolerating(framework, exact):
+        if hasattr(sys.modules[ours], "in_worker"):
+            undo.enter_context(sys.modules[ours].in_worker(*arguments, exact))
+    return undo
+
+
+@contextmanager
+def _tolerating(framework: str, exact: bool) -> Iterator[None]:
+    """A version that we do not support must run as it does under `TorchTrainer`."""
+    try:
+        yield
+    except Exception as error:
+        if exact:
+            warn(
+                f"The validation of {framework} is left as it is, so its scores may count padded "
+                f"rows, or be one rank's. {describe(error)}",
+                name="inexact-validation",
+            )

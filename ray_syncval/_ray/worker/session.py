@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -35,7 +35,7 @@ from ray_syncval._ray.worker.auto_validation import (
     replacement_note,
     with_scores,
 )
-from ray_syncval._ray.worker.frameworks import FrameworkReports
+from ray_syncval._ray.worker.frameworks import FrameworkReports, frameworks_in_worker
 from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
 from ray_syncval._ray.worker.log import StepLog
@@ -87,8 +87,10 @@ class Session(DistributedTrainFnUtils):
         set_train_fn_utils(self)
         install_legacy_session(settings.trial)
 
-    def watching(self) -> AbstractContextManager[None]:
-        return self._reads.watching()
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._reads.watching(), frameworks_in_worker(exact=self._settings.exact_validation):
+            yield
 
     def close(self, *, failed: bool) -> None:
         self._delivery.await_background()
