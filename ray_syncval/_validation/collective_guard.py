@@ -19,7 +19,7 @@ from torch.distributed import ReduceOp
 
 from ray_syncval._base.errors import SetupError, SyncValError, describe
 from ray_syncval._distributed import wire
-from ray_syncval._distributed.exchange import Combine, Exchange, Parts
+from ray_syncval._distributed.exchange import Exchange, Parts
 from ray_syncval._distributed.groups import GROUP_ADVICE, Layout, Ranks, largest_in
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer, named_metrics
@@ -717,7 +717,7 @@ class Meetings:
             self._ended = error
             raise
 
-    def close(self, work: Callable[[], T], parts: Parts, combine: Combine) -> list[T]:
+    def close(self, work: Callable[[], T], parts: Parts) -> list[T]:
         """Every rank's `work()`, which may hold meetings."""
         failure = None
         try:
@@ -732,7 +732,7 @@ class Meetings:
                 raise failure
             return result
 
-        sent = self._exchange.all_gather(outcome, parts, combine=combine)
+        sent = self._exchange.all_gather(outcome, parts)
         _require_all_or_none(sent)
         return sent
 

@@ -94,6 +94,12 @@ def _set_names(data: Any) -> list[str | None]:
 
 
 T = TypeVar("T")
+_passes: list[Exchange] = []
+
+
+def in_pass() -> bool:
+    """Whether a pass of ours is running in this process. What it reads is not the loop's own."""
+    return bool(_passes)
 
 
 def run_validation(
@@ -121,6 +127,8 @@ def run_validation(
             own = data if name is None else data[name]
             share = partial(share_of, own, sources=sources, options=sets[name])
             with ExitStack() as undo:
+                _passes.append(exchange)
+                undo.callback(_passes.remove, exchange)
                 one = _Pass(exchange, options, observers, share, undo)
                 opening = partial(one.open, model, own, metrics, names, run_layout)
                 openings = exchange.all_gather(_naming(name)(opening), read_only=True)
@@ -156,7 +164,7 @@ class _Opening(NamedTuple):
 
 
 class _Closing(NamedTuple):
-    states: list[Any] | None  # None if they were merged into rank 0's on the way.
+    states: list[Any]
     scored: int
     evidence: Any
     moved: list[str]
@@ -271,8 +279,6 @@ class _Pass:
 
         # The ranks have agreed on the names, so the states travel in that order without them.
         names = [name for name in self._names if not scorer.is_at_root(name)]
-        if exchange.relays:  # What cannot be merged is too much for every rank to take.
-            names = [name for name in names if scorer.merges(name)]
 
         def finish() -> _Closing | None:
             if not lockstep and not loop.run(batches):
@@ -294,11 +300,8 @@ class _Pass:
         def parts(sent: Any) -> dict[str, Any]:
             return dict(zip(names, sent.states, strict=True)) if sent else {}
 
-        def combine(states: list[list[Any]]) -> list[Any]:
-            return list(map(scorer.merge, names, zip(*states, strict=True)))
-
-        closings = self._verified(meetings.close(finish, parts, combine))
-        states = [each.states for each in closings if each.states is not None]
+        closings = self._verified(meetings.close(finish, parts))
+        states = [each.states for each in closings]
         device_type = self._model.device.type if self._model.device else "cpu"
         with torch.autocast(device_type, enabled=False):
             # The last exchange comes first, so that a rank that fails below leaves none waiting.
