@@ -1,6 +1,7 @@
 """`with_exact_validation`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from ray_syncval._base.errors import SetupError
@@ -54,3 +55,9 @@ def with_exact_validation(
     loops = [ExactLoop(loop, options) for loop in evaluation_loops(trainer)]
     TrainingGuard(trainer, loops)
     return trainer
+
+
+@contextmanager
+def in_worker(package: str, exact: bool) -> Iterator[None]:
+    """While the loop of one of our trainers runs, in a process that has imported `package`."""
+    yield
