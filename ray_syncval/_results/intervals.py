@@ -1,6 +1,7 @@
-"""Intervals for means over rows: sums in a fixed number of buckets, and one paired bootstrap.
+"""Intervals for scores, from their sums in a fixed number of buckets and one paired bootstrap.
 
-Each resample draws the same buckets for all candidates.
+Each resample draws the same buckets for all candidates. A score that is no mean is first made into
+one by the jackknife.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BUCKETS = 1024  # A power of two.
+JACKKNIFE_BUCKETS = 64
 Floats = NDArray[np.float64]
 
 
@@ -24,6 +26,8 @@ class RowSums:
     data: str = ""  # Names the indices that were scored.
     # The shape of a row's target and a checksum of all targets, where they have a fixed shape.
     targets: tuple[str, str] | None = None
+    # Whether the buckets are groups of rows or the jackknife's, and so may be few.
+    coarse: bool = False
 
 
 def scrambled(indices: NDArray[Any]) -> NDArray[np.uint64]:
@@ -65,7 +69,19 @@ def sums_of(values: Floats) -> RowSums:
     return RowSums(summed(buckets, values), summed(buckets, np.ones(len(values))), len(values))
 
 
-# Here lower is better, and candidate 0 is the winner.
+def jackknife_sums(score: float, left_out: Floats, rows: Floats) -> tuple[Floats, Floats] | None:
+    """Totals and weights whose ratio moves with the buckets as `score` does, to first order.
+
+    `left_out` is the score without each bucket, and `rows` the size of each. For a mean, these are
+    its own sums. None if the score rests on a single bucket, so that it has no value without it.
+    """
+    pull = np.where(rows > 0, (score - left_out) * (rows.sum() - rows), 0)
+    if not np.isfinite(pull).all():
+        return None
+    places = np.arange(len(rows))
+    return summed(places, pull + rows * (score - pull.sum() / rows.sum())), summed(places, rows)
+
+
 RESAMPLES = 2000
 _SEED = 0
 # Candidates that are resampled at once, and rivals that are standardized at once.
@@ -95,11 +111,9 @@ def estimate(
     """Intervals for the first `lines` candidates, allowing for any candidate having won.
 
     `gaps` says how much worse each is than the winner, and `sign` is -1 if higher is better.
+    Candidate 0 is the winner.
     """
-    used = np.zeros(len(candidates[0].weights), dtype=bool)
-    for each in candidates:
-        used |= each.weights != 0
-    draws = _Draws(used, sign)
+    draws = _Draws(candidates, sign, np.random.default_rng(_SEED))
     winner = draws.shifts(candidates[:1])
     shifts = np.empty((len(candidates), RESAMPLES), dtype=np.float32)
     lead, picked = np.zeros(RESAMPLES), np.zeros(RESAMPLES, dtype=np.intp)
@@ -118,12 +132,8 @@ def estimate(
         spreads[part] = _spread_at_any_scale(own)
         shifts[part] = (own / unit).clip(-_LARGEST_SHIFT, _LARGEST_SHIFT)
 
-    below, above = _critical_values(shifts, lines, confidence)
-    spread = spreads[:lines]
     own_gaps = np.where(gaps[:lines] <= noise, 0, gaps[:lines])
-    low, high = own_gaps + below * spread, own_gaps + above * spread
-    # An end that lies on 0, as it can with scores of 0 and 1, must not miss it by rounding.
-    low[np.abs(low) <= _SHIFT_ROUNDING * spread] = 0
+    low, high = _intervals(shifts, own_gaps, spreads[:lines], draws.widening(), confidence)
 
     # The winner's own score on the rows left out averages to its score on all of them, so
     # subtracting it removes most of the resampling noise and none of the correction.
@@ -136,16 +146,89 @@ def estimate(
     )
 
 
+def estimate_repeats(
+    scores: Floats, sums: Sequence[Sequence[Sequence[RowSums]]], sign: float, confidence: float
+) -> Estimates:
+    """Intervals for configs, each scored by the mean of its repeats. The first is the winner.
+
+    `scores` has a line for each config, in order, and a column for each repeat. `sums` has the
+    sums of the trials behind each of these, and is empty if they are not known.
+    """
+    random = np.random.default_rng(_SEED)
+    configs, repeats = scores.shape
+    by_data: dict[str, list[tuple[int, float, RowSums]]] = {}
+    for config, cells in enumerate(sums):
+        for cell in cells:
+            for each in cell:
+                by_data.setdefault(each.data, []).append((config, 1 / repeats / len(cell), each))
+    # Seeds are scored on the same rows and share a draw. Each fold has its own.
+    plain, widened = np.zeros((2, configs, RESAMPLES))
+    for trials in by_data.values():
+        draws = _Draws([each for *_, each in trials], sign, random)
+        widening = draws.widening()
+        for start in range(0, len(trials), _CHUNK):
+            owners, shares, own = zip(*trials[start : start + _CHUNK], strict=True)
+            moved = np.nan_to_num(draws.shifts(own)) * np.array(shares)[:, None]
+            np.add.at(plain, list(owners), moved)
+            np.add.at(widened, list(owners), moved * widening)
+    errors, freedom = _errors_of_repeats(scores)
+    noise = errors[:, None] * random.standard_normal((configs, RESAMPLES))
+    plain += noise
+    widened += noise * _student(freedom, random)
+
+    gaps = sign * (scores.mean(1) - scores[0].mean())
+    spread, unit = _spread_at_any_scale(widened - widened[0]), np.abs(scores[0]).mean() or 1.0
+    shifts = ((widened - widened[0]) / unit).clip(-_LARGEST_SHIFT, _LARGEST_SHIFT)
+    low, high = _intervals(shifts.astype(np.float32), gaps, spread, 1.0, confidence)
+    picked = (gaps[:, None] + plain).argmin(0)
+    luck = (plain[0] - plain[picked, np.arange(RESAMPLES)]).mean()
+    return Estimates(low, high, max(float(luck), 0.0), float(_spread_at_any_scale(plain[:1])[0]))
+
+
+def _errors_of_repeats(scores: Floats) -> tuple[Floats, int]:
+    """Each config's standard error from the spread of its repeats, and the degrees of freedom.
+
+    What a repeat adds to all configs alike, as a hard fold does, is no error of their gaps. A few
+    repeats say little about one config's spread, so it counts as at least that of the better half.
+    """
+    configs, repeats = scores.shape
+    pooled = min(configs, max(3, configs // 2))
+    if pooled == 1 or repeats == 1:
+        return np.zeros(configs), 1
+    rest = scores - scores[:pooled].mean(0)
+    own = rest.var(1, ddof=1) * pooled / (pooled + np.where(np.arange(configs) < pooled, -1, 1))
+    return np.sqrt(np.maximum(own, own[:pooled].mean()) / repeats), (pooled - 1) * (repeats - 1)
+
+
+def _student(freedom: float, random: np.random.Generator) -> Floats:
+    """For each resample, the factor that makes normal noise into Student's t."""
+    return np.sqrt(freedom / random.chisquare(freedom, RESAMPLES))
+
+
 class _Draws:
     """How often each resample holds each bucket."""
 
-    def __init__(self, used: NDArray[np.bool_], sign: float) -> None:
-        self._used, self._sign = used, sign
+    def __init__(
+        self, candidates: Sequence[RowSums], sign: float, random: np.random.Generator
+    ) -> None:
+        used = np.zeros(len(candidates[0].weights), dtype=bool)
+        for each in candidates:
+            used |= each.weights != 0
+        self._used, self._sign, self._random, self._first = used, sign, random, candidates[0]
         size = int(used.sum())
-        drawn = np.random.default_rng(_SEED).integers(size, size=(RESAMPLES, size))
+        drawn = random.integers(size, size=(RESAMPLES, size))
         drawn += size * np.arange(RESAMPLES)[:, None]
         counts = np.bincount(drawn.ravel(), minlength=drawn.size)
         self._counts = counts.reshape(drawn.shape).astype(np.float64)
+
+    def widening(self) -> Floats | float:
+        """What makes up for the spread being known from few buckets, of unequal weight."""
+        if not self._first.coarse:
+            return 1.0
+        weights = self._first.weights
+        freedom = max(weights.sum() ** 2 / (weights**2).sum() - 1, 1)
+        widening: Floats = np.sqrt(1 + 1 / freedom) * _student(freedom, self._random)
+        return widening
 
     def shifts(self, candidates: Sequence[RowSums]) -> Floats:
         """By candidate and resample, how far the score moves. NaN if no weight was drawn."""
@@ -182,23 +265,31 @@ def _spread(shifts: Shifts) -> Shifts:
     return spread
 
 
-def _critical_values(shifts: Shifts, lines: int, confidence: float) -> tuple[Floats, Floats]:
-    """For each line, the bounds that its standardized gaps to all rivals keep to at once.
+def _intervals(
+    shifts: Shifts, gaps: Floats, spread: Floats, widening: Floats | float, confidence: float
+) -> tuple[Floats, Floats]:
+    """Around each of `gaps`, the bounds that its standardized gaps to all rivals keep to at once.
 
     These are unconstrained multiple comparisons with the best (Edwards and Hsu). The truly best
     line stays within them against every rival, and so against whichever has won. With two
     candidates they give the percentile interval.
     """
+    lines = len(gaps)
     count = min(lines, max(_MOST_PAIRS // len(shifts), 8))
     measured = np.unique(np.linspace(0, lines - 1, count).round().astype(int))
-    found = np.array([_bounds(shifts, line, (1 - confidence) / 2) for line in measured])
+    found = np.array([_bounds(shifts, line, widening, (1 - confidence) / 2) for line in measured])
     # The values differ little between lines. In a large sweep the rest take the widest found.
     below, above = np.full(lines, found[:, 0].min()), np.full(lines, found[:, 1].max())
     below[measured], above[measured] = found.T
-    return below, above
+    low, high = gaps + below * spread, gaps + above * spread
+    # An end that lies on 0, as it can with scores of 0 and 1, must not miss it by rounding.
+    low[np.abs(low) <= _SHIFT_ROUNDING * spread] = 0
+    return low, high
 
 
-def _bounds(shifts: Shifts, line: int, tail: float) -> tuple[float, float]:
+def _bounds(
+    shifts: Shifts, line: int, widening: Floats | float, tail: float
+) -> tuple[float, float]:
     lowest, highest = np.zeros((2, RESAMPLES), dtype=np.float32)
     least = _SHIFT_ROUNDING * _spread(shifts[line : line + 1])
     for start in range(0, len(shifts), _RIVALS_AT_ONCE):
@@ -207,4 +298,5 @@ def _bounds(shifts: Shifts, line: int, tail: float) -> tuple[float, float]:
         gaps /= np.where(spread > least, spread, np.float32(np.inf))[:, None]
         np.minimum(lowest, gaps.min(0), out=lowest)
         np.maximum(highest, gaps.max(0), out=highest)
-    return float(np.quantile(lowest, tail)), float(np.quantile(highest, 1 - tail))
+    factor = np.float32(widening)
+    return float(np.quantile(lowest * factor, tail)), float(np.quantile(highest * factor, 1 - tail))

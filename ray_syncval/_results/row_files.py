@@ -21,7 +21,7 @@ from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
 from ray_syncval._results.intervals import BUCKETS, RowSums
 
-VERSION = 1
+VERSION = 2
 _DIRECTORY = "syncval"
 _FILE = re.compile(r"rows-(\d+-[0-9a-f]+-\d+)-(\d+)\.parquet")
 # A file is closed once it holds this many reports, or this many scores with sums.
@@ -38,6 +38,7 @@ _SCHEMA = pa.schema(
         "data": pa.string(),
         "target_shape": pa.string(),
         "target_checksum": pa.string(),
+        "coarse": pa.bool_(),  # Version 1 lacks it.
         "totals": _SUMS,
         "weights": _SUMS,
     },
@@ -89,6 +90,7 @@ def _encode(scores: Sequence[StoredScore]) -> bytes:
             line["why_not"] = sums
         else:
             line.update(rows=sums.rows, data=sums.data, totals=sums.totals, weights=sums.weights)
+            line["coarse"] = sums.coarse
             line["target_shape"], line["target_checksum"] = sums.targets or (None, None)
         lines.append(line)
     sink = pa.BufferOutputStream()
@@ -154,5 +156,6 @@ def _decode(table: pa.Table, metric: str, found: StoredRows) -> None:
             # Copies, so that the other metrics are freed. Equal weights are held once.
             last = last if np.array_equal(last, weights[at]) else weights[at].copy()
             targets = line["target_shape"] and (line["target_shape"], line["target_checksum"])
-            sums = RowSums(totals[at].copy(), last, line["rows"], line["data"], targets)
+            facts = line["rows"], line["data"], targets, line.get("coarse", False)
+            sums = RowSums(totals[at].copy(), last, *facts)
         found.scores.append(StoredScore(line["checkpoint"], metric, line["score"], sums))
