@@ -158,3 +158,9 @@ class _Exact(Trainer):
         super()._save_checkpoint(*args, **kwargs)
         # Next, Ray's callback copies the directory on every rank. Rank 0 may still be writing it.
         self.accelerator.wait_for_everyone()
+
+
+@contextmanager
+def in_worker(exact: bool) -> Iterator[None]:
+    """What changes for every Trainer while the loop of a `SyncValTrainer` runs."""
+    yield
