@@ -3,6 +3,7 @@
 import math
 import pickle
 import sqlite3
+import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -13,14 +14,13 @@ from numbers import Integral, Real
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
 from ray_syncval._base.errors import LimitError, SetupError, describe
 from ray_syncval._base.libraries import is_instance
-from ray_syncval._base.warn import logger, process_warnings, warn_once
+from ray_syncval._base.warn import process_warnings, warn
 from ray_syncval._distributed.groups import RunLayout
 from ray_syncval._distributed.network import Mailbox
 from ray_syncval._distributed.rules import Merge, Rule, WeightedBy
@@ -30,15 +30,18 @@ from ray_syncval._tensors.batches import map_tensors, plain, rough_bytes
 
 
 class Snapshot:
+    """Values as they are now, to be read later, without waiting for their device."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self._copies: list[torch.cuda.Event] = []
         self._values = {key: self._copy(value) for key, value in values.items()}
+        self.keys = self._values.keys()
 
-    def plain(self) -> dict[str, Any]:
-        """Python numbers and lists. This waits for the copies."""
-        for copy in self._copies:
-            copy.synchronize()
-        return {key: plain(value) for key, value in self._values.items()}
+    def read(self, key: str) -> Any:
+        """As Python numbers and lists. This waits for the copies."""
+        while self._copies:
+            self._copies.pop().synchronize()
+        return plain(self._values[key])
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor | np.ndarray) and all(length == 1 for length in value.shape):
@@ -74,6 +77,8 @@ def loggable(key: str, value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)  # Of a subclass too, such as an enum.
     if isinstance(value, Real):
+        if math.inf > abs(value) > sys.float_info.max:
+            raise SetupError(f"`log` takes numbers that fit a float, and {key!r} does not.")
         return int(value) if isinstance(value, Integral) else float(value)
     # Such as NumPy's and TensorFlow's.
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biufU":
@@ -148,7 +153,8 @@ class StepTable:
         )
         for (key, step), rows in groupby(found, itemgetter(0, 1)):
             entries = self._once({row[3]: Entry(key, *pickle.loads(row[2])) for row in rows})
-            yield Point(key, step, self._reduced(entries), entries[0].time)
+            with _costing(f"a value of {key!r}"):
+                yield Point(key, step, self._reduced(entries), entries[0].time)
         self._db.execute(f"DELETE FROM waiting WHERE {due}", values)
 
     def take_all(self) -> Iterator[Point]:
@@ -188,7 +194,7 @@ class StepTable:
         try:
             return Merge(rules)([{"value": e.value, "weight": e.weight} for e in entries])["value"]
         except SetupError:
-            warn_once(
+            warn(
                 f"The rule in `reduce` does not fit what was logged as {key!r}, so the "
                 "lowest rank's value is kept."
             )
@@ -264,7 +270,8 @@ class LogCollector:
             files.write(table.next_steps())
         can_write = True
         for point in points:
-            files.add(point)
+            with _costing(f"a value of {point.key!r}"):
+                files.add(point)
             if files.is_full and can_write:
                 try:
                     files.write(table.next_steps())
@@ -286,10 +293,10 @@ class _Call(NamedTuple):
     time: float
 
     def entries(self) -> Iterator[Entry]:
-        values = self.values.plain()
-        for key, value in values.items():
-            weight = values[self.weights[key]] if key in self.weights else None
-            yield Entry(key, value, weight, self.time)
+        for key in self.values.keys:
+            with _costing(f"a value of {key!r}"):
+                weight = self.values.read(self.weights[key]) if key in self.weights else None
+                yield Entry(key, self.values.read(key), weight, self.time)
 
 
 class StepLog:
@@ -322,6 +329,8 @@ class StepLog:
                 f"`log` takes a dict, as in log({{'loss': loss}}), not a {type(values).__name__}."
             )
         flat = {key: loggable(key, v) for key, v in flatten(values).items() if v is not None}
+        if bad := [key for key in flat if key.encode(errors="replace").decode() != key]:
+            raise SetupError(f"`log` stores its keys as UTF-8, in which {bad[0]!r} has no form.")
         if (size := rough_bytes(flat)) > MAX_CALL_BYTES:
             raise LimitError(
                 f"`log` takes up to {MAX_CALL_BYTES:,} bytes in a call, and got {size:,}. "
@@ -404,17 +413,23 @@ class StepLog:
             if self._collector:
                 self._collector.add(logged, self._reports)
             elif self._mailbox:
-                self._mailbox.post(cloudpickle.dumps(logged))
+                self._mailbox.post(pickle.dumps(logged))
 
     @contextmanager
     def _guarded(self, *, lock: bool = True) -> Iterator[None]:
         """One thread at a time, and no fault here ends the run."""
-        try:
-            with self._lock if lock else nullcontext():
-                yield
-        except Exception as error:
-            if process_warnings.is_first(("log", type(error).__name__)):
-                logger.warning("`log` could not store its values: %s", describe(error))
+        with _costing("its values"), self._lock if lock else nullcontext():
+            yield
+
+
+@contextmanager
+def _costing(what: str) -> Iterator[None]:
+    """A fault in this block costs `what`, and nothing else."""
+    try:
+        yield
+    except Exception as error:
+        if process_warnings.is_first(("log", what, type(error).__name__)):
+            warn(f"`log` could not store {what}: {describe(error)}")
 
 
 def _await(condition: Callable[[], bool], timeout: float) -> None:

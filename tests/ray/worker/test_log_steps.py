@@ -4,6 +4,7 @@ import enum
 import json
 import math
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,8 @@ from pyarrow.fs import FSSpecHandler, LocalFileSystem, PyFileSystem
 from torchmetrics import MeanMetric
 
 from ray_syncval import SetupError
-from ray_syncval._ray.worker.log import Entry, Snapshot, StepTable, loggable
+from ray_syncval._distributed.groups import RunLayout
+from ray_syncval._ray.worker.log import Entry, Snapshot, StepLog, StepTable, loggable
 from ray_syncval._results import log_files
 from ray_syncval._results.log_files import LogFiles, Point
 from tests.helpers import logged
@@ -61,7 +63,7 @@ def test_any_number_is_stored_as_one_and_other_objects_are_refused(tmp_path):
     table, files = StepTable(2, {}, {}), LogFiles(LocalFileSystem(), str(tmp_path))
     for rank, last in enumerate((math.nan, 1.0)):
         taken = Snapshot({n: loggable("loss", each) for n, each in enumerate([*values, last])})
-        table.add(rank, entries(*taken.plain().values()), now=0)
+        table.add(rank, entries(*map(taken.read, taken.keys)), now=0)
     for point in table.take_all():
         files.add(point)
     files.write({})
@@ -98,3 +100,40 @@ def test_a_store_that_cannot_append_gets_whole_parts_of_bounded_size(monkeypatch
     lines = [json.loads(line) for part in parts for line in part.splitlines()]
     assert [(line["step"], line["value"]) for line in lines] == [(n, n / 2) for n in range(40)]
     assert max(map(len, parts)) < 600
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"bad": 10**400},
+        {"bad": [1, -(10**400)]},
+        {"bad\ud800": 1},
+        {"bad": Fraction(10**400, 3)},
+        {"bad": torch.ones(2, device="meta")},
+        {"bad": torch.eye(2).to_sparse()},
+        {"bad": torch.tensor(1j)},
+        {"bad": "\ud800"},
+        {"bad": np.longdouble("1e4000")},
+        {"bad": np.ones(2, np.longdouble)},
+    ],
+    ids=range(10),
+)
+@pytest.mark.parametrize("rules", [{}, {"bad": "sum"}])
+def test_a_bad_value_costs_at_most_its_own_call_and_says_so(tmp_path, bad, rules):
+    log = StepLog(0, 1, rules, lambda: LogFiles(LocalFileSystem(), str(tmp_path)), RunLayout())
+    with logged() as said:
+        for step in range(3):
+            log.log({"a": step})
+            try:
+                log.log(bad)
+            except SetupError as error:
+                said.append(str(error))
+            log.log({"z": -step})
+            log.before_report()
+            log.after_report(any_sent=True)
+        log.close(5, failed=False)
+    stored = {}
+    for line in map(json.loads, (tmp_path / "log-000000.jsonl").read_text().splitlines()):
+        stored.setdefault(line["key"], []).append(line["value"])
+    assert (stored["a"], stored["z"]) == ([0, 1, 2], [0, -1, -2])
+    assert len(stored.get("bad", ())) == 3 or "'bad" in said[0]
