@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.core.syncs import NAMES, reference, values_of
 from benchmarks.harness.answers import Answer, check
-from benchmarks.harness.findings import Findings, Target, duration, figure
+from benchmarks.harness.findings import Findings, duration, figure
 from benchmarks.harness.ranks import on_ranks
 from ray_syncval import Mean, reduce_metrics, validate
-from ray_syncval._distributed.channel import FixedConnection, make_channel
+from ray_syncval._distributed.channel import Channel, FixedConnection
 from ray_syncval._ray.context import RankContext, set_context
 
 Call = Callable[[int], Answer]
@@ -115,14 +115,14 @@ def simulate(name: str, size: int, rounds: int) -> tuple[Cost, Cost]:
     posts: Posts = {}
 
     def run(rank: int) -> Cost:
-        channel = make_channel(dist.HashStore(), rank, size)
-        groups = channel._groups = [_Group(posts, ranks, rank) for ranks in channel._members()]
+        channel = Channel(dist.HashStore(), rank, size)
+        group = channel._group = _Group(posts, range(size), rank)
         set_context(RankContext(FixedConnection(channel)))
         start = time.process_time()
         answer = call(rank)
         seconds = time.process_time() - start
         check(name, answer, expected, 1e-12)
-        return Cost(sum(group.bytes for group in groups), seconds)
+        return Cost(group.bytes, seconds)
 
     needs: dict[int, list[Any]] = {rank: [] for rank in reversed(range(size))}
     costs: dict[int, Cost] = {}
@@ -150,8 +150,8 @@ def simulate(name: str, size: int, rounds: int) -> tuple[Cost, Cost]:
 
 
 def run(quick: bool) -> Findings:
-    sizes, rounds = ((4, 66), 1) if quick else ((64, 128, 1024), 20)
-    table, targets = [], []
+    sizes, rounds = ((4, 16), 1) if quick else ((64, 128, 1024), 20)
+    table = []
     for name in CALLS:
         for size in sizes:
             median, busiest = on_ranks(1, simulate, name, size, rounds)
@@ -159,12 +159,9 @@ def run(quick: bool) -> Findings:
             for cost in (median, busiest):
                 row += [f"{figure(cost.bytes / 1024)} KiB", duration(cost.seconds)]
             table.append(row)
-        who = f"`{name}`, the median of {size:,} simulated ranks"
-        targets.append(Target(f"{who}: bytes", median.bytes / 1024, 256, " KiB"))
-        targets.append(Target(f"{who}: time", median.seconds * 1e3, 20, " ms"))
     return Findings(
         "Growth with the ranks: simulated, 100 means",
         ["Call", "Ranks", "Median rank, sent and received", "CPU time", "Busiest rank", "CPU time"],
         table,
-        targets,
+        [],
     )

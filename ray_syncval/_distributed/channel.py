@@ -2,18 +2,16 @@
 
 import ctypes
 import os
-import pickle
 import socket
 import struct
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 from ray_syncval._base.errors import LimitError, RankError, RankTimeoutError, SyncValError
 from ray_syncval._distributed import network
 from ray_syncval._distributed.network import Background, StoreSilent
-from ray_syncval._distributed.roster import POLL_S, Beacon, Roster, Verdict, Wait
+from ray_syncval._distributed.roster import POLL_S, Roster, Verdict, Wait
 
 T = TypeVar("T")
 # A message that fits its slot takes one collective. A longer one takes a second.
@@ -36,27 +34,24 @@ _POLL = timedelta(seconds=POLL_S)
 # ours. It counts milliseconds in 32 bits.
 _GROUP_TIMEOUT = timedelta(days=24)
 _Bytes = bytes | bytearray
-# Takes messages of ranks in order, and returns as many that say the same in fewer bytes, or None.
-Shorten = Callable[[list[bytes]], list[bytes] | None]
 
 
 class TooLarge(LimitError):
     """Raised on every rank, before the messages are sent. Its argument is the limit."""
 
 
-class Channel(ABC):
+class Channel:
     """This rank's connection to the others. Every rank must make the same calls on it."""
-
-    # Whether messages pass through other ranks, which may shorten them.
-    relays = False
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
         self._store = store
         self._roster = Roster(store, rank, size)
-        self._groups: list[Any] = []  # The first is the whole world's.
-        self._beacon: Beacon | None = None
+        self._group: Any = None
+        self._out = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._in = np.zeros((size, SLOT_BYTES), np.uint8)
+        self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
         self._turn = 0
         self._failure: Verdict | None = None
         self._lock = threading.Lock()
@@ -65,11 +60,26 @@ class Channel(ABC):
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=partial(_keep_if_alive, weakref.ref(self)))
 
-    @abstractmethod
-    def all_gather(
-        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
-    ) -> Sequence[Any]:
+    def all_gather(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
         """Every rank's bytes, in rank order."""
+        with self._lock:
+            head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
+            self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
+            self._all_to_all(*self._slots, [], [], call, timeout)
+            parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
+            if sum(lengths) > limit:
+                raise TooLarge(int(limit))
+            long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
+            if len(long) == 1:
+                parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
+            elif long:
+                wanted = [length if length > _ROOM else 0 for length in lengths]
+                sent = [wanted[self.rank]] * self.size
+                mine = bytearray(data) * self.size if wanted[self.rank] else b""
+                received = self._scatter(mine, sent, wanted, call, timeout)
+                for rank in long:
+                    parts[rank] = received[rank]
+            return parts
 
     def gather(self, data: _Bytes, lengths: list[int], call: str, timeout: float) -> list[Any]:
         """Every rank's bytes on rank 0, and empty ones elsewhere."""
@@ -104,42 +114,28 @@ class Channel(ABC):
             return {}
 
     def connect(self, call: str, timeout: float) -> None:
-        """Create the groups. The first collective does so if nothing did before."""
-        if not self._groups:
+        """Create the group. The first collective does so if nothing did before."""
+        if self._group is None:
             self._guarded(call, lambda: self._connect(call, timeout))
-
-    def _members(self) -> list[range]:
-        """The ranks of each group that this rank is in, in the order in which they connect."""
-        return [range(self.size)]
 
     def _connect(self, call: str, timeout: float) -> None:
         route = network.route_to(network.store_host(self._store))
         # Before joining: inside gloo, the others would not hear that this rank has no device.
-        devices = self._devices(route)
+        devices = self._attempt(lambda: network.devices_on(route))
         seen_at = route.remote if route and route.leaves_host else None
         store_address = self._roster.join(call, timeout, seen_at)
         if store_address and not seen_at:
             # The store's own host may know it by a loopback address. The other hosts know better.
-            route = network.route_to(store_address) or route
-            devices = self._devices(route)
-        if own := route or network.route_by_name():
-            with suppress(OSError):  # It only serves to explain a failure.
-                self._beacon = Beacon(own.local)
-                self._roster.announce(self._beacon.place)
-        self._groups = self._build_groups(devices, call)
+            better = network.route_to(store_address) or route
+            devices = self._attempt(lambda: network.devices_on(better))
+        self._group = self._build_group(devices, call)
         self._turn += 1
 
-    def _devices(self, route: network.Route | None) -> list[list[Any]]:
-        """Each group has its own, since a device tells its callers apart by their rank alone."""
-        return self._attempt(lambda: [network.devices_on(route) for _ in self._members()])
-
-    def _build_groups(self, devices: list[list[Any]], call: str) -> list[Any]:
-        def build(level: int, ranks: range) -> Any:
-            store = dist.PrefixStore(f"gloo/{level}/{ranks[0]}", self._store)
-            rank = ranks.index(self.rank)
-            return network.gloo_group(store, rank, len(ranks), devices[level], _GROUP_TIMEOUT)
-
-        building = Background(lambda: [build(*each) for each in enumerate(self._members())])
+    def _build_group(self, devices: list[Any], call: str) -> Any:
+        store = dist.PrefixStore("gloo", self._store)
+        building = Background(
+            lambda: network.gloo_group(store, self.rank, self.size, devices, _GROUP_TIMEOUT)
+        )
         patience = network.connect_seconds(self.size)
         while not building.ends_within(building.age() + self._roster.pause(patience)):
             with suppress(StoreSilent):  # gloo holds the store while it waits for an address.
@@ -167,20 +163,14 @@ class Channel(ABC):
         buffer = _buffer(data) if self.rank == root else _empty(length)
         options = c10d.BroadcastOptions()
         options.rootRank = root
-        self._run(lambda: self._groups[0].broadcast([buffer], options), options, call, timeout)
+        self._run(lambda: self._group.broadcast([buffer], options), options, call, timeout)
         return buffer.numpy().data
 
     def _scatter(
-        self,
-        data: _Bytes,
-        sent: list[int],
-        wanted: list[int],
-        call: str,
-        timeout: float,
-        group: int = 0,
+        self, data: _Bytes, sent: list[int], wanted: list[int], call: str, timeout: float
     ) -> list[Any]:
         received = _empty(sum(wanted))
-        self._all_to_all(received, _buffer(data), wanted, sent, call, timeout, group)
+        self._all_to_all(received, _buffer(data), wanted, sent, call, timeout)
         whole, ends = received.numpy().data, accumulate(wanted)
         return [whole[end - length : end] for end, length in zip(ends, wanted, strict=True)]
 
@@ -192,30 +182,22 @@ class Channel(ABC):
         sent: list[int],
         call: str,
         timeout: float,
-        group: int = 0,
     ) -> None:
         # gloo's all-gather is a ring of size - 1 steps. Its all-to-all is a single step.
         options = c10d.AllToAllOptions()
         self._run(
-            lambda: self._groups[group].alltoall_base(into, data, wanted, sent, options),
+            lambda: self._group.alltoall_base(into, data, wanted, sent, options),
             options,
             call,
             timeout,
-            group,
         )
 
-    def _run(
-        self, start: Callable[[], Any], options: Any, call: str, timeout: float, group: int = 0
-    ) -> None:
+    def _run(self, start: Callable[[], Any], options: Any, call: str, timeout: float) -> None:
         self.connect(call, timeout)
-        if self._beacon is not None:
-            self._beacon.clear()
         # Our own timeout, which can name the absent ranks, must come first.
         options.timeout = timedelta(seconds=timeout + 60)
         self._guarded(call, lambda: self._finish(start(), call, timeout))
-        # All ranks must count alike, so a team's step is part of the world's next turn.
-        if group == 0:
-            self._turn += 1
+        self._turn += 1
 
     def _finish(self, work: Any, call: str, timeout: float) -> None:
         wait = None
@@ -239,7 +221,7 @@ class Channel(ABC):
             return action()
         except BaseException as error:
             # A group's destructor waits for its pending collective, which would hang the exit.
-            _never_destroy(self._groups)
+            _never_destroy(self._group)
             if isinstance(error, SyncValError):
                 self._failure = Verdict.of(error)
                 raise
@@ -257,38 +239,6 @@ class Channel(ABC):
             f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
             f"the store has exited or was killed ({str(error).splitlines()[0]})"
         )
-
-
-class DirectChannel(Channel):
-    """Each rank sends its message to every rank, in one step. Nothing is quicker for a few."""
-
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        super().__init__(store, rank, size)
-        self._out = np.zeros((size, SLOT_BYTES), np.uint8)
-        self._in = np.zeros((size, SLOT_BYTES), np.uint8)
-        self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
-
-    def all_gather(
-        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
-    ) -> Sequence[Any]:
-        with self._lock:
-            head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
-            self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
-            self._all_to_all(*self._slots, [], [], call, timeout)
-            parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
-            if sum(lengths) > limit:
-                raise TooLarge(int(limit))
-            long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
-            if len(long) == 1:
-                parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
-            elif long:
-                wanted = [length if length > _ROOM else 0 for length in lengths]
-                sent = [wanted[self.rank]] * self.size
-                mine = bytearray(data) * self.size if wanted[self.rank] else b""
-                received = self._scatter(mine, sent, wanted, call, timeout)
-                for rank in long:
-                    parts[rank] = received[rank]
-            return parts
 
 
 def _never_destroy(value: object) -> None:
@@ -319,119 +269,6 @@ def _buffer(data: _Bytes) -> torch.Tensor:
         return _empty(0)
     # torch warns of a buffer that it may not write to.
     return torch.frombuffer(bytearray(data) if isinstance(data, bytes) else data, dtype=torch.uint8)
-
-
-# Consecutive ranks form a team, whose first rank takes their messages. Those leaders form teams in
-# turn, up to rank 0, which broadcasts the whole. Each team has a gloo group, since a wait for one
-# of gloo's sends cannot be interrupted to look for an absent rank, and that for a collective can. A
-# bundle's length, that of its messages as they were sent, and their senders' lowest size limit.
-_TREE_HEAD = struct.Struct("<QQd")
-_TREE_ROOM = SLOT_BYTES - _TREE_HEAD.size
-
-
-class _Bundle(NamedTuple):
-    """The messages of consecutive ranks. Equal ones travel once."""
-
-    messages: list[bytes]
-    shortened: bool = False  # By any leader so far.
-    declined: bool = False  # Likewise.
-
-    def pack(self) -> bytes:
-        distinct: dict[bytes, bytes] = {}
-        messages = [distinct.setdefault(each, each) for each in self.messages]
-        return pickle.dumps((messages, *self[1:]), pickle.HIGHEST_PROTOCOL)
-
-    @classmethod
-    def unpack(cls, data: Any) -> "_Bundle":
-        return cls(*pickle.loads(data))
-
-
-def teams_of(rank: int, size: int, fan_out: int) -> list[range]:
-    """The teams that a rank is in, from the bottom up. Only one that it leads has another above."""
-    teams, step = [], 1
-    while step < size and rank % step == 0:
-        first = rank - rank % (step * fan_out)
-        teams.append(range(first, min(first + step * fan_out, size), step))
-        step *= fan_out
-    return teams
-
-
-class TreeChannel(Channel):
-    relays = True
-
-    def __init__(self, store: dist.Store, rank: int, size: int, fan_out: int) -> None:
-        super().__init__(store, rank, size)
-        self._teams = teams_of(rank, size, fan_out)
-
-    def all_gather(
-        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None = None
-    ) -> Sequence[Any]:
-        """Either every leader has shortened its team's messages, or they arrive as they were."""
-        with self._lock:
-            whole = self._round(data, call, timeout, limit, shorten)
-            if whole.shortened and whole.declined:
-                whole = self._round(data, call, timeout, limit, None)
-            return whole.messages
-
-    def _members(self) -> list[range]:
-        return [*super()._members(), *self._teams]
-
-    def _round(
-        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None
-    ) -> _Bundle:
-        climb = partial(self._climb, data, call, timeout, limit, shorten)
-        packed, total, limit = self._guarded(call, climb)
-        slot = _TREE_HEAD.pack(len(packed), total, limit) + (
-            packed if len(packed) <= _TREE_ROOM else b""
-        )
-        heard = self._broadcast(slot.ljust(SLOT_BYTES), 0, SLOT_BYTES, call, timeout)
-        length, total, limit = _TREE_HEAD.unpack_from(heard)
-        if total > limit:
-            raise TooLarge(int(limit))
-        if length <= _TREE_ROOM:
-            return _Bundle.unpack(heard[_TREE_HEAD.size : _TREE_HEAD.size + length])
-        return _Bundle.unpack(self._broadcast(packed, 0, length, call, timeout))
-
-    def _climb(
-        self, data: bytes, call: str, timeout: float, limit: float, shorten: Shorten | None
-    ) -> tuple[bytes, int, float]:
-        """The bundle of this rank and those below it, and the total and limit that it knows of."""
-        packed, total = _Bundle([data]).pack(), len(data)
-        for group, team in enumerate(self._teams, 1):
-            nothing, each = [0] * len(team), [_TREE_HEAD.size] * len(team)
-            head = _TREE_HEAD.pack(len(packed), total, limit)
-            heads = self._scatter(head * len(team), each, each, call, timeout, group)
-            lengths, totals, limits = zip(*map(_TREE_HEAD.unpack, heads), strict=True)
-            total, limit = sum(totals), min(limits)
-            if total > limit:  # Then it is so in every team above.
-                packed = b""
-                continue
-            leads = self.rank == team[0]
-            wanted = list(lengths) if leads else nothing
-            parts = self._scatter(packed, [len(packed), *nothing[1:]], wanted, call, timeout, group)
-            if leads:
-                packed = _joined([*map(_Bundle.unpack, parts)], shorten).pack()
-        return packed, total, limit
-
-
-def _joined(bundles: list[_Bundle], shorten: Shorten | None) -> _Bundle:
-    """Whatever can be shortened has by now been moved into the first message of each bundle."""
-    firsts = None
-    if shorten is not None and not any(each.declined for each in bundles):
-        firsts = shorten([each.messages[0] for each in bundles])
-    for bundle, first in zip(bundles, firsts or (), strict=False):
-        bundle.messages[0] = first
-    return _Bundle(
-        [message for each in bundles for message in each.messages],
-        shortened=firsts is not None or any(each.shortened for each in bundles),
-        declined=firsts is None,
-    )
-
-
-# The size of a team in a large world's tree.
-FAN_OUT = 32
-# A rank writes twice to each of its team, so up to here a tree would save no message.
-MOST_DIRECT = 2 * FAN_OUT
 
 
 class Connection:
@@ -469,10 +306,4 @@ def open_channel() -> Channel:
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     store = dist.PrefixStore(f"ray_syncval/{restart}", c10d._get_default_store())
     store = dist.PrefixStore(str(store.add(f"channels/{rank}", 1)), store)
-    return make_channel(store, rank, dist.get_world_size())
-
-
-def make_channel(store: dist.Store, rank: int, size: int) -> Channel:
-    if size <= MOST_DIRECT:
-        return DirectChannel(store, rank, size)
-    return TreeChannel(store, rank, size, FAN_OUT)
+    return Channel(store, rank, dist.get_world_size())

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from ray_syncval._base.errors import (
@@ -24,8 +23,6 @@ from ray_syncval._distributed.channel import Channel, TooLarge
 T = TypeVar("T")
 # Splits a message into its metrics, to say which of them made it too large.
 Parts = Callable[[Any], Mapping[Any, Any]]
-# Takes the first items of some ranks' messages, in order, and returns one that stands for them all.
-Combine = Callable[[list[Any]], Any]
 
 
 class Exchange:
@@ -38,25 +35,14 @@ class Exchange:
         self.limits = limits
         self.rank = self._channel.rank if self._channel else 0
         self.size = self._channel.size if self._channel else 1
-        # Whether the world is so large that messages pass through other ranks.
-        self.relays = self._channel is not None and self._channel.relays
 
     def all_gather(
-        self,
-        make: Callable[[], T],
-        parts: Parts | None = None,
-        *,
-        read_only: bool = False,
-        combine: Combine | None = None,
+        self, make: Callable[[], T], parts: Parts | None = None, *, read_only: bool = False
     ) -> list[T]:
         """Every rank's `make()`, in rank order. If it raises on any rank, all ranks raise.
 
         A message with `parts` carries metrics, and is held to the size limit. With
         `read_only`, ranks that sent the same bytes share one object, decoded once.
-
-        With `combine`, the messages are read-only tuples, and a large world merges their first
-        items on the way: rank 0's then stands for all, and the others' are None. `combine` also
-        gets its own results. If it raises anywhere, all messages arrive as they were sent.
         """
         channel = self._channel
         message = cause = None
@@ -77,11 +63,8 @@ class Exchange:
             self.leave(f"was interrupted by {type(error).__name__}.")
             raise
         limit = self.limits.max_exchange_bytes if parts else math.inf
-        shorten = None
-        if combine is not None and self.relays:
-            shorten, read_only = partial(_shorten, combine), True
         try:
-            received = channel.all_gather(data, self._call, self.limits.timeout, limit, shorten)
+            received = channel.all_gather(data, self._call, self.limits.timeout, limit)
         except TooLarge as refusal:
             self._refuse_size(parts(message) if parts and cause is None else {}, refusal.args[0])
         decoded = wire.loads_alike(received) if read_only else map(wire.loads, received)
@@ -176,21 +159,6 @@ class Exchange:
             for name, size in sizes.items():
                 totals[name] = totals.get(name, 0) + size
         raise too_large(totals, "max_exchange_bytes", limit)
-
-
-def _shorten(combine: Combine, sent: list[bytes]) -> list[bytes] | None:
-    """What cannot be merged is passed on, so that every rank sees for itself what is wrong."""
-    try:
-        calls, errors, messages = zip(*map(wire.loads, sent), strict=True)
-        if any(errors) or len(set(calls)) > 1 or len(set(map(type, messages))) > 1:
-            return None
-        firsts = [combine([each[0] for each in messages]), *[None] * (len(sent) - 1)]
-        return [
-            wire.dumps((calls[0], None, tuple.__new__(type(each), (first, *each[1:]))))
-            for first, each in zip(firsts, messages, strict=True)
-        ]
-    except Exception:
-        return None
 
 
 def _failure(error: Exception) -> tuple[str, str]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ray_syncval._base.errors import SetupError, by_rank, name_ranks
 from ray_syncval._base.libraries import is_instance
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 
 T = TypeVar("T")
 Ranks = tuple[int, ...]
@@ -25,11 +25,11 @@ class Layout:
 
     dp_rank: int
     dp_size: int
-    dp_rank_of: Ranks = ()  # Each rank's dp_rank. Empty if that is the rank itself.
+    dp_rank_of: Ranks = ()  # By global rank. Empty if that is the rank itself.
 
     @cached_property
     def members(self) -> list[list[int]]:
-        """The ranks on each dp_rank."""
+        """The ranks that get each share."""
         members: list[list[int]] = [[] for _ in range(self.dp_size)]
         for rank, dp_rank in enumerate(self.dp_rank_of or range(self.dp_size)):
             members[dp_rank].append(rank)
@@ -41,7 +41,7 @@ class Layout:
         return len(self.dp_rank_of) > self.dp_size
 
     def by_dp_rank(self, by_rank: Sequence[T]) -> list[T]:
-        """The entry of each dp_rank's first rank."""
+        """For each share, the entry of the first rank that gets it."""
         return [by_rank[ranks[0]] for ranks in self.members] if self.dp_rank_of else list(by_rank)
 
     def dp_ranks_among(self, ranks: Iterable[int]) -> int:
@@ -82,17 +82,17 @@ class RunLayout:
         if rank or self._make_group:
             return
         if before is None and self.summed_blindly and layout.shared:
-            caveat(
-                "copies-counted",
+            warn(
                 'A "sum" was reduced before the first pass showed that ranks share a batch, so it '
                 "counted their copies more than once. Give the trainer `data_parallel`.",
+                name="copies-counted",
             )
         elif before is not None and before.members != layout.members:
-            caveat(
-                "copies-counted",
+            warn(
                 "The passes of this run differ in which ranks share a batch, and a report is "
                 'reduced as in the last pass, so a "sum" may count ranks too often or not at all. '
                 "Give the trainer `data_parallel`.",
+                name="copies-counted",
             )
 
     @cached_property

@@ -88,8 +88,6 @@ class BoundedStore:
         return self.ask(lambda store: int(store.add(key, amount)))
 
 
-# Left to itself, gloo takes what the host name resolves to. That is often 127.0.1.1, or an address
-# on a management network. Every rank reaches the store, so the route to it is a better guide.
 ADVICE = "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes."
 
 
@@ -127,23 +125,15 @@ def route_to(host: str | None) -> Route | None:
     return None
 
 
-def route_by_name() -> Route | None:
-    """To this host's name, unless that is on loopback while gloo may join other hosts."""
-    route = route_to(socket.gethostname())
-    on_loopback = all(name in ("lo", "lo0") for name in _named_interfaces())
-    return route if route and (route.leaves_host or on_loopback) else None
-
-
-def _named_interfaces() -> list[str]:
-    names = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    return [name for name in names.split(",") if name and len(names) > 1]  # As torch reads it.
-
-
 def devices_on(route: Route | None) -> list[Any]:
-    """gloo's devices: on the interfaces that the user named, or else on the route's address."""
+    """gloo's devices: on the interfaces that the user named, or else on the route's address.
+
+    Left to itself, gloo takes what the host name resolves to. That is often 127.0.1.1, or an
+    address on a management network. Every rank reaches the store, so the route to it is better.
+    """
     gloo = dist.ProcessGroupGloo
-    if names := _named_interfaces():
-        return [gloo.create_device(interface=name) for name in names]
+    if len(names := os.environ.get("GLOO_SOCKET_IFNAME", "")) > 1:  # As torch reads it.
+        return [gloo.create_device(interface=name) for name in names.split(",") if name]
     return [gloo.create_device(hostname=route.local) if route else gloo.create_default_device()]
 
 
@@ -162,6 +152,8 @@ def connect_seconds(size: int) -> float:
 
 
 class Mailbox:
+    """Messages to rank 0 through the c10d store, for which the sender waits for no other rank."""
+
     def __init__(self, name: str) -> None:
         self._store = BoundedStore(
             dist.PrefixStore(f"ray_syncval/{name}", c10d._get_default_store())

@@ -1,13 +1,10 @@
 """Who is where. A collective cannot say who is absent, so the ranks tell the c10d store."""
 
-import enum
 import json
-import math
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 from torch.distributed import Store
@@ -21,86 +18,26 @@ from ray_syncval._base.errors import (
     kind_of,
     name_ranks,
 )
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import warn
 from ray_syncval._distributed.network import (
     ANSWER_S,
-    Background,
     BoundedStore,
     StoreSilent,
     store_host,
 )
-
-# Each rank listens on a port. Its kernel completes a connection for as long as the process lives,
-# whatever that is doing, and refuses it afterwards.
-# Long enough for TCP to send a lost first packet again.
-KNOCK_S = 2.0
-_AT_ONCE = 128
-
-
-class Endpoint(NamedTuple):
-    host: str
-    address: str
-    port: int
-
-
-class Answer(enum.Enum):
-    RUNNING = enum.auto()
-    GONE = enum.auto()
-    UNREACHABLE = enum.auto()
-
-
-class Beacon:
-    def __init__(self, address: str) -> None:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._socket = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-        self._socket.setblocking(False)
-        self.place = Endpoint(socket.gethostname(), address, self._socket.getsockname()[1])
-
-    def clear(self) -> None:
-        """Drop past knocks. With its queue full of them, a live rank would seem cut off."""
-        with suppress(OSError):
-            while True:
-                self._socket.accept()[0].close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_socket"):
-            self._socket.close()
-
-
-def knock(places: Mapping[int, Endpoint]) -> dict[int, Answer]:
-    # Not on an executor, which refuses work once the main thread has ended.
-    ranks, answers = list(places), {}
-    for first in range(0, len(ranks), _AT_ONCE):
-        some = ranks[first : first + _AT_ONCE]
-        knocks = {rank: Background(partial(_knock, places[rank])) for rank in some}
-        for rank, each in knocks.items():
-            each.ends_within(math.inf)
-            answers[rank] = each.result()
-    return answers
-
-
-def _knock(place: Endpoint) -> Answer:
-    try:
-        socket.create_connection((place.address, place.port), KNOCK_S).close()
-    except ConnectionRefusedError:
-        return Answer.GONE
-    except OSError:
-        return Answer.UNREACHABLE
-    return Answer.RUNNING
-
 
 # Nothing here runs while the ranks keep step: a rank writes only once it has had to wait. One
 # server answers them all, so each step costs a rank a fixed number of requests, a waiting rank asks
 # less and less often, and whatever concerns every rank is looked up by one of them.
 POLL_S = 0.1
 WARN_EVERY_S = 60.0
-# When a wait first looks for a lost host, unless a quarter of its timeout is over sooner.
-_SEARCH_AFTER_S = 10.0
 # In a large world, the ranks together look at the store about this often in a second.
 _LOOKS_PER_S = 500
 # How long the others wait for the rank that looks into a failure, which may itself die.
 _INQUIRY_S = 20.0
-_ROLL_CALL_S = 1.0
+# How long a roll call waits for ranks that may be in the middle of a batch.
+_ROLL_CALL_S = 3.0
+_LOST = "A process has exited or was killed, or its host is down or cut off"
 
 
 class Verdict(NamedTuple):
@@ -125,6 +62,7 @@ class Roster:
         self._rank = rank
         self._size = size
         self._next_look = 0.0
+        self._has_answered = False
 
     def pause(self, waited: float) -> float:
         """How long to leave the store alone, after waiting for that long."""
@@ -136,12 +74,13 @@ class Roster:
 
         Returns the store's address as any rank that gave one knows it.
         """
+        member = json.dumps([self._rank, socket.gethostname()]) + "\n"
 
         def enter(store: Store) -> None:
             if store_address:
                 store.compare_set("store_address", "", store_address)
             store.set(f"at/{self._rank}", "0")
-            store.append("members", f"{self._rank} ")  # type: ignore[attr-defined]
+            store.append("members", member)  # type: ignore[attr-defined]
             store.add("joined", 1)
 
         wait, patience = Wait(self, call, 0, timeout), max(timeout, ANSWER_S)
@@ -150,11 +89,6 @@ class Roster:
             wait.check()
             time.sleep(min(self.pause(wait.waited()), timeout))
         return self._store.read("store_address")
-
-    def announce(self, place: Endpoint) -> None:
-        """Say where a roll call finds this rank."""
-        line = json.dumps([self._rank, *place]) + "\n"
-        self._store.ask(lambda store: store.append("places", line))
 
     def raise_alarm(self, turn: int) -> None:
         """Ask the ranks that are working towards collective `turn` to come to it now."""
@@ -185,7 +119,7 @@ class Roster:
         self._store.ask(lambda store: store.set(f"at/{self._rank}", str(turn)))
 
     def absent(self, turn: int) -> list[int]:
-        members = [int(rank) for rank in self._store.read("members").split()]
+        members = list(self._hosts())
         turns = self._store.ask(lambda store: store.multi_get([f"at/{rank}" for rank in members]))
         present = {rank for rank, at in zip(members, turns, strict=True) if int(at) >= turn}
         return [rank for rank in range(self._size) if rank not in present]
@@ -202,41 +136,41 @@ class Roster:
             if left_before <= turn:
                 message = f"`{call}` needs every rank, but rank {rank} {reason}"
                 raise self.publish(RankError(message, ranks=[rank]))
+        if not self._has_answered and self._store.add("first/inquiry", 0):
+            self._answer()
 
     def roll_call(self, call: str, turn: int) -> SyncValError:
-        """After a connection broke, find the ranks that are no longer there."""
+        """After a connection broke, the survivors answer, and name who does not."""
 
         def explain() -> SyncValError:
-            # A dying process closes its sockets one by one.
-            for _ in self._looks(_ROLL_CALL_S):
-                lost, story = self._find_lost(range(self._size))
-                if lost:
-                    lead = f"`{call}` lost a connection, and {name_ranks(lost)} no longer answered."
-                    return RankError(f"{lead} {story}", ranks=lost)
-            return RankError(f"`{call}` lost a connection between ranks that are all running.")
+            self.raise_alarm(turn)
+            if not (silent := self._silent()):
+                return RankError(f"`{call}` lost a connection between ranks that are all running.")
+            busy = " Some of these may only be busy." if len(silent) > 1 else ""
+            return RankError(
+                f"`{call}` lost a connection, and {name_ranks(silent)} no longer answered. "
+                f"{_LOST} ({self._places(silent)}): see its log.{busy}",
+                ranks=silent,
+            )
 
         return self._inquire(call, turn, explain)
 
     def time_out(self, call: str, turn: int, timeout: float) -> SyncValError:
         def explain() -> SyncValError:
-            absent = self.absent(turn)
-            lost, story = self._find_lost(absent or range(self._size))
-            advice = story or (
-                "Every rank must make the same calls in the same order. "
-                "If that rank is only slow, raise `timeout`."
+            # A rank that was cut off while it waited has arrived, but cannot answer.
+            absent = self.absent(turn) or self._silent()
+            return RankTimeoutError(
+                f"`{call}` timed out after {timeout:g} s waiting for {_named(absent)}. Every rank "
+                "must make the same calls in the same order. If that rank is only slow, raise "
+                f"`timeout`.{self._or_cut_off(absent)}",
+                ranks=absent,
             )
-            lead = f"`{call}` timed out after {timeout:g} s waiting for {_named(absent or lost)}."
-            return RankTimeoutError(f"{lead} {advice}", ranks=absent or lost)
 
         return self._inquire(call, turn, explain)
 
-    def warn(self, call: str, turn: int, waited: float, *, only_if_lost: bool) -> None:
-        """Log whom collective `turn` waits for, and on which hosts if they do not answer."""
+    def warn(self, call: str, turn: int, waited: float) -> None:
         absent = self.absent(turn)
-        lost, story = self._find_lost(absent or range(self._size))
-        if lost or not only_if_lost:
-            lead = f"`{call}` has waited {waited:.0f} s for {_named(absent or lost)}."
-            logger.warning("%s", f"{lead} {story}".rstrip())
+        warn(f"`{call}` has waited {waited:.0f} s for {_named(absent)}.{self._or_cut_off(absent)}")
 
     def explain_silence(self, call: str, error: StoreSilent) -> str:
         lead = f"`{call}` cannot reach the process group's store ({error})."
@@ -273,6 +207,7 @@ class Roster:
     def _inquire(self, call: str, turn: int, explain: Callable[[], SyncValError]) -> SyncValError:
         """Have one rank `explain` a failure to all."""
         self.check(call, turn)
+        self._answer()
         if not self.is_first("inquiry"):
             for _ in self._looks(_INQUIRY_S):
                 self.check(call, turn)
@@ -280,21 +215,29 @@ class Roster:
         self.check(call, turn)  # A rank that has said why it left is better than a guess.
         return self.publish(error)
 
-    def _find_lost(self, suspects: Iterable[int]) -> tuple[list[int], str]:
-        """Those that are dead, or else those out of reach, and a sentence on them."""
-        lines = map(json.loads, self._store.read("places").splitlines())
-        places = {rank: Endpoint(*place) for rank, *place in lines}
-        answers = knock({rank: places[rank] for rank in suspects if rank in places})
-        for answer, story in (
-            (Answer.GONE, "A process has exited or was killed: see its log"),
-            (Answer.UNREACHABLE, f"A host is down, or cut off from that of rank {self._rank}"),
-        ):
-            if lost := [rank for rank in answers if answers[rank] is answer]:
-                hosts: list[str | None] = [None] * self._size
-                for rank in lost:
-                    hosts[rank] = f"{places[rank].host}, {places[rank].address}"
-                return lost, f"{story} ({by_rank(hosts)})."
-        return [], ""
+    def _answer(self) -> None:
+        self._has_answered = True
+        self._store.ask(lambda store: store.append("answers", f"{self._rank} "))
+
+    def _silent(self) -> list[int]:
+        """The ranks that do not answer the roll call."""
+        for _ in self._looks(_ROLL_CALL_S + self.pause(0)):
+            answered = set(map(int, self._store.read("answers").split()))
+            if len(answered) == self._size:
+                break
+        return [rank for rank in range(self._size) if rank not in answered]
+
+    def _hosts(self) -> dict[int, str]:
+        """The host of each rank that has joined."""
+        return dict(map(json.loads, self._store.read("members").splitlines()))
+
+    def _places(self, ranks: list[int]) -> str:
+        hosts = self._hosts()
+        return by_rank([hosts.get(rank) if rank in ranks else None for rank in range(self._size)])
+
+    def _or_cut_off(self, absent: list[int]) -> str:
+        places = self._places(absent)
+        return places and f" If it is not at work, its host may be down or cut off ({places})."
 
     def _looks(self, seconds: float) -> Iterator[None]:
         """Yields at once, and after longer and longer pauses until that time has passed."""
@@ -316,8 +259,7 @@ class Wait:
         self._start = time.monotonic()
         self._arrived = turn == 0  # Joining says so.
         self._next_look = 0.0
-        # Warning 0 is the early one, of lost ranks alone. Joining ranks have no address yet.
-        self._warnings = 0 if turn == 0 else -1
+        self._warnings = 0
         self._told_of_silence = False
 
     def waited(self) -> float:
@@ -332,7 +274,7 @@ class Wait:
         except StoreSilent as error:  # The link may come back within the timeout.
             if not self._told_of_silence:
                 self._told_of_silence = True
-                logger.warning("%s", self._roster.explain_silence(self._call, error))
+                warn(self._roster.explain_silence(self._call, error))
         if is_over:
             raise self._roster.time_out(self._call, self._turn, self._timeout)
 
@@ -345,10 +287,10 @@ class Wait:
             self._next_look = waited + self._roster.pause(waited)
             self._roster.check(self._call, self._turn)
         due = int(waited / WARN_EVERY_S)
-        if due > self._warnings and (due or waited > min(_SEARCH_AFTER_S, self._timeout / 4)):
+        if due > self._warnings:
             self._warnings = due
             if self._roster.is_first(f"warning/{self._turn}/{due}"):
-                self._roster.warn(self._call, self._turn, waited, only_if_lost=due == 0)
+                self._roster.warn(self._call, self._turn, waited)
 
 
 def _named(absent: list[int]) -> str:

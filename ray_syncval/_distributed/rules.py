@@ -77,11 +77,11 @@ class Merge:
         return self._dicts((reports,), "", None)
 
     def without_copies(
-        self, reports: Sequence[dict[Any, Any]], dp_size: Sequence[Sequence[int]]
+        self, reports: Sequence[dict[Any, Any]], members: Sequence[Sequence[int]]
     ) -> list[dict[Any, Any]]:
         """Move the values of ranks that share a batch to the first of them, each value once."""
         kept: list[dict[Any, Any]] = [{} for _ in reports]
-        for ranks in dp_size:
+        for ranks in members:
             kept[ranks[0]] = self._one_copy([reports[rank] for rank in ranks], "", None)
         return kept
 
@@ -89,18 +89,18 @@ class Merge:
         values = [value for value in column if value is not None]
         if values and all(type(value) is dict for value in values):
             copy = {}
-            for key, inner in zip(*columns_of(values), strict=True):
+            for key, inner in zip(*_columns_of(values), strict=True):
                 at = f"{path}/{key}" if path else str(key)
                 copy[key] = self._one_copy(inner, at, self.rules.get(at, rule))
             return copy
         if values and rule in ("min", "max"):
-            return apply_rule(values, str(rule), None, path)
-        if values and rule != "rank0" and not all_equal([*map(_comparable, values)]):
+            return _apply_rule(values, str(rule), None, path)
+        if values and rule != "rank0" and not _all_equal([*map(_comparable, values)]):
             self.unlike_copies.append(path)
         return values[0] if values else None
 
     def _dicts(self, scopes: Scopes, prefix: str, inherited: Rule | None) -> dict[Any, Any]:
-        keys, columns = columns_of(scopes[0])
+        keys, columns = _columns_of(scopes[0])
         rules = self.rules
         # Most reports are floats and a few counts, and then a column's types need no other look.
         kinds = set(map(type, chain.from_iterable(map(dict.values, scopes[0]))))
@@ -147,12 +147,12 @@ class Merge:
             return values[0]
         if isinstance(rule, WeightedBy):
             return self._weighted(column, path, rule, scopes)
-        return apply_rule(values, rule, None, path)
+        return _apply_rule(values, rule, None, path)
 
     def _unruled(
         self, column: Sequence[Any], values: list[Any], kinds: set[type], path: str
     ) -> Any:
-        if all_equal(values):
+        if _all_equal(values):
             return values[0]
         if kinds <= {int, float} or (bool not in kinds and all(issubclass(k, Real) for k in kinds)):
             return self._average(values, column[0], path)
@@ -166,14 +166,14 @@ class Merge:
         return exact_sum(values) / len(values)
 
     def _weighted(self, column: Sequence[Any], path: str, rule: WeightedBy, scopes: Scopes) -> Any:
-        values, weights = weighed(column, path, rule, scopes)
+        values, weights = _weighed(column, path, rule, scopes)
         if not values:
             self.weightless.append(path)
             return math.nan
-        return apply_rule(values, "mean", weights, path)
+        return _apply_rule(values, "mean", weights, path)
 
 
-def columns_of(reports: Sequence[dict[Any, Any]]) -> tuple[list[Any], Iterable[Sequence[Any]]]:
+def _columns_of(reports: Sequence[dict[Any, Any]]) -> tuple[list[Any], Iterable[Sequence[Any]]]:
     """Every key, and its value on each rank, or None."""
     keys = list(reports[0])
     if all(list(report) == keys for report in reports[1:]):
@@ -182,7 +182,7 @@ def columns_of(reports: Sequence[dict[Any, Any]]) -> tuple[list[Any], Iterable[S
     return keys, ([report.get(key) for report in reports] for key in keys)
 
 
-def weighed(
+def _weighed(
     column: Sequence[Any], path: str, rule: WeightedBy, scopes: Scopes
 ) -> tuple[list[Any], list[float]]:
     """The values whose weight is not 0, and their weights."""
@@ -225,7 +225,7 @@ def _look_up(report: Any, path: str) -> Any:
     return _look_up(report.get(head), rest) if rest else None
 
 
-def all_equal(values: list[Any]) -> bool:
+def _all_equal(values: list[Any]) -> bool:
     try:
         return values.count(values[0]) == len(values)
     except Exception:  # Some objects, such as data frames, have no plain answer to ==.
@@ -244,7 +244,7 @@ def _mean(values: Sequence[Any], weights: Sequence[float] | None) -> float:
     return exact_sum(list(map(mul, values, weights))) / exact_sum(weights)
 
 
-def apply_rule(values: list[Any], rule: str, weights: list[float] | None, path: str) -> Any:
+def _apply_rule(values: list[Any], rule: str, weights: list[float] | None, path: str) -> Any:
     """Apply an arithmetic rule to numbers, or item by item to lists of one length."""
     if set(map(type, values)) <= _NUMBERS or all(isinstance(value, Real) for value in values):
         if rule == "sum":
@@ -255,7 +255,9 @@ def apply_rule(values: list[Any], rule: str, weights: list[float] | None, path: 
             return math.nan
         return min(values) if rule == "min" else max(values)
     if all(isinstance(value, list | tuple) and len(value) == len(values[0]) for value in values):
-        return [apply_rule(list(items), rule, weights, path) for items in zip(*values, strict=True)]
+        return [
+            _apply_rule(list(items), rule, weights, path) for items in zip(*values, strict=True)
+        ]
     raise SetupError(
         f"The rule for {path!r} needs numbers, or lists of numbers of one length, but the ranks "
         f"reported {str(values)[:200]}. The rule 'rank0' takes any value."

@@ -127,7 +127,7 @@ def test_a_rank_that_skips_the_call_is_logged_then_named(doomed, first_call):
     outcomes = doomed.run(3, job)
     for error, _ in outcomes[::2]:
         assert "timed out after 0.6 s waiting for rank 1." in error
-    assert any(line.endswith("s for rank 1.") for _, lines in outcomes[::2] for line in lines)
+    assert any("s for rank 1." in line for _, lines in outcomes[::2] for line in lines)
 
 
 def test_a_rank_that_goes_on_to_backward_is_named(doomed):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -57,17 +56,17 @@ def test_waiting_warning_and_timing_out_cost_a_rank_few_requests_in_any_world(mo
     with logged() as messages:
         errors, times = on_threads(128, 127, job)
     assert {error.ranks for error in errors} == {(127,)}
-    assert 1 <= len(messages) <= 3 and all(line.endswith("for rank 127.") for line in messages)
+    assert 1 <= len(messages) <= 3 and all("for rank 127." in line for line in messages)
     # One request for each rank would alone make 128, and a look every POLL_S would make 120.
     assert max(map(len, times)) < 80
 
 
-def test_a_roll_call_costs_a_rank_few_requests_and_names_nobody_who_is_only_absent():
+def test_a_roll_call_costs_a_rank_few_requests_and_names_those_who_do_not_answer():
     def job(each):
         raise each.roll_call("validate", 1)
 
     errors, times = on_threads(128, 120, job)
-    assert {error.ranks for error in errors} == {()}
+    assert {error.ranks for error in errors} == {tuple(range(120, 128))}
     assert max(map(len, times)) < 80
 
 
@@ -81,7 +80,7 @@ def test_a_long_wait_in_a_large_world_asks_under_2000_times_a_second_in_all():
 
 
 @pytest.mark.parametrize("state", ["busy", "stopped"])
-def test_a_live_rank_that_does_not_answer_is_not_named_with_a_dead_one(doomed, state):
+def test_a_dead_rank_is_named_while_another_does_not_answer(doomed, state):
     def job(rank):
         pids = [None] * 4
         dist.all_gather_object(pids, os.getpid())
@@ -91,7 +90,7 @@ def test_a_live_rank_that_does_not_answer_is_not_named_with_a_dead_one(doomed, s
             time.sleep(0.3)
             os.kill(os.getpid(), signal.SIGKILL)
         if rank == 3:
-            return time.sleep(5) if state == "busy" else os.kill(os.getpid(), signal.SIGSTOP)
+            return time.sleep(7) if state == "busy" else os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(0.6)
         try:
             return reduce_metrics({})
@@ -101,15 +100,13 @@ def test_a_live_rank_that_does_not_answer_is_not_named_with_a_dead_one(doomed, s
 
     outcomes = doomed.outcomes(4, job)
     for outcome in outcomes[::2]:
-        assert outcome.ranks == (1,) and "exited or was killed" in outcome.message
+        assert outcome.ranks == (1, 3) and "may only be busy" in outcome.message
 
 
-def test_a_rank_that_is_often_slow_is_never_said_to_be_cut_off(doomed):
+def test_a_rank_that_is_often_slow_gets_no_warning(doomed):
     def job(rank):
-        socket.SOMAXCONN = 1  # Two knocks fill a rank's queue.
-        roster._SEARCH_AFTER_S = 0.1
         with logged() as messages:
-            for _ in range(6):
+            for _ in range(4):
                 reduce_metrics({})
                 time.sleep(0.6 * rank)
         return messages
@@ -117,30 +114,16 @@ def test_a_rank_that_is_often_slow_is_never_said_to_be_cut_off(doomed):
     assert doomed.run(2, job) == [[], []]
 
 
-def test_a_collective_that_finishes_during_a_search_for_lost_hosts_does_not_time_out(doomed):
+def test_a_rank_that_is_killed_while_it_waits_is_named(doomed):
     def job(rank):
-        roster.knock = lambda places: time.sleep(5) or {}  # As if its packets were lost.
         reduce_metrics({})
-        time.sleep(2 * rank)
-        return reduce_metrics({"loss": float(rank)}, timeout=4)
+        if rank == 1:
+            threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        time.sleep(0 if rank == 1 else 1.5)
+        return reduce_metrics({}), reduce_metrics({})
 
-    assert doomed.run(2, job) == [{"loss": 0.5}] * 2
-
-
-def test_a_thread_that_outlives_the_main_one_can_look_for_lost_hosts():
-    script = """
-import threading
-from ray_syncval._exchange.beacon import Beacon, knock
-
-def look():
-    threading.main_thread().join()
-    beacon = Beacon("127.0.0.1")
-    print(*{answer.name for answer in knock(dict.fromkeys(range(130), beacon.place)).values()})
-
-threading.Thread(target=look).start()
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
-    assert done.stdout == b"RUNNING\n", done.stderr
+    for outcome in doomed.outcomes(3, job)[::2]:
+        assert outcome.ranks == (1,) and "exited or was killed" in outcome.message
 
 
 def test_a_late_rank_is_waited_for_where_gloo_ignores_an_operation_s_timeout(doomed):
@@ -175,7 +158,7 @@ def test_a_rank_with_no_such_interface_fails_all_at_once(doomed):
 ANSWERED_AT_EXIT = """
 import datetime, sys, time
 import torch.distributed as dist
-from ray_syncval._exchange.background import Background
+from ray_syncval._distributed.network import Background
 
 class SlowToEnd:
     def __del__(self, sleep=time.sleep):

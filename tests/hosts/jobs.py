@@ -25,6 +25,7 @@ from ray_syncval import (
     log,
     validate,
 )
+from ray_syncval._distributed import roster
 from tests.helpers import logged
 from tests.hosts.network import eventually
 
@@ -78,6 +79,7 @@ def interrupted_pass(model, loader, mailbox, hosts):
     """A pass in which the test cuts off a host that has neither the head nor rank 0."""
     rank = dist.get_rank()
     victim = max(range(1, 3), key=hosts.__getitem__)
+    roster.WARN_EVERY_S = PASS_TIMEOUT_S / 2
 
     def step(model, batch):
         (mailbox / f"{'victim' if rank == victim else 'witness'} {rank} {hosts[rank]}").touch()

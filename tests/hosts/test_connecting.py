@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 
 from ray_syncval import SyncValError, reduce_metrics
+from ray_syncval._distributed import roster
 from tests.helpers import logged
 from tests.hosts.network import PATIENCE_S, eventually
 
@@ -60,6 +61,7 @@ def mean_rank_when_told(rank, directory, timeout, connect_first):
 
 
 def warnings_when_told(rank, directory):
+    roster.WARN_EVERY_S = 5
     with logged() as messages:
         return mean_rank_when_told(rank, directory, 1800, True), messages
 
@@ -152,8 +154,8 @@ def test_a_link_that_comes_back_within_the_timeout_costs_only_a_warning(network,
     host = network.hosts[victim]
     with network.cut_off(host):
         (tmp_path / "go").touch()
-        time.sleep(16)  # Longer than a rank waits for the store, or until it looks for a host.
+        time.sleep(16)  # Longer than a rank waits for the store.
     means, logs = zip(*results(), strict=True)
     assert list(means) == [MEAN] * 3
     others = [line for rank, lines in enumerate(logs) if rank != victim for line in lines]
-    assert any("cut off" in line and host.address in line for line in others)
+    assert any("cut off" in line and (host.address in line or host.name in line) for line in others)

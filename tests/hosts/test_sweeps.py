@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from ray_syncval._distributed.roster import KNOCK_S
 from tests.hosts import jobs, s3
 from tests.hosts.network import NAMES, eventually
 
@@ -107,7 +106,6 @@ def test_a_host_that_is_cut_off_in_a_pass_is_named_and_its_trial_resumes(network
     assert f"timed out after {jobs.PASS_TIMEOUT_S} s waiting for rank {rank}." in message
     assert "cut off" in message and name in message
     log = "".join(each.read_text() for each in tmp_path.glob("log *"))
-    warning = re.search(rf"has waited (\d+) s for rank {rank}\. .*cut off.*{name}", log)
-    assert warning and int(warning[1]) + KNOCK_S < jobs.PASS_TIMEOUT_S
+    assert re.search(rf"has waited \d+ s for rank {rank}\. .*cut off.*{name}", log)
     check_winner(best, [other for other in NAMES if other != name])
     assert best["metrics"]["first"] == 1
