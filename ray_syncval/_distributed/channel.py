@@ -46,15 +46,18 @@ class Channel:
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._store = store
+        self.store = store
         self._roster = Roster(store, rank, size)
         self._group: Any = None
         self._out = np.zeros((size, SLOT_BYTES), np.uint8)
         self._in = np.zeros((size, SLOT_BYTES), np.uint8)
         self._slots = torch.from_numpy(self._in), torch.from_numpy(self._out)
-        self._turn = 0
+        self.turn = 0
         self._failure: Verdict | None = None
-        self._lock = threading.Lock()
+        self.waiting: tuple[int, str] | None = None  # The turn and the call, during a collective.
+        # Held by the thread whose call is using the channel, with that call's exchanges.
+        self.lock = threading.RLock()
+        self.users: list[Any] = []
         # An old channel may be garbage that nothing has collected yet. If a forked loader worker
         # collected it, the group's destructor would wait for threads that the worker does not have.
         if hasattr(os, "register_at_fork"):
@@ -62,40 +65,38 @@ class Channel:
 
     def all_gather(self, data: bytes, call: str, timeout: float, limit: float) -> Sequence[Any]:
         """Every rank's bytes, in rank order."""
-        with self._lock:
-            head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
-            self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
-            self._all_to_all(*self._slots, [], [], call, timeout)
-            parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
-            if sum(lengths) > limit:
-                raise TooLarge(int(limit))
-            long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
-            if len(long) == 1:
-                parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
-            elif long:
-                wanted = [length if length > _ROOM else 0 for length in lengths]
-                sent = [wanted[self.rank]] * self.size
-                mine = bytearray(data) * self.size if wanted[self.rank] else b""
-                received = self._scatter(mine, sent, wanted, call, timeout)
-                for rank in long:
-                    parts[rank] = received[rank]
-            return parts
+        head = _HEAD.pack(len(data), limit) + (data if len(data) <= _ROOM else b"")
+        self._out[:, : len(head)] = np.frombuffer(head, np.uint8)
+        self._all_to_all(*self._slots, [], [], call, timeout)
+        parts, lengths, limit = _read_slots(self._in.reshape(-1).data)
+        if sum(lengths) > limit:
+            raise TooLarge(int(limit))
+        long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
+        if len(long) == 1:
+            parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
+        elif long:
+            wanted = [length if length > _ROOM else 0 for length in lengths]
+            sent = [wanted[self.rank]] * self.size
+            mine = bytearray(data) * self.size if wanted[self.rank] else b""
+            received = self._scatter(mine, sent, wanted, call, timeout)
+            for rank in long:
+                parts[rank] = received[rank]
+        return parts
 
     def gather(self, data: _Bytes, lengths: list[int], call: str, timeout: float) -> list[Any]:
         """Every rank's bytes on rank 0, and empty ones elsewhere."""
-        with self._lock:
-            sent = [len(data)] + [0] * (self.size - 1)
-            wanted = lengths if self.rank == 0 else [0] * self.size
-            return self._scatter(data, sent, wanted, call, timeout)
+        sent = [len(data)] + [0] * (self.size - 1)
+        wanted = lengths if self.rank == 0 else [0] * self.size
+        return self._scatter(data, sent, wanted, call, timeout)
 
     def raise_alarm(self) -> None:
         """Ask the other ranks to drop their work and come to the next collective."""
         with suppress(RuntimeError):  # The others then take the lost store for an alarm.
-            self._roster.raise_alarm(self._turn)
+            self._roster.raise_alarm(self.turn)
 
     def alarmed(self) -> bool:
         try:
-            return self._roster.alarmed(self._turn)
+            return self._roster.alarmed(self.turn)
         except RuntimeError:
             return True
 
@@ -104,7 +105,7 @@ class Channel:
         if self._failure is None:
             self._failure = Verdict.of(RankError(f"Rank {self.rank} {reason}", ranks=[self.rank]))
             with suppress(RuntimeError):
-                self._roster.leave(self._turn, reason)
+                self._roster.leave(self.turn, reason)
 
     def departures(self) -> dict[int, str]:
         """Why ranks have left, the earliest first."""
@@ -119,7 +120,7 @@ class Channel:
             self._guarded(call, lambda: self._connect(call, timeout))
 
     def _connect(self, call: str, timeout: float) -> None:
-        route = network.route_to(network.store_host(self._store))
+        route = network.route_to(network.store_host(self.store))
         # Before joining: inside gloo, the others would not hear that this rank has no device.
         devices = self._attempt(lambda: network.devices_on(route))
         seen_at = route.remote if route and route.leaves_host else None
@@ -129,17 +130,17 @@ class Channel:
             better = network.route_to(store_address) or route
             devices = self._attempt(lambda: network.devices_on(better))
         self._group = self._build_group(devices, call)
-        self._turn += 1
+        self.turn += 1
 
     def _build_group(self, devices: list[Any], call: str) -> Any:
-        store = dist.PrefixStore("gloo", self._store)
+        store = dist.PrefixStore("gloo", self.store)
         building = Background(
             lambda: network.gloo_group(store, self.rank, self.size, devices, _GROUP_TIMEOUT)
         )
         patience = network.connect_seconds(self.size)
         while not building.ends_within(building.age() + self._roster.pause(patience)):
             with suppress(StoreSilent):  # gloo holds the store while it waits for an address.
-                self._roster.check(call, self._turn)
+                self._roster.check(call, self.turn)
             if not building.ends_within(0) and building.age() > patience:
                 raise self._cannot_connect(f"no connection after {patience:.0f} s")
         return self._attempt(building.result)
@@ -196,8 +197,12 @@ class Channel:
         self.connect(call, timeout)
         # Our own timeout, which can name the absent ranks, must come first.
         options.timeout = timedelta(seconds=timeout + 60)
-        self._guarded(call, lambda: self._finish(start(), call, timeout))
-        self._turn += 1
+        self.waiting = self.turn, call
+        try:
+            self._guarded(call, lambda: self._finish(start(), call, timeout))
+        finally:
+            self.waiting = None
+        self.turn += 1
 
     def _finish(self, work: Any, call: str, timeout: float) -> None:
         wait = None
@@ -208,9 +213,9 @@ class Channel:
                 return
             except RuntimeError as error:
                 if was_complete:
-                    raise self._roster.roll_call(call, self._turn) from error
+                    raise self._roster.roll_call(call, self.turn) from error
             if not work.is_completed():
-                wait = wait or Wait(self._roster, call, self._turn, timeout)
+                wait = wait or Wait(self._roster, call, self.turn, timeout)
                 wait.check()
 
     def _guarded(self, call: str, action: Callable[[], T]) -> T:

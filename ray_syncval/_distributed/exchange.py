@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from ray_syncval._base.errors import (
@@ -31,10 +32,32 @@ class Exchange:
     def __init__(self, call: str, channel: Channel | None, limits: Limits) -> None:
         self._call = call
         self._channel = channel
-        self._bad_limit: SyncValError | None = None
+        self._refusal: SyncValError | None = None
         self.limits = limits
         self.rank = self._channel.rank if self._channel else 0
         self.size = self._channel.size if self._channel else 1
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other threads' calls off the channel. If one comes, both calls fail."""
+        if (channel := self._channel) is None:
+            yield
+            return
+        if not channel.lock.acquire(blocking=False):
+            error = SetupError(
+                f"`{self._call}` was called while another thread was in a call that needs every "
+                "rank. The ranks cannot tell which calls belong together, so make them one after "
+                "the other."
+            )
+            for other in channel.users[:]:  # Another rank may have let this call in first.
+                other._refusal = error
+            raise error
+        channel.users.append(self)
+        try:
+            yield
+        finally:
+            channel.users.pop()
+            channel.lock.release()
 
     def all_gather(
         self, make: Callable[[], T], parts: Parts | None = None, *, read_only: bool = False
@@ -47,8 +70,8 @@ class Exchange:
         channel = self._channel
         message = cause = None
         try:
-            if self._bad_limit is not None:
-                raise self._bad_limit
+            if self._refusal is not None:
+                raise self._refusal
             message = make()
             if channel is None:
                 return [message]
@@ -64,7 +87,8 @@ class Exchange:
             raise
         limit = self.limits.max_exchange_bytes if parts else math.inf
         try:
-            received = channel.all_gather(data, self._call, self.limits.timeout, limit)
+            with self.exclusive():
+                received = channel.all_gather(data, self._call, self.limits.timeout, limit)
         except TooLarge as refusal:
             self._refuse_size(parts(message) if parts and cause is None else {}, refusal.args[0])
         decoded = wire.loads_alike(received) if read_only else map(wire.loads, received)
@@ -102,9 +126,10 @@ class Exchange:
         lengths, limits = zip(*self.all_gather(measure), strict=True)
         if sum(lengths) > min(limits):
             self._refuse_size(values, min(limits))
-        received = self._channel.gather(
-            own.pop() if self.rank else b"", [0, *lengths[1:]], self._call, self.limits.timeout
-        )[1:]
+        with self.exclusive():
+            received = self._channel.gather(
+                own.pop() if self.rank else b"", [0, *lengths[1:]], self._call, self.limits.timeout
+            )[1:]
         values.clear()
 
         def opened() -> list[Any]:
@@ -131,7 +156,7 @@ class Exchange:
         try:
             self.limits = self.limits.override(**given)
         except SyncValError as error:
-            self._bad_limit = error
+            self._refusal = error
 
     def require_group(self) -> None:
         """Refuse to take one launched process for the whole job."""

@@ -103,13 +103,6 @@ def _as_value(value: Any) -> Any:
 def _tell(merge: Merge) -> None:
     for keys, message in (
         (
-            merge.averaged,
-            "%s differed between ranks and had no rule in `reduce`, so the plain mean was taken. "
-            "That may not be the score of the whole data: no rule can undo rows that a sampler "
-            "padded, or a mean of batch means. For a validation score use `validate`, or the "
-            "trainer's `val_data`.",
-        ),
-        (
             merge.picked,
             "%s differed between ranks and had no rule in `reduce`. Only single numbers are "
             "averaged, so the lowest rank's value was taken.",

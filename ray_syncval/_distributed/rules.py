@@ -66,7 +66,6 @@ class Merge:
     """One merge, and what it noticed that the user should hear of."""
 
     rules: Mapping[str, Rule]
-    averaged: list[str] = field(default_factory=list)
     picked: list[str] = field(default_factory=list)
     filler: list[str] = field(default_factory=list)
     weightless: list[str] = field(default_factory=list)
@@ -160,7 +159,6 @@ class Merge:
         return values[0]
 
     def _average(self, values: Sequence[Any], on_rank_zero: Any, path: str) -> float:
-        self.averaged.append(path)
         if not values[-1] and on_rank_zero is not None and not any(values[1:]):
             self.filler.append(path)
         return exact_sum(values) / len(values)

@@ -5,10 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
 
-from ray_syncval import WeightedBy, reduce_metrics, validate
+from ray_syncval import WeightedBy, reduce_metrics
 from tests.helpers import logged
 
 BY_ROWS = {"loss": WeightedBy("n"), "n": "sum"}
@@ -48,7 +46,7 @@ def test_filler_is_averaged_and_warned_of_once_by_one_rank(ranks):
 
     (results, messages), (_, others) = ranks.run(2, job)
     assert results == [{"acc": 0.4}] * 2
-    assert len(messages) == 2 and "plain mean" in messages[0] and '"rank0"' in messages[1]
+    assert len(messages) == 1 and '"rank0"' in messages[0]
     assert others == []
 
 
@@ -88,16 +86,3 @@ def test_a_usual_call_is_one_collective(ranks):
 )
 def test_one_rank_s_mistake_is_an_error_on_all(ranks, call, words):
     assert words in ranks.refusal(2, call)
-
-
-def test_the_notice_for_a_mean_of_padded_shards_points_to_what_is_exact(ranks):
-    def job(rank):
-        rows = [(loss, 0.0) for loss in (10.0, 0.0, 0.0, 0.0, 2.0)]
-        loader = DataLoader(rows, 3, sampler=DistributedSampler(rows, shuffle=False))
-        with logged() as messages:
-            reduced = reduce_metrics({"loss": next(iter(loader))[0].mean()})
-        return reduced, messages, validate(nn.Identity(), loader, {"loss": nn.L1Loss()})
-
-    reduced, [notice], scores = ranks.run(2, job)[0]
-    assert all(words in notice for words in ("no rule can undo", "`validate`", "`val_data`"))
-    assert reduced == pytest.approx({"loss": 11 / 3}) and scores == {"loss": 2.4}

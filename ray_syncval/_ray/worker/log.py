@@ -10,7 +10,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
-from numbers import Integral, Real
+from numbers import Integral, Rational, Real
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -70,6 +70,8 @@ class Entry(NamedTuple):
 
 def loggable(key: str, value: Any) -> Any:
     """`value` in a form that any rank can reduce and store, as a later fault would lose others."""
+    if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested):
+        raise SetupError(f"`log` takes dense tensors, and {key!r} is sparse or nested.")
     if value is None or isinstance(value, Tensor | bool):
         return value
     if isinstance(value, list | tuple):
@@ -77,7 +79,7 @@ def loggable(key: str, value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)  # Of a subclass too, such as an enum.
     if isinstance(value, Real):
-        if math.inf > abs(value) > sys.float_info.max:
+        if isinstance(value, Rational) and abs(value) > sys.float_info.max:
             raise SetupError(f"`log` takes numbers that fit a float, and {key!r} does not.")
         return int(value) if isinstance(value, Integral) else float(value)
     # Such as NumPy's and TensorFlow's.
