@@ -25,6 +25,7 @@ PARTS = {
     "skew": "core.skew",
     "keeping": "comparison.keeping",
     "compare": "comparison.large_sweep",
+    "coverage": "comparison.coverage",
     "held-out": "comparison.held_out",
     "report": "trials.report",
     "sweep": "trials.sweep",

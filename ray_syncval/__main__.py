@@ -14,8 +14,10 @@ from ray_syncval._base.libraries import require_extra
 from ray_syncval._base.warn import printable
 from ray_syncval._results import tables
 from ray_syncval._results.caveats import summarize
+from ray_syncval._results.configs import rank_sweep
+from ray_syncval._results.page_data import page_of
 from ray_syncval._results.selection import Goal, flatten
-from ray_syncval._results.standings import checked_confidence, scored_trials, standings_of_sweep
+from ray_syncval._results.standings import checked_confidence, scored_trials
 from ray_syncval._results.sweep import Results, best_report, goal_of
 
 _COMMANDS = {
@@ -54,6 +56,13 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--mode", choices=["min", "max"], help="whether lower or higher is better")
         if name != "best":
             one.add_argument("--confidence", type=float, default=0.95, help="(default: 0.95)")
+            one.add_argument(
+                "--over",
+                nargs="*",
+                metavar="KEY",
+                help="rank configs by their mean over these keys, or with none rank trials "
+                "(default: fold and seed, if configs repeat)",
+            )
         if name == "report":
             one.add_argument("-o", "--output", default="report.html", help="(default: report.html)")
         else:
@@ -72,11 +81,11 @@ def _run(args: argparse.Namespace) -> str:
     if args.command == "best":
         return _best(found, goal, args.json)
     trials = scored_trials(found, goal)
-    standings = standings_of_sweep(trials, goal, checked_confidence(args.confidence))
+    standings = rank_sweep(trials, goal, checked_confidence(args.confidence), args.over)
     if args.command == "compare":
         return _dumps(tables.as_json(standings)) if args.json else tables.as_text(standings)
 
-    from ray_syncval._results.page import draw, page_of
+    from ray_syncval._results.page import draw
 
     where = args.path.partition("?")[0] if "://" in args.path else args.path
     title = os.path.basename(os.path.abspath(where))

@@ -1,7 +1,7 @@
 """`compare`. For a mapping it imports neither Ray nor torch."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,15 +9,15 @@ import pyarrow as pa
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import logger, printable
 from ray_syncval._results import tables
+from ray_syncval._results.configs import rank_sweep
 from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import (
     Standings,
     checked_confidence,
     scored_trials,
     standings_of_rows,
-    standings_of_sweep,
 )
 from ray_syncval._results.sweep import Results, goal_of
 
@@ -34,8 +34,16 @@ class Comparison:
 
     @property
     def winner(self) -> Any:
-        """The id of the trial with the best score, or its key in the mapping."""
+        """The id of the trial with the best score, or its key in the mapping.
+
+        A config goes by the id of its best repeat.
+        """
         return self._standings.lines[0].name
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The winner's config, without the keys that it was repeated over. None for a mapping."""
+        return self._standings.config
 
     @property
     def tied(self) -> list[Any] | None:
@@ -54,7 +62,7 @@ class Comparison:
 
     @cached_property
     def table(self) -> pa.Table:
-        """A line for each trial, the best first."""
+        """A line for each trial or config, the best first."""
         return tables.as_arrow(self._standings)
 
     def __repr__(self) -> str:
@@ -72,20 +80,24 @@ def compare(
     metric: str | None = None,
     mode: str | None = None,
     *,
+    over: str | Collection[str] | None = None,
     confidence: float = 0.95,
     storage_filesystem: FileSystem | None = None,
 ) -> Comparison:
     """Rank the trials, and say which of them the validation rows cannot tell from the best.
 
-    The result has `winner`, `tied`, `expected` and `table`, from one seeded, paired bootstrap over
-    every scored report. Where scores cannot be matched to the same rows, there are no intervals,
-    `tied` and `expected` are None, and `reason` says why.
+    The result has `winner`, `config`, `tied`, `expected` and `table`, from one seeded, paired
+    bootstrap over every scored report. Where scores cannot be matched to the same rows, there are
+    no intervals, `tied` and `expected` are None, and `reason` says why.
 
     Args:
         results: What `best_result` takes, or a mapping from a name to one score for each row,
             with the same rows in the same order.
         metric: The key to rank by, as for `best_result`. With a mapping it is only a title.
         mode: "min" or "max". A mapping has no default.
+        over: The config's keys over which configs were repeated, such as "fold". Configs are then
+            ranked, each by the mean of its repeats. By default that is done for "fold", "seed" and
+            Tune's `Repeater`, if configs do repeat. `()` ranks trials.
         confidence: The chance that the truly best is among the tied, from 0.5 to 0.995.
         storage_filesystem: The filesystem that a path is on, if the run had a custom one.
 
@@ -100,15 +112,17 @@ def compare(
     """
     confidence = checked_confidence(confidence)
     if isinstance(results, Mapping):
+        if over:
+            raise SetupError("`over` names keys of a sweep's configs, and a mapping has none.")
         if mode is None:
             raise SetupError("Say whether the best score is the lowest: pass mode='min' or 'max'.")
         standings = standings_of_rows(results, Goal(metric or "score", mode), confidence)
     else:
         found = read_sweep(results, storage_filesystem)
         goal = goal_of(found, metric, mode)
-        standings = standings_of_sweep(scored_trials(found, goal), goal, confidence)
+        standings = rank_sweep(scored_trials(found, goal), goal, confidence, over)
     for note in standings.notes:
-        logger.warning(note)
+        logger.warning(printable(note, lines=True))
     return Comparison(standings)
 
 

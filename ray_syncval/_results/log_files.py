@@ -1,10 +1,11 @@
-"""Writes the values of `log` to a run's directory, as JSON lines and for TensorBoard."""
+"""The values of `log` in a run's directory, as JSON lines and for TensorBoard."""
 
 import json
 import posixpath
 import re
 import struct
 import time
+from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -80,6 +81,17 @@ class LogFiles:
 
     def _path(self, name: str) -> str:
         return posixpath.join(self._directory, name)
+
+
+def read_log(fs: FileSystem, directory: str) -> dict[str, dict[int, Any]]:
+    """Each key's values by step. Of a step that was written again, the last line holds."""
+    values: dict[str, dict[int, Any]] = {}
+    for name in filter(_PART.fullmatch, storage.names_in(fs, directory)):
+        for line in storage.read(fs, posixpath.join(directory, name)).splitlines():
+            with suppress(ValueError):  # Cut short by a kill, or being written.
+                point = json.loads(line)
+                values.setdefault(point["key"], {})[point["step"]] = point["value"]
+    return values
 
 
 def _event(point: Point) -> bytes:

@@ -6,10 +6,10 @@ Its figures are SVG from Matplotlib. It leaves pyplot and the user's settings al
 import io
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib.style
 import numpy as np
@@ -19,82 +19,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from ray_syncval._base.warn import printable
 from ray_syncval._results import tables
-from ray_syncval._results.selection import finite
+from ray_syncval._results.page_data import Curve, Groups, Page, Parameter, Stage
 from ray_syncval._results.standings import Line, Standings
-from ray_syncval._results.sweep import ScoredTrial
 from ray_syncval._results.tables import cell, key_title
-
-
-class Curve(NamedTuple):
-    line: Line
-    steps: list[int]
-    scores: list[float]
-    best_step: int
-
-
-class Groups(NamedTuple):
-    """A `ByGroup` in the winning report."""
-
-    metric: str
-    scores: list[tuple[str, float, int | None]]  # Name, score and rows, the lowest score first.
-
-
-class Parameter(NamedTuple):
-    key: str
-    lines: list[Line]  # The scored trials that have it.
-    values: list[Any]  # All numbers, or else all text.
-
-
-class Page(NamedTuple):
-    title: str
-    standings: Standings
-    curves: list[Curve]
-    groups: list[Groups]
-    parameters: list[Parameter]
-
-
-def page_of(title: str, standings: Standings, trials: Sequence[ScoredTrial]) -> Page:
-    by_name = {trial.name: trial for trial in trials}
-    scored = [line for line in standings.lines if line.score is not None]
-    winner = by_name[scored[0].name]
-    assert winner.best is not None
-    return Page(
-        title,
-        standings,
-        [_curve(line, by_name[line.name]) for line in scored],
-        _groups(winner.values(winner.best)),
-        [_parameter(key, scored) for key in tables.varying_keys(scored)],
-    )
-
-
-def _curve(line: Line, trial: ScoredTrial) -> Curve:
-    steps = [each.iteration or number for number, each in enumerate(trial.reports, 1)]
-    scores = [each.score for each in trial.reports]
-    return Curve(line, steps, scores, line.iteration or steps[scores.index(line.score or 0.0)])
-
-
-def _groups(report: Mapping[str, Any]) -> list[Groups]:
-    found = []
-    for metric in (key.removesuffix("/min") for key in report if key.endswith("/min")):
-        prefix = f"{metric}/groups/"
-        scores = []
-        for key, value in report.items():
-            if key.startswith(prefix) and (score := finite(value)) is not None:
-                name = key.removeprefix(prefix)
-                rows = finite(report.get(f"{metric}/rows/{name}"))
-                scores.append((name, score, None if rows is None else int(rows)))
-        if scores:
-            found.append(Groups(metric, sorted(scores, key=lambda each: each[1])))
-    return found
-
-
-def _parameter(key: str, scored: Sequence[Line]) -> Parameter:
-    lines = [line for line in scored if key in line.config]
-    values = [tables.plain(line.config[key]) for line in lines]
-    if any(isinstance(value, bool) or finite(value) is None for value in values):
-        values = [str(value) for value in values]
-    return Parameter(key, lines, values)
-
 
 WINNER, TIED, OTHER = "#c2410c", "#2563eb", "#9ca3af"
 MOST_BARS = 25
@@ -125,7 +52,7 @@ def gaps(found: Standings) -> str:
         axes.plot(line.interval or [], [row] * len(line.interval or []), color=color, linewidth=2)
         axes.plot([line.gap or 0], [row], "o", color=color, markersize=5)
     axes.axvline(0, color=WINNER, linewidth=0.7)
-    axes.set_yticks(range(len(lines)), [cell(str(line.name), 24) for line in lines])
+    axes.set_yticks(range(len(lines)), [_label(line, n) for n, line in enumerate(lines, 1)])
     axes.set_ylim(len(lines) - 0.5, -0.5)
     axes.set_xlabel(f"gap to the winner in {cell(found.goal.metric)}")
     close = [abs(end) for line in lines if line.tied for end in line.interval or ()]
@@ -136,19 +63,41 @@ def gaps(found: Standings) -> str:
     return _svg(axes)
 
 
-def curves(found: Standings, trials: Sequence[Curve]) -> str:
-    axes = _axes(6, max(3.2, 0.7 + 0.19 * min(len(trials), MOST_BARS)))
+def curves(found: Standings, trials: Sequence[Curve], lineage: Sequence[Stage]) -> str:
+    axes = _axes(6, max(3.2, 0.7 + 0.19 * min(len(found.lines), MOST_BARS)))
+    _plot(axes, found, trials, leads=not lineage)
+    if lineage:
+        axes.plot(*zip(*(p for stage in lineage for p in stage.points), strict=True), WINNER, lw=2)
+    for number, stage in enumerate(lineage, 1):
+        box = {"boxstyle": "circle", "fc": "white", "ec": WINNER}
+        axes.text(*stage.points[0], str(number), ha="center", va="center", size=7, bbox=box)
+    axes.set_xlabel("iteration")
+    scores = [score for curve in trials for each in curve.stretches for _, score in each]
+    _score_axis(axes, found, scores)
+    return _svg(axes)
+
+
+def logged(found: Standings, key: str, trials: Sequence[Curve]) -> str:
+    axes = _axes(4, 2.8)
+    _plot(axes, found, trials, leads=True)
+    axes.set(xlabel="step", ylabel=cell(key))
+    return _svg(axes)
+
+
+def _plot(axes: Axes, found: Standings, trials: Sequence[Curve], *, leads: bool) -> None:
+    """Unless the winner's own curve `leads`, it is drawn as that of a tied trial."""
     faint = float(np.clip(20 / len(trials), 0.15, 0.9))
     for curve in reversed(trials):
-        won = curve is trials[0]
-        style: dict[str, Any] = {"color": _color(curve.line, found), "alpha": 1 if won else faint}
-        axes.plot(curve.steps, curve.scores, linewidth=2 if won else 1, **style)
-        marker, size = ("*", 14) if won else ("o", 3)
-        axes.plot([curve.best_step], [curve.line.score or 0], marker, markersize=size, **style)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set_xlabel("iteration")
-    _score_axis(axes, found, [score for curve in trials for score in curve.scores])
-    return _svg(axes)
+        color = _color(curve.line, found)
+        won = color == WINNER
+        style: dict[str, Any] = {"color": color, "alpha": 1 if won else faint}
+        if curve.best:
+            axes.plot(*curve.best, "*" if won else "o", markersize=14 if won else 3, **style)
+        if won and not leads:
+            won, style = False, {"color": TIED, "alpha": faint}
+        for stretch in curve.stretches:
+            axes.plot(*zip(*stretch, strict=True), linewidth=2 if won else 1, **style)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
 
 
 def groups(found: Groups) -> str:
@@ -203,6 +152,10 @@ def _score_axis(axes: Axes, found: Standings, scores: Sequence[float]) -> None:
     axes.set_ylabel(label)
 
 
+def _label(line: Line, place: int) -> str:
+    return f"config {place}" if line.repeats else cell(str(line.name), 24)
+
+
 def _color(line: Line, found: Standings) -> str:
     return WINNER if line is found.lines[0] else TIED if line.tied else OTHER
 
@@ -244,19 +197,22 @@ table {{ border-collapse: collapse; width: 100%; font-size: 13px; white-space: n
 th, td {{ padding: 3px 10px; border-bottom: 1px solid #e5e7eb }}
 th {{ position: sticky; top: 0; background: #f3f4f6 }}
 tr.tied {{ background: #eff6ff }}
-tbody tr:first-child {{ background: #fff7ed; font-weight: 600 }}
+tr.repeat {{ color: #6b7280; font-size: 12px }}
+.board tbody tr:first-child {{ background: #fff7ed; font-weight: 600 }}
 """
 
 
 def draw(page: Page) -> str:
     found = page.standings
     with styled():
-        bars, lines = gaps(found), curves(found, page.curves)
+        bars, lines = gaps(found), curves(found, page.curves, page.lineage)
+        logs = [logged(found, key, each) for key, each in page.logged.items()]
         by_group = [groups(each) for each in page.groups[:_MOST_KEYS]]
         parameters = [parameter(found, each) for each in page.parameters[:_MOST_KEYS]]
-    top = f", the best {MOST_BARS}" if len(page.curves) > MOST_BARS else ""
+    top = f", the best {MOST_BARS}" if len(found.lines) > MOST_BARS else ""
     tied = "" if found.why_not else " Those in blue are tied with it, as their intervals reach 0."
     key = f"The winner is orange.{tied} A mark on a curve is that trial's best report."
+    board = tables.html_table(found, len(found.lines), _MOST_KEYS, repeats=True)
     body = [
         f"<h1>{escape(printable(page.title))}</h1>",
         f'<div class="verdict">{_paragraphs(tables.verdict(found))}',
@@ -265,8 +221,11 @@ def draw(page: Page) -> str:
         f'<div class="grid"><div><h2>Gap to the winner{top}</h2>{bars}</div>',
         f"<div><h2>Learning curves</h2>{lines}</div></div>",
         _paragraphs([key], "small"),
+        _table("The winner's lineage, numbered as on its curve", _lineage(page.lineage)),
         "<h2>Leaderboard</h2>",
-        f'<div class="board">{tables.html_table(found, len(found.lines), _MOST_KEYS)}</div>',
+        f'<div class="board">{board}</div>',
+        _table("Values in the tied set", _tied_values(page)),
+        _section("Logged values of the best trials", logs, len(logs), "grid narrow"),
         _section("The winner's scores by group", by_group, len(page.groups), "grid"),
         _section("Best score by hyperparameter", parameters, len(page.parameters), "grid narrow"),
     ]
@@ -288,6 +247,40 @@ def _winner(page: Page) -> list[str]:
     config = [f"{tables.key_title(k)} = {tables.cell(v, 80)}" for k, v in winner.config.items()]
     checkpoint = printable(winner.checkpoint or "none")
     return [f"Config: {', '.join(config) or 'none'}", f"Checkpoint: {checkpoint}"]
+
+
+def _lineage(stages: Sequence[Stage]) -> list[list[str]]:
+    keys = tables.varying_keys([Line(each.trial, None, config=each.config) for each in stages])
+    rows = [["#", "trial", "iterations", *map(key_title, keys)]]
+    for number, (trial, points, config) in enumerate(stages, 1):
+        span = " to ".join(dict.fromkeys(f"{points[end][0]}" for end in (0, -1)))
+        rows.append([str(number), cell(trial), span, *(cell(config.get(key)) for key in keys)])
+    return rows
+
+
+def _tied_values(page: Page) -> list[list[str]]:
+    def listed(values: Iterable[Any]) -> str:
+        found = sorted(set(values))
+        if len(found) > _MOST_CATEGORIES and not isinstance(found[0], str):
+            return f"{len(found):,} values from {cell(found[0])} to {cell(found[-1])}"
+        more = len(found) - _MOST_CATEGORIES
+        return ", ".join(map(cell, found[:_MOST_CATEGORIES])) + f" and {more} more" * (more > 0)
+
+    rows = [["parameter", "tied", "tried"]]
+    for key, lines, values in () if page.standings.why_not else page.parameters[:_MOST_KEYS]:
+        tied = (value for line, value in zip(lines, values, strict=True) if line.tied)
+        rows.append([key_title(key), listed(tied), listed(values)])
+    return rows
+
+
+def _table(title: str, rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the head. With no other there is no table."""
+    head, *body = (
+        "".join(f'<{tag} style="text-align:left">{escape(text)}</{tag}>' for text in row)
+        for tag, row in zip(["th", *["td"] * (len(rows) - 1)], rows, strict=True)
+    )
+    lines = "".join(f"<tr>{each}</tr>" for each in body)
+    return lines and f"<h2>{title}</h2><table><thead><tr>{head}</tr></thead>{lines}</table>"
 
 
 def _paragraphs(texts: Iterable[str], kind: str = "") -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from ray_syncval._base.errors import SetupError, SyncValError, describe
 from ray_syncval._base.warn import logger
 from ray_syncval._results.caveats import summarize
-from ray_syncval._results.intervals import Floats, RowSums, estimate, sums_of
+from ray_syncval._results.intervals import Estimates, Floats, RowSums, estimate, sums_of
 from ray_syncval._results.row_files import StoredRows, StoredScore, read_rows
 from ray_syncval._results.selection import Goal, finite
 from ray_syncval._results.sweep import Report, Results, ScoredTrial, best_report
@@ -26,7 +26,7 @@ _MOST_LUCK = 10
 
 @dataclass(frozen=True)
 class Line:
-    """A trial's best report, or one entry of a mapping."""
+    """A trial's best report, a config with its repeats, or one entry of a mapping."""
 
     name: Any
     score: float | None
@@ -36,6 +36,8 @@ class Line:
     gap: float | None = None  # How much worse than the winner it scored.
     interval: tuple[float, float] | None = None
     tied: bool | None = None
+    repeats: Sequence["Line"] = ()  # A config's trials.
+    scored_repeats: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Standings:
     candidates: int | None = None
     why_not: str | None = None  # Why there are no intervals.
     notes: Sequence[str] = ()
+    config: dict[str, Any] | None = None  # The winner's, as Tune gave it to the trial.
+    # If the lines are configs: the keys in which repeats differ, and how many each should have.
+    over: Sequence[str] | None = None
+    repeats: int | None = None
 
     @property
     def tied(self) -> list[Any] | None:
@@ -84,13 +90,6 @@ def with_intervals(board: Standings, candidates: Sequence[tuple[float, RowSums]]
     count = sum(line.score is not None for line in board.lines)
     with np.errstate(over="ignore", invalid="ignore"):  # A diverged trial's score may be huge.
         found = estimate(sums, sign * (np.array(scores) - scores[0]), count, sign, board.confidence)
-    lines = [
-        replace(line, interval=(low, high), tied=low <= 0)
-        for line, low, high in zip(
-            board.lines, found.low.tolist(), found.high.tolist(), strict=False
-        )
-    ]
-    lines += [replace(line, tied=False) for line in board.lines[count:]]
     notes = [f"With only {rows} rows, the intervals are too narrow."] if rows < _FEW_ROWS else []
     if found.optimism > _MOST_LUCK * found.error > 0:
         notes.append(
@@ -99,12 +98,19 @@ def with_intervals(board: Standings, candidates: Sequence[tuple[float, RowSums]]
         )
     return replace(
         board,
-        lines=lines,
+        lines=with_ties(board.lines, found),
         expected=scores[0] + sign * found.optimism,
         rows=rows,
         candidates=len(candidates),
         notes=[*board.notes, *notes],
     )
+
+
+def with_ties(lines: Sequence[Line], found: Estimates) -> list[Line]:
+    """Lines beyond those that `found` has intervals for are not tied."""
+    ends = zip(lines, found.low.tolist(), found.high.tolist(), strict=False)
+    measured = [replace(line, interval=(low, high), tied=low <= 0) for line, low, high in ends]
+    return [*measured, *(replace(line, tied=False) for line in lines[len(measured) :])]
 
 
 def standings_of_rows(given: Mapping[Any, Any], goal: Goal, confidence: float) -> Standings:
@@ -158,9 +164,9 @@ _READERS = 8  # On an object store, most of the time goes in waiting.
 # Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
 _MOST_REPORTS_UNASKED = 50_000
 _NOT_KEPT = (
-    "no rows were stored for it. They are kept for the scores of `validate` and `val_metrics` "
-    "under our trainers, but not for a number that the loop or a framework worked out "
-    "(`self.log`), with keep_rows=False, or by an earlier version of ray_syncval"
+    "no rows were stored for it. They are kept for the scores of `validate`, `val_metrics`, "
+    "Lightning and Transformers under our trainers, but not for a number that the loop worked out, "
+    "with keep_rows=False, or by an earlier version of ray_syncval"
 )
 _ONLY_RECORD = (
     "Tune's snapshot could not be read, so only the report that SyncValCallback recorded is known, "
@@ -187,16 +193,13 @@ def scored_trials(found: Results, goal: Goal) -> list[ScoredTrial]:
 
 
 def standings_of_sweep(trials: Sequence[ScoredTrial], goal: Goal, confidence: float) -> Standings:
-    board = leaderboard(goal, confidence, [_line(trial) for trial in trials])
+    board = leaderboard(goal, confidence, [line_of(trial) for trial in trials])
     by_name = {trial.name: trial for trial in trials}
     ranked = [by_name[line.name] for line in board.lines]
-    notes = summarize([(trial.stored.fs, trial.stored.path) for trial in ranked], [goal.metric])
+    notes = warnings_of(ranked, goal)
     if board.lines[0].checkpoint is None and any(trial.stored.saved for trial in trials):
-        notes.append(
-            "The winning report has no checkpoint, so `best_result` returns another. "
-            f"SyncValCallback({goal.metric!r}, {goal.mode!r}) keeps the best from being deleted."
-        )
-    board = replace(board, notes=notes)
+        notes.append("The winning report has no checkpoint, so `best_result` returns another.")
+    board = replace(board, notes=notes, config=config_of(ranked[0]))
     if all(trial.stored.history is None for trial in trials):
         return replace(board, why_not=_ONLY_RECORD)
     return _compared(board, [trial for trial in ranked if trial.best])
@@ -223,7 +226,27 @@ def closing_remark(read: Callable[[], Results], goal: Goal) -> str:
     return f"{ties}; expect {found.expected:.4g} on fresh data."
 
 
-def _line(trial: ScoredTrial) -> Line:
+def warnings_of(trials: Sequence[ScoredTrial], goal: Goal) -> list[str]:
+    return summarize([(trial.stored.fs, trial.stored.path) for trial in trials], [goal.metric])
+
+
+def config_of(trial: ScoredTrial) -> dict[str, Any]:
+    """The nested config in force at a trial's best report, with its own objects."""
+    if trial.best and trial.best.saved and "config" in trial.best.saved.metrics:
+        return dict(trial.best.saved.metrics["config"])
+    # Tune's log has numbers as they were then, before any mutation, and objects only as text.
+    logged = trial.config(trial.best)
+
+    def then(value: Any, path: str) -> Any:
+        if isinstance(value, Mapping):
+            return {key: then(each, f"{path}{key}/") for key, each in value.items()}
+        earlier = logged.get(path[:-1], value)
+        return earlier if isinstance(value, Real | str) and earlier != value else value
+
+    return dict(then(trial.stored.config or logged, ""))
+
+
+def line_of(trial: ScoredTrial) -> Line:
     best = trial.best
     if best is None:
         return Line(trial.name, None, config=trial.config(None))
@@ -231,15 +254,30 @@ def _line(trial: ScoredTrial) -> Line:
     return Line(trial.name, best.score, best.iteration, trial.config(best), checkpoint)
 
 
+def _stored_rows(trials: Sequence[ScoredTrial]) -> list[StoredRows]:
+    def read(trial: ScoredTrial) -> StoredRows:
+        return read_rows(trial.stored.fs, trial.stored.path, trial.goal.metric)
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(read, trials))
+
+
+def best_sums(trials: Sequence[ScoredTrial]) -> list[RowSums | str]:
+    """The sums behind each trial's best report, or why there are none."""
+    found = []
+    for trial, rows in zip(trials, _stored_rows(trials), strict=True):
+        assert trial.best is not None
+        at = [each._replace(saved=None) for each in trial.reports].index(
+            trial.best._replace(saved=None)
+        )
+        found.append(_matched(trial.reports, rows.scores)[at])
+    return found
+
+
 def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
     metric = board.goal.metric
-
-    def read(trial: ScoredTrial) -> StoredRows:
-        return read_rows(trial.stored.fs, trial.stored.path, metric)
-
     try:
-        with ThreadPoolExecutor(_READERS) as pool:
-            stored = list(pool.map(read, trials))
+        stored = _stored_rows(trials)
     except OSError as error:
         return replace(board, why_not=f"The stored rows could not be read: {error}")
     lines: list[tuple[float, RowSums]] = []
@@ -267,7 +305,7 @@ def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
         usable = set.intersection(*(rows.metrics for rows in stored)) - {metric}
         return replace(board, why_not=_no_rows(metric, lacking, len(trials), sorted(usable)))
 
-    data = _Data(lines[0][1])
+    data = ScoredData(lines[0][1])
     for trial, (_, sums) in zip(trials, lines, strict=True):
         if difference := data.difference(sums):
             why_not = (
@@ -313,8 +351,8 @@ def _matched(reports: Sequence[Report], stored: Sequence[StoredScore]) -> list[R
     return found
 
 
-class _Data:
-    """The data on which the winner was scored."""
+class ScoredData:
+    """The data on which a report was scored, against which others are held."""
 
     def __init__(self, winner: RowSums) -> None:
         self._winner = winner

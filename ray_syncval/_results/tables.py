@@ -13,6 +13,7 @@ import pyarrow as pa
 from ray_syncval._base.warn import printable
 from ray_syncval._results.standings import Line, Standings
 
+LOOP_CONFIG = "train_loop_config/"
 _LONGEST_CELL = 40
 _NONE = "-"
 _NAMED = re.compile(r"<class '(?:[^']*\.)?([^'.]+)'>|<function (\S+) at 0x[0-9a-f]+>")
@@ -49,7 +50,7 @@ def plain(value: Any) -> bool | int | float | str | None:
 
 def key_title(key: str) -> str:
     """A config's key, as the loop knew it."""
-    return cell(key.removeprefix("train_loop_config/"))
+    return cell(key.removeprefix(LOOP_CONFIG))
 
 
 def cell(value: Any, longest: int = _LONGEST_CELL) -> str:
@@ -71,9 +72,20 @@ def verdict(found: Standings) -> list[str]:
     winner, metric = found.lines[0], printable(found.goal.metric)
     when = "" if winner.iteration is None else f" at iteration {winner.iteration}"
     best = f"Best {metric}: {winner.score:.6g}, from {cell(str(winner.name))}{when}."
+    lead = [best]
+    if found.over is not None:
+        keys = varying_keys(found.lines)[:_KEYS]
+        config = ", ".join(f"{key_title(key)}={cell(winner.config.get(key))}" for key in keys)
+        over = " and ".join(map(key_title, found.over)) or "identical trials"
+        lead = [
+            f"Best {metric}: {winner.score:.6g}, from {config or 'the only config'}.",
+            f"Configs are ranked by their mean over {over}. To rank trials, pass over=().",
+        ]
     if (tied := found.tied) is None:
-        return [best, f"No intervals. {printable(found.why_not or '')}"]
-    basis = f"{found.rows:,} rows at {100 * found.confidence:g}% confidence"
+        return [*lead, f"No intervals. {printable(found.why_not or '')}"]
+    sizes = {"repeats": found.repeats, "rows": found.rows}
+    basis = " of ".join(f"{count:,} {unit}" for unit, count in sizes.items() if count)
+    basis += f" at {100 * found.confidence:g}% confidence"
     if not any(line.score is not None for line in found.lines[1:]):
         ties = "No other has a score to compare it with."
     elif len(tied) == 1:
@@ -84,7 +96,7 @@ def verdict(found: Standings) -> list[str]:
         )
     picked = f", allowing for its being the best of {found.candidates:,} scores"
     return [
-        best,
+        *lead,
         ties,
         f"Expect {found.expected:.4g} on fresh data{picked if found.candidates != 1 else ''}.",
     ]
@@ -99,7 +111,9 @@ def columns(found: Standings, shown: int, most_keys: int) -> list[Column]:
 
     made = [
         numbers("#", [None if e.score is None else n for n, e in enumerate(lines, 1)], "d"),
-        Column("name", [cell(str(line.name)) for line in lines]),
+        Column("name", [cell(str(line.name)) for line in lines])
+        if found.over is None
+        else Column("repeats", [f"{e.scored_repeats} of {found.repeats}" for e in lines], True),
         numbers(cell(found.goal.metric), [line.score for line in lines], "#.5g"),
         numbers("gap", [None, *(line.gap for line in lines[1:])], "#.3g"),
     ]
@@ -153,7 +167,8 @@ def as_html(found: Standings) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{table}{paragraphs}</div>'
 
 
-def html_table(found: Standings, shown: int, most_keys: int) -> str:
+def html_table(found: Standings, shown: int, most_keys: int, *, repeats: bool = False) -> str:
+    """With `repeats`, a config's trials stand beneath it."""
     shown_columns = columns(found, shown, most_keys)
 
     def row(tag: str, texts: Sequence[str], kind: str = "") -> str:
@@ -167,7 +182,14 @@ def html_table(found: Standings, shown: int, most_keys: int) -> str:
     rows = zip(
         found.lines, zip(*(column.cells for column in shown_columns), strict=True), strict=False
     )
-    body = "".join(row("td", texts, "tied" if line.tied else "") for line, texts in rows)
+    body = ""
+    for line, texts in rows:
+        body += row("td", texts, "tied" if line.tied else "")
+        for each in line.repeats if repeats else ():
+            which = [f"{key_title(key)}={cell(each.config.get(key))}" for key in found.over or ()]
+            score = _NONE if each.score is None else f"{each.score:#.5g}"
+            texts = ["", ", ".join(which), score, cell(str(each.name))]
+            body += row("td", texts + [""] * (len(shown_columns) - len(texts)), "repeat")
     head = row("th", [column.title for column in shown_columns])
     return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
@@ -181,6 +203,8 @@ def as_arrow(found: Standings) -> pa.Table:
         "iteration": pa.int64(),
         "checkpoint": pa.string(),
     }
+    if found.over is not None:
+        types |= {"repeats": pa.int64(), "trials": pa.list_(pa.string())}
     table = pa.Table.from_pylist(records, pa.schema(types))
     keys = list(dict.fromkeys(key for line in found.lines for key in line.config))
     fields = [_typed([plain(line.config.get(key)) for line in found.lines]) for key in keys]
@@ -205,6 +229,8 @@ def as_json(found: Standings) -> dict[str, Any]:
         "mode": found.goal.mode,
         "confidence": found.confidence,
         "winner": found.lines[0].name,
+        "config": found.config,
+        "over": found.over,
         "tied": found.tied,
         "expected": found.expected,
         "reason": found.why_not,
@@ -228,6 +254,7 @@ def json_value(value: Any) -> Any:
 
 def _record(line: Line) -> dict[str, Any]:
     low, high = line.interval or (None, None)
+    repeats = {"repeats": line.scored_repeats, "trials": [each.name for each in line.repeats]}
     return {
         "name": str(line.name),
         "score": line.score,
@@ -237,4 +264,5 @@ def _record(line: Line) -> dict[str, Any]:
         "tied": line.tied,
         "iteration": line.iteration,
         "checkpoint": line.checkpoint,
+        **(repeats if line.repeats else {}),
     }

@@ -14,7 +14,8 @@ from ray.air._internal.json import SafeFallbackEncoder
 
 from ray_syncval._api.compare import Comparison
 from ray_syncval._results.intervals import sums_of
-from ray_syncval._results.page import draw, page_of
+from ray_syncval._results.page import draw
+from ray_syncval._results.page_data import page_of
 from ray_syncval._results.row_files import RowWriter, StoredScore
 from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import Line, scored_trials, standings_of_sweep
@@ -73,7 +74,7 @@ def test_a_browser_shows_every_trial_and_names_stay_text(page, tmp_path):
     flags += [f"user-data-dir={tmp_path / 'profile'}", *["no-sandbox"] * (os.geteuid() == 0)]
     command = [browser, *(f"--{flag}" for flag in flags), file.as_uri()]
     shown = Parsed(subprocess.check_output(command, encoding="utf-8", timeout=120))
-    assert (shown.tags.count("tr"), shown.tags.count("svg")) == (501, 5)
+    assert (shown.tags.count("tr"), shown.tags.count("svg")) == (501 + 3, 5)
     assert not {"b", "i", "u", "img", "script", "link"} & set(shown.tags)
     assert {METRIC, VALUE, f"{GROUP} (60 rows)", f"gap to the winner in {METRIC}"} <= shown.texts
     assert file.stat().st_size < 2 * 2**20

@@ -1,0 +1,133 @@
+"""How often the 95% intervals hold, in simulated sweeps whose true scores are known.
+
+Each sweep has four close candidates, of which the first is the best, and a clearly worse one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import norm, rankdata
+
+from benchmarks.harness.findings import Findings, Target
+from ray_syncval._results.intervals import (
+    JACKKNIFE_BUCKETS,
+    Estimates,
+    RowSums,
+    estimate,
+    estimate_repeats,
+    jackknife_sums,
+    scrambled,
+    summed,
+    sums_of,
+)
+
+_ROWS = 400
+_POSITIVE = 0.3
+# How far apart each candidate puts the two classes, in standard deviations.
+_SEPARATIONS = np.array([1.5, 1.48, 1.45, 1.4, 0.3])
+_LOSSES = np.array([0.0, 0.005, 0.01, 0.03, 0.6])
+# The true losses, the candidates from the best seen, and the intervals in that order.
+Sweep = tuple[np.ndarray, np.ndarray, Estimates]
+
+
+def _of_rows(truth: np.ndarray, sums: list[RowSums]) -> Sweep:
+    scores = np.array([each.totals.sum() / each.weights.sum() for each in sums])
+    order = scores.argsort(kind="stable")
+    gaps = scores[order] - scores.min()
+    return truth, order, estimate([sums[i] for i in order], gaps, len(sums), 1, 0.95)
+
+
+def _classifiers(random: np.random.Generator, truth: np.ndarray, loss: Callable) -> Sweep:
+    labels = random.random(_ROWS) < _POSITIVE
+    shared = random.normal(0, 0.8, _ROWS)
+    buckets = (scrambled(np.arange(_ROWS)) % np.uint64(JACKKNIFE_BUCKETS)).astype(int)
+    sums = []
+    for separation in _SEPARATIONS:
+        outputs = separation * (labels - 0.5) + shared + random.normal(0, 0.6, _ROWS)
+        kept = [buckets != bucket for bucket in range(JACKKNIFE_BUCKETS)]
+        left_out = np.array([loss(outputs[each], labels[each]) for each in kept])
+        sizes = np.bincount(buckets, minlength=JACKKNIFE_BUCKETS).astype(float)
+        parts = jackknife_sums(loss(outputs, labels), left_out, sizes)
+        sums.append(RowSums(*parts, _ROWS, coarse=True))
+    return _of_rows(truth, sums)
+
+
+def _f1(random: np.random.Generator) -> Sweep:
+    def loss(outputs: np.ndarray, labels: np.ndarray) -> float:
+        return -2 * (labels & (outputs > 0)).sum() / (labels.sum() + (outputs > 0).sum())
+
+    recall = norm.cdf(_SEPARATIONS / 2)
+    predicted = _POSITIVE * recall + (1 - _POSITIVE) * (1 - recall)
+    return _classifiers(random, -2 * _POSITIVE * recall / (_POSITIVE + predicted), loss)
+
+
+def _auroc(random: np.random.Generator) -> Sweep:
+    def loss(outputs: np.ndarray, labels: np.ndarray) -> float:
+        mean_rank = rankdata(outputs)[labels].mean()
+        return -(mean_rank - (labels.sum() + 1) / 2) / (~labels).sum()
+
+    return _classifiers(random, -norm.cdf(_SEPARATIONS / np.sqrt(2)), loss)
+
+
+def _patients(random: np.random.Generator) -> Sweep:
+    """12 patients of unequal size, each of whom suits some candidates more than others."""
+    patients = np.repeat(np.arange(12), random.integers(10, 60, 12))
+    sums = []
+    for level in _LOSSES:
+        losses = level + random.normal(0, 0.15, 12)[patients] + random.normal(0, 0.2, len(patients))
+        weights = summed(patients, np.ones(len(patients)))
+        sums.append(RowSums(summed(patients, losses), weights, len(patients), coarse=True))
+    return _of_rows(_LOSSES, sums)
+
+
+def _repeats(random: np.random.Generator, spreads: list[float], *, folds: bool) -> Sweep:
+    """Three repeats. A config suits some rows, and each training is luckier or less so."""
+    suits = random.normal(0, 0.5, (len(_LOSSES), 3 if folds else 1, _ROWS))
+    luck = random.normal(0, 1, (len(_LOSSES), 3, 1)) * np.array(spreads)[:, None, None]
+    rows = _LOSSES[:, None, None] + suits + luck + random.normal(0, 0.2, (len(_LOSSES), 3, _ROWS))
+    if folds:
+        rows += random.normal(0, 1, (3, 1))
+    order = rows.mean((1, 2)).argsort()
+    sums = [[[sums_of(each)] for each in config] for config in rows[order]]
+    return _LOSSES, order, estimate_repeats(rows[order].mean(2), sums, 1, 0.95)
+
+
+CASES: dict[str, Callable[[np.random.Generator], Sweep]] = {
+    "F1": _f1,
+    "AUROC": _auroc,
+    "12 patients": _patients,
+    "3 seeds": lambda random: _repeats(random, [0.06] * 5, folds=False),
+    "3 seeds, the best config 3x as noisy": lambda random: _repeats(
+        random, [0.09, 0.03, 0.03, 0.03, 0.03], folds=False
+    ),
+    "3 folds": lambda random: _repeats(random, [0.06] * 5, folds=True),
+}
+
+
+class Rates(NamedTuple):
+    covered: float  # Of the intervals for the gaps to the winner.
+    best_tied: float
+    bad_left_out: float
+
+
+def simulate(case: str, sweeps: int) -> Rates:
+    random, outcomes = np.random.default_rng(0), []
+    for _ in range(sweeps):
+        truth, order, found = CASES[case](random)
+        gaps = (truth[order] - truth[order[0]])[1:]
+        tied = set(order[found.low <= 0])
+        covered = (found.low[1:] <= gaps) & (gaps <= found.high[1:])
+        outcomes.append((covered.mean(), 0 in tied, len(truth) - 1 not in tied))
+    return Rates(*np.mean(outcomes, axis=0))
+
+
+def run(quick: bool) -> Findings:
+    sweeps = 2 if quick else 500
+    rates = {case: simulate(case, sweeps) for case in CASES}
+    return Findings(
+        f"95% intervals in {sweeps} simulated sweeps",
+        ["Score", "Intervals that cover", "The true best is tied", "A bad config is left out"],
+        [[case, *(f"{rate:.1%}" for rate in each)] for case, each in rates.items()],
+        [Target(f"{case}: misses", 100 * (1 - r.covered), 5, "%") for case, r in rates.items()],
+    )

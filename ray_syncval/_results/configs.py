@@ -1,0 +1,232 @@
+"""Ranks a sweep's configs, each by the mean of its repeats over folds or seeds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from ray_syncval._base.errors import SetupError
+from ray_syncval._results.intervals import Floats, RowSums, estimate_repeats
+from ray_syncval._results.selection import Goal, flatten
+from ray_syncval._results.standings import (
+    Line,
+    ScoredData,
+    Standings,
+    best_sums,
+    config_of,
+    line_of,
+    sign_of,
+    standings_of_sweep,
+    warnings_of,
+    with_ties,
+)
+from ray_syncval._results.sweep import ScoredTrial
+from ray_syncval._results.tables import LOOP_CONFIG, plain
+
+# The last is the key by which Tune's `Repeater` numbers its repeats.
+_USUAL_KEYS = ("fold", "seed", "__trial_index__")
+_FIT_ROUNDS = 100
+# A config's trials, by the repeat that they are.
+Repeats = dict[Hashable, list[ScoredTrial]]
+
+
+def rank_sweep(
+    trials: Sequence[ScoredTrial],
+    goal: Goal,
+    confidence: float,
+    over: str | Collection[str] | None = None,
+) -> Standings:
+    """The standings of configs where they repeat or `over` asks for it, and else of trials."""
+    flat = [flatten(trial.stored.config or trial.config(None)) for trial in trials]
+    keys = _keys(flat, over)
+    if over is not None and not keys:
+        return standings_of_sweep(trials, goal, confidence)
+    configs = _grouped(trials, flat, keys)
+    repeats = list(dict.fromkeys(repeat for config in configs for repeat in config))
+    if over is None:
+        whole = sum(len(config) == len(repeats) for config in configs)
+        # Trials of a single config, with no key to tell them apart, are all there is to rank.
+        if len(repeats) < 2 or 2 * whole < len(configs) or (len(configs) == 1 and not keys):
+            return standings_of_sweep(trials, goal, confidence)
+    return _standings(configs, repeats, keys, goal, confidence)
+
+
+def _keys(flat: Sequence[Mapping[str, Any]], over: str | Collection[str] | None) -> list[str]:
+    known = list(dict.fromkeys(key for config in flat for key in config))
+    if over is None:
+        usual = [key for key in known if key.removeprefix(LOOP_CONFIG) in _USUAL_KEYS]
+        return [key for key in usual if len({_identity(each.get(key)) for each in flat}) > 1]
+    names = [over] if isinstance(over, str) else over
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise SetupError(f"`over` takes a key of the config, or a list of them, not {over!r}.")
+    keys = []
+    for name in names:
+        found = [key for key in known if name in (key, key.removeprefix(LOOP_CONFIG))]
+        if not found:
+            raise SetupError(f"`over` names {name!r}, but the configs' keys are {known}.")
+        keys += found
+    return keys
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for equal values. Two functions or objects may differ in nothing that they print."""
+    return cloudpickle.dumps(value) if " at 0x" in repr(value) else repr(plain(value))
+
+
+def _grouped(
+    trials: Sequence[ScoredTrial], flat: Sequence[Mapping[str, Any]], keys: Sequence[str]
+) -> list[Repeats]:
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for at, config in enumerate(flat):
+        groups[frozenset((k, _identity(v)) for k, v in config.items() if k not in keys)].append(at)
+
+    def pairs_up(key: str) -> bool:
+        """Whether configs share its values, as they do folds and not seeds drawn at random."""
+        held = Counter(v for g in groups.values() for v in {_identity(flat[i].get(key)) for i in g})
+        return len(groups) == 1 or 2 * len(held) <= held.total() or key.endswith("fold")
+
+    paired = [key for key in keys if pairs_up(key)]
+    configs = []
+    for group in groups.values():
+        repeats: Repeats = defaultdict(list)
+        seen: Counter[Hashable] = Counter()
+        for at in group:
+            label = tuple(_identity(flat[at].get(key)) for key in paired)
+            # Repeats that no key pairs up are matched in turn.
+            repeats[label, 0 if keys and paired == keys else seen[label]].append(trials[at])
+            seen[label] += 1
+        configs.append(dict(repeats))
+    return configs
+
+
+def _standings(
+    configs: Sequence[Repeats],
+    repeats: Sequence[Hashable],
+    keys: Sequence[str],
+    goal: Goal,
+    confidence: float,
+) -> Standings:
+    sign = sign_of(goal)
+    scores = np.full((len(configs), len(repeats)), np.nan)
+    for row, config in enumerate(configs):
+        for column, repeat in enumerate(repeats):
+            if own := [trial.best.score for trial in config.get(repeat, ()) if trial.best]:
+                scores[row, column] = np.mean(own)
+    # A repeat on which every config failed tells none from another.
+    kept = ~np.isnan(scores).all(0)
+    scores, scored = (
+        scores[:, kept],
+        [r for r, is_kept in zip(repeats, kept, strict=True) if is_kept],
+    )
+    counts, means = (~np.isnan(scores)).sum(1), _means(scores)
+    order = np.lexsort((sign * means, counts < len(scored))).tolist()
+    configs = [configs[row] for row in order]
+    lines = [
+        _line(config, keys, goal, means[row], sign * (means[row] - means[order[0]]), counts[row])
+        for config, row in zip(configs, order, strict=True)
+    ]
+    trials = [trial for config in configs for each in config.values() for trial in each]
+    winner = next(trial for trial in trials if trial.name == lines[0].name)
+    board = Standings(
+        goal,
+        confidence,
+        lines,
+        notes=warnings_of(trials, goal),
+        config=_without(config_of(winner), keys),
+        over=keys,
+        repeats=len(repeats),
+    )
+    whole = int((counts == len(scored)).sum())
+    if not whole:
+        return replace(board, why_not="No config has a score for every repeat.")
+    if whole < len(configs):
+        note = (
+            f"{len(configs) - whole} of {len(configs)} configs lack a repeat, and so come last. "
+            "Their scores allow for how hard the repeats are that they have."
+        )
+        board = replace(board, notes=[*board.notes, note])
+    cells = [[[t for t in config[r] if t.best] for r in scored] for config in configs[:whole]]
+    return _with_intervals(board, scores[order[:whole]], cells)
+
+
+def _means(scores: Floats) -> Floats:
+    """Each line's mean. A gap in it is filled as if configs and repeats added their effects."""
+    known = ~np.isnan(scores)
+    means, hardness = np.zeros(len(scores)), np.zeros(scores.shape[1])
+    rows = known.any(1)
+    for _ in range(1 if known[rows].all() else _FIT_ROUNDS):
+        means[rows] = np.nanmean(scores[rows] - hardness, 1)
+        hardness = np.nanmedian(scores - means[:, None], 0)
+    filled = np.where(known, scores, means[:, None] + hardness)
+    return np.where(rows, filled.mean(1), np.nan)
+
+
+def _line(
+    config: Repeats, keys: Sequence[str], goal: Goal, mean: float, gap: float, count: int
+) -> Line:
+    """It has the name and the checkpoint of its best repeat."""
+    own = [line_of(trial) for repeat in sorted(config, key=str) for trial in config[repeat]]
+    _, best = goal.best((line.score, line) for line in own) or (None, own[0])
+    return replace(
+        best,
+        score=float(mean) if count else None,
+        gap=float(gap) if count else None,
+        iteration=None,
+        config={key: value for key, value in best.config.items() if key not in keys},
+        repeats=own,
+        scored_repeats=int(count),
+    )
+
+
+def _without(config: Mapping[Any, Any], keys: Collection[str], prefix: str = "") -> dict[Any, Any]:
+    return {
+        key: _without(value, keys, f"{prefix}{key}/") if isinstance(value, dict) else value
+        for key, value in config.items()
+        if f"{prefix}{key}" not in keys
+    }
+
+
+def _with_intervals(
+    board: Standings, scores: Floats, cells: Sequence[Sequence[Sequence[ScoredTrial]]]
+) -> Standings:
+    sums = _sums(cells)
+    if isinstance(sums, str):
+        if scores.shape[1] == 1 or len(scores) == 1:
+            return replace(board, why_not=f"There are too few repeats, and no rows: {sums}.")
+        note = (
+            "The intervals take in the spread between repeats, but not that of rows which all "
+            f"repeats share: {sums}."
+        )
+        board, sums = replace(board, notes=[*board.notes, note]), []
+    sign = sign_of(board.goal)
+    with np.errstate(over="ignore", invalid="ignore"):  # A diverged trial's score may be huge.
+        found = estimate_repeats(scores, sums, sign, board.confidence)
+    return replace(
+        board,
+        lines=with_ties(board.lines, found),
+        expected=float(scores[0].mean()) + sign * found.optimism,
+        rows=sums[0][0][0].rows if sums else None,
+        candidates=len(scores),
+    )
+
+
+def _sums(cells: Sequence[Sequence[Sequence[ScoredTrial]]]) -> list[list[list[RowSums]]] | str:
+    """The sums behind each trial of each repeat of each config, or why they cannot be paired."""
+    trials = [trial for config in cells for cell in config for trial in cell]
+    try:
+        found = dict(zip(map(id, trials), best_sums(trials), strict=True))
+    except OSError as error:
+        return f"the stored rows could not be read ({error})"
+    known = {at: each for at, each in found.items() if isinstance(each, RowSums)}
+    if reasons := [each for each in found.values() if isinstance(each, str)]:
+        return reasons[0]
+    sums = [[[known[id(trial)] for trial in cell] for cell in config] for config in cells]
+    for repeat in zip(*sums, strict=True):
+        data = ScoredData(repeat[0][0])
+        for each in (each for cell in repeat for each in cell):
+            if difference := data.difference(each):
+                return f"the configs' trials of one repeat differ in {difference}"
+    return sums

@@ -1,0 +1,163 @@
+"""What the page about a sweep shows, as plain data."""
+
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from math import isclose
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ray_syncval._results import tables
+from ray_syncval._results.log_files import read_log
+from ray_syncval._results.selection import finite
+from ray_syncval._results.standings import Line, Standings
+from ray_syncval._results.sweep import ScoredTrial
+
+_MOST_LOGGED_KEYS = 12
+_MOST_LOGGED_TRIALS = 8
+_MOST_POINTS = 400
+_CLOCK_S = 1e-8  # What rounding can do to a sum of seconds.
+Points = list[tuple[float, float]]
+
+
+class Curve(NamedTuple):
+    line: Line  # Its trial's, or its config's.
+    stretches: list[Points]  # A new one starts where the trial went on from other weights.
+    best: tuple[float, float] | None = None
+
+
+class Stage(NamedTuple):
+    """Iterations on the way to the winning report, which one trial trained with one config."""
+
+    trial: str
+    points: Points
+    config: Mapping[str, Any]
+
+
+class Groups(NamedTuple):
+    """A `ByGroup` in the winning report."""
+
+    metric: str
+    scores: list[tuple[str, float, int | None]]  # Name, score and rows, the lowest score first.
+
+
+class Parameter(NamedTuple):
+    key: str
+    lines: list[Line]  # The scored trials that have it.
+    values: list[Any]  # All numbers, or else all text.
+
+
+class Page(NamedTuple):
+    title: str
+    standings: Standings
+    curves: list[Curve]
+    lineage: list[Stage]  # Empty unless the winner changed its trial or config on the way.
+    logged: dict[str, list[Curve]]
+    groups: list[Groups]
+    parameters: list[Parameter]
+
+
+def page_of(title: str, standings: Standings, trials: Sequence[ScoredTrial]) -> Page:
+    by_name = {trial.name: trial for trial in trials}
+    scored = [line for line in standings.lines if line.score is not None]
+    winner = by_name[scored[0].name]
+    assert winner.best is not None
+    shown = [(line, by_name[each.name]) for line in scored for each in line.repeats or [line]]
+    shown = [(line, trial) for line, trial in shown if trial.best]
+    return Page(
+        title,
+        standings,
+        [_curve(*each) for each in shown],
+        _lineage(winner, trials),
+        _logged(shown[:_MOST_LOGGED_TRIALS]),
+        _groups(winner.values(winner.best)),
+        [_parameter(key, scored) for key in tables.varying_keys(scored)],
+    )
+
+
+def _curve(line: Line, trial: ScoredTrial) -> Curve:
+    stretches: list[Points] = []
+    best, before = None, None
+    starts, ends = _clocks(trial)
+    for number, report in enumerate(trial.reports, 1):
+        point = report.iteration or number, report.score
+        is_next = before is not None and point[0] > stretches[-1][-1][0]
+        if is_next and report.row and starts:
+            is_next = isclose(starts[report.row], ends[report.row - 1], abs_tol=_CLOCK_S)
+        if not is_next:
+            stretches.append([])
+        stretches[-1].append(point)
+        before = report
+        if trial.best and (report.score, report.row) == (trial.best.score, trial.best.row):
+            best = point
+    return Curve(line, stretches, best)
+
+
+def _clocks(trial: ScoredTrial) -> tuple[list[float], list[float]]:
+    """The training time at the start and at the end of each row of the history.
+
+    Tune restores it with a checkpoint, so a report starts where the one that it goes on from ends.
+    """
+    history = trial.stored.history
+    if history is None or "time_this_iter_s" not in history or "time_total_s" not in history:
+        return [], []
+    ends = history["time_total_s"]
+    return (ends - history["time_this_iter_s"]).tolist(), ends.tolist()
+
+
+def _lineage(winner: ScoredTrial, trials: Sequence[ScoredTrial]) -> list[Stage]:
+    """The reports that led to the winner's weights. Under PBT they are of several trials."""
+    assert winner.best is not None
+    clocks = {trial.name: _clocks(trial) for trial in trials}
+    rows = [(end, t, row) for t in trials for row, end in enumerate(clocks[t.name][1]) if end > 0]
+    rows.sort(key=itemgetter(0))
+    stages: list[Stage] = []
+    trial, row, at = winner, winner.best.row, len(rows)
+    while row is not None and clocks[trial.name][0]:
+        if report := next((each for each in trial.reports if each.row == row), None):
+            config = {key: tables.plain(value) for key, value in trial.config(report).items()}
+            if not stages or (stages[0].trial, stages[0].config) != (trial.name, config):
+                stages.insert(0, Stage(trial.name, [], config))
+            stages[0].points.insert(0, (report.iteration or 0, report.score))
+        start = clocks[trial.name][0][row]
+        at = bisect_right(rows, start + _CLOCK_S, hi=at, key=itemgetter(0)) - 1
+        if at < 0 or rows[at][0] < start - _CLOCK_S:
+            break
+        _, trial, row = rows[at]
+    return stages if len(stages) > 1 else []
+
+
+def _logged(trials: Sequence[tuple[Line, ScoredTrial]]) -> dict[str, list[Curve]]:
+    curves: dict[str, list[Curve]] = {}
+    for line, trial in trials:
+        for key, values in read_log(trial.stored.fs, trial.stored.path).items():
+            points = [(s, v) for s, v in sorted(values.items()) if finite(v) is not None]
+            if points and (key in curves or len(curves) < _MOST_LOGGED_KEYS):
+                parts = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
+                means = [tuple(part.mean(0)) for part in parts]
+                curves.setdefault(key, []).append(Curve(line, [means]))
+    return curves
+
+
+def _groups(report: Mapping[str, Any]) -> list[Groups]:
+    found = []
+    for metric in (key.removesuffix("/min") for key in report if key.endswith("/min")):
+        prefix = f"{metric}/groups/"
+        scores = []
+        for key, value in report.items():
+            if key.startswith(prefix) and (score := finite(value)) is not None:
+                name = key.removeprefix(prefix)
+                rows = finite(report.get(f"{metric}/rows/{name}"))
+                scores.append((name, score, None if rows is None else int(rows)))
+        if scores:
+            found.append(Groups(metric, sorted(scores, key=lambda each: each[1])))
+    return found
+
+
+def _parameter(key: str, scored: Sequence[Line]) -> Parameter:
+    lines = [line for line in scored if key in line.config]
+    values = [tables.plain(line.config[key]) for line in lines]
+    if any(isinstance(value, bool) or finite(value) is None for value in values):
+        values = [str(value) for value in values]
+    return Parameter(key, lines, values)

@@ -1,0 +1,130 @@
+"""Configs over folds and seeds, and intervals for scores that are no mean, on stored sweeps."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from pyarrow.fs import LocalFileSystem
+
+from ray_syncval import SetupError
+from ray_syncval._api.compare import Comparison
+from ray_syncval._results.configs import rank_sweep
+from ray_syncval._results.intervals import sums_of
+from ray_syncval._results.page import draw
+from ray_syncval._results.page_data import page_of
+from ray_syncval._results.row_files import RowWriter, StoredScore
+from ray_syncval._results.selection import Goal, flatten
+from ray_syncval._results.standings import scored_trials
+from ray_syncval._results.sweep import Results, TrialResults
+
+GOAL = Goal("loss", "min")
+HARDNESS = [0.0, 0.5, 3.0]
+
+
+def stored(root, trials):
+    """From pairs of a config and its losses by row, a score alone, or None for a failed trial."""
+    fs, found = LocalFileSystem(), []
+    for number, (config, losses) in enumerate(trials):
+        path, history = str(root / str(number)), None
+        if losses is not None:
+            score = float(np.mean(losses))
+            row = {"loss": score, "training_iteration": 1, **flatten(config, "config/")}
+            history = pd.DataFrame([row])
+            if np.ndim(losses):
+                RowWriter(fs, path).write([[StoredScore(None, "loss", score, sums_of(losses))]])
+        found.append(TrialResults(path, fs, [], history, f"t{number}", config))
+    return scored_trials(Results(found), GOAL)
+
+
+def compared(root, trials, over=None):
+    return Comparison(rank_sweep(stored(root, trials), GOAL, 0.95, over))
+
+
+def folds(levels=(0.0, 0.001, 1.0), key="fold"):
+    """Each fold has its own rows, which are hard or easy for all configs alike."""
+    random = np.random.default_rng(0)
+    rows = [random.normal(hardness, 1, 200 + fold) for fold, hardness in enumerate(HARDNESS)]
+    return [
+        ({"level": level, key: fold}, own + level + random.normal(0, 0.2, len(own)))
+        for level in levels
+        for fold, own in enumerate(rows)
+    ]
+
+
+@pytest.mark.parametrize("key", ["fold", "seed", "__trial_index__"])
+def test_configs_are_ranked_by_their_means_unasked(tmp_path, key):
+    trials = folds(key=key)
+    result = compared(tmp_path, trials)
+    means = {
+        level: np.mean([rows.mean() for config, rows in trials if config["level"] == level])
+        for level in (0.0, 0.001, 1.0)
+    }
+    lines = result.table.to_pylist()
+    assert {line["config"]["level"]: line["score"] for line in lines} == pytest.approx(means)
+    assert result.config == {"level": min(means, key=means.get)}
+    assert [(line["repeats"], line["tied"]) for line in lines] == [(3, True), (3, True), (3, False)]
+    # The folds differ by 3 and their rows by 1, and neither is an error of a gap.
+    assert lines[1]["gap_high"] < 0.15
+    assert f"ranked by their mean over {key}" in str(result)
+
+
+def test_an_empty_over_ranks_trials_and_any_key_can_be_named(tmp_path):
+    assert len(compared(tmp_path / "a", folds(), ()).table) == 9
+    trials = [({"train_loop_config": config}, rows) for config, rows in folds(key="split")]
+    assert len(compared(tmp_path / "b", trials).table) == 9
+    result = compared(tmp_path / "c", trials, "split")
+    assert len(result.table) == 3 and list(result.config["train_loop_config"]) == ["level"]
+    with pytest.raises(SetupError, match="names 'splits', but the configs' keys are"):
+        compared(tmp_path / "d", trials, ["splits"])
+
+
+def test_a_seed_that_is_only_sampled_makes_no_repeats(tmp_path):
+    trials = [({"lr": number / 7, "seed": number % 2}, 1.0 + number) for number in range(6)]
+    result = compared(tmp_path, trials)
+    assert len(result.table) == 6 and result.config == {"lr": 0, "seed": 0}
+
+
+def test_seeds_drawn_at_random_and_identical_trials_are_repeats(tmp_path):
+    trials = [({"lr": n % 2, "seed": 100 + n}, n % 2 + n / 100) for n in range(6)]
+    assert compared(tmp_path / "a", trials).table["score"].to_pylist() == pytest.approx(
+        [0.02, 1.03]
+    )
+    trials = [({"lr": config["lr"]}, score) for config, score in trials]
+    result = compared(tmp_path / "b", trials)
+    assert (result.table["repeats"].to_pylist(), len(result.tied)) == ([3, 3], 1)
+    assert "but not that of rows" in str(result)
+
+
+def test_functions_that_print_alike_are_different_configs(tmp_path):
+    kinds = [lambda x: x, lambda x: -x]
+    trials = [({"f": f, "fold": k}, k + n) for n, f in enumerate(kinds) for k in range(2)]
+    result = compared(tmp_path, trials)
+    assert result.table["score"].to_pylist() == [0.5, 1.5] and result.config == {"f": kinds[0]}
+
+
+@pytest.mark.parametrize("lost", ["failed", "never started"])
+@pytest.mark.parametrize("level", [-0.2, 0.5])
+def test_a_config_does_not_win_by_skipping_the_hard_fold(tmp_path, lost, level):
+    trials = folds((0.0, 0.1, level))
+    config, _ = trials.pop()
+    result = compared(tmp_path, trials + [(config, None)] * (lost == "failed"))
+    lines = result.table.to_pylist()
+    assert [(line["config"]["level"], line["repeats"]) for line in lines] == [
+        (0.0, 3),
+        (0.1, 3),
+        (level, 2),
+    ]
+    assert lines[2]["gap"] == pytest.approx(level, abs=0.05) and "2 of 3" in str(result)
+
+
+def test_with_no_whole_config_the_folds_that_each_has_are_allowed_for(tmp_path):
+    trials = [each for number, each in enumerate(folds((0.0, 0.4, 0.8))) if number not in (0, 5, 7)]
+    result = compared(tmp_path, trials, "fold")
+    assert [line["level"] for line in result.table["config"].to_pylist()] == [0.0, 0.4, 0.8]
+    assert result.reason == "No config has a score for every repeat."
+
+
+def test_the_page_has_repeats_beneath_their_config_and_the_tied_values(tmp_path):
+    trials = stored(tmp_path, folds())
+    html = draw(page_of("sweep", rank_sweep(trials, GOAL, 0.95), trials))
+    assert html.count('<tr class="repeat">') == 9 and html.count(">fold=2<") == 3
+    assert ">0, 0.001</td>" in html and ">0, 0.001, 1</td>" in html
