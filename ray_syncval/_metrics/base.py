@@ -14,11 +14,22 @@ class NoData(SetupError):
     """A metric had nothing to score."""
 
 
+class Trace(NamedTuple):
+    """What a batch's values show of where its rows came from, after a collate of the user's."""
+
+    # For each row, the place of its sample. None if the rows were moved, and cannot be followed.
+    places: Sequence[int] | None
+    proven: Sequence[bool]  # For each row, whether no other sample fits it.
+    telling: bool  # Whether another order of the rows would have shown.
+
+
 class BatchPosition(NamedTuple):
     """Where a batch lies in the whole data."""
 
     order: tuple[int, int]  # Sorts all ranks' batches as one process would meet them.
-    rows: Sequence[Any] | None = None  # The dataset indices, where there are any.
+    # The dataset indices, where there are any, in the order of the batch as far as that is known.
+    rows: Sequence[Any] | None = None
+    trace: Trace | None = None  # None if the collate is one that keeps its samples' order.
 
 
 # Gets a batch's position, and a float64 total and weight for each of its rows, on the device of

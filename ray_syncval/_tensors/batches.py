@@ -1,11 +1,12 @@
-"""Walks over the nested values that batches, outputs and reports are made of."""
+"""The one walk over nested batches, outputs and reports, and the one count of their rows."""
 
 import copy
 import dataclasses
 import sys
 from collections import UserList, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from inspect import isclass, ismodule, isroutine
+from operator import itemgetter
 from pathlib import PurePath
 from typing import Any
 
@@ -15,71 +16,121 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _ATOMS = frozenset({int, float, str, bool, bytes, type(None)})
+# The keys that lead to a part of a nested value.
+Path = tuple[Any, ...]
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
-def map_tensors(
-    value: Any, fn: Callable[[Tensor], Tensor], other: Callable[[Any], Any] = _same
-) -> Any:
-    """Apply `fn` to each tensor, and `other` to each object that is no known container.
-
-    Containers keep their type, and one in which nothing changed is returned as it is.
-    """
-    if isinstance(value, Tensor):
-        return fn(value)
-    if type(value) in _ATOMS:
-        return value
-    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        return other(value)
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and items of a list, tuple, mapping or dataclass. None for anything else."""
+    if type(value) in _ATOMS or isinstance(value, Tensor):
+        return None
     if isinstance(value, list | tuple):
-        items = [map_tensors(item, fn, other) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        # A packed sequence moves as a whole, since its batch sizes must stay on the CPU.
+        return None if isinstance(value, PackedSequence) else enumerate(value)
     if isinstance(value, Mapping):
-        changed = _changed(value.items(), fn, other)
-        if not changed:
-            return value
-        result = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
-        for key, new in changed:
-            result[key] = new
-        return result
-    if _is_dataclass(value):
-        fields = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-        changed = _changed(fields, fn, other)
-        value = copy.copy(value) if changed else value
-        for name, new in changed:
-            object.__setattr__(value, name, new)
-        return value
-    return other(value)
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
 
 
-def _changed(
-    items: Any, fn: Callable[[Tensor], Tensor], other: Callable[[Any], Any]
-) -> list[tuple[Any, Any]]:
-    return [(key, new) for key, old in items if (new := map_tensors(old, fn, other)) is not old]
+def with_children(value: Any, new: Mapping[Any, Any]) -> Any:
+    """A container of the same type as `value`, with other items under the keys of `new`."""
+    if isinstance(value, list | tuple):
+        items = [new.get(place, item) for place, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    is_mapping = isinstance(value, Mapping)
+    own = dict(value) if is_mapping and not isinstance(value, MutableMapping) else copy.copy(value)
+    for key, item in new.items():
+        if is_mapping:
+            own[key] = item
+        else:
+            object.__setattr__(own, key, item)
+    return own
 
 
-def _is_dataclass(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+def map_leaves(value: Any, fn: Callable[[Any], Any]) -> Any:
+    """Apply `fn` to all that is no container. A container in which nothing changed is kept."""
+    if (items := children(value)) is None:
+        return fn(value)
+    changed = {key: new for key, old in items if (new := map_leaves(old, fn)) is not old}
+    return with_children(value, changed) if changed else value
+
+
+def map_tensors(value: Any, fn: Callable[[Tensor], Any]) -> Any:
+    return map_leaves(value, lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf)
+
+
+def named_leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """All inside `value` that is no container, with the keys that lead to it."""
+    if (items := children(value)) is None:
+        yield path, value
+    else:
+        for key, item in items:
+            yield from named_leaves(item, (*path, key))
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Everything inside `value` that is not a container."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, Mapping):
-        for item in value.values():
-            yield from leaves(item)
-    elif _is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from leaves(getattr(value, field.name))
-    else:
-        yield value
+    return map(itemgetter(1), named_leaves(value))
+
+
+def count_rows(*values: Any, asked: int | None = None) -> int | None:
+    """The rows of one batch, by the first of `values` that shows them. None if none does.
+
+    A list of tensors may hold rows or columns. The other values then tell which, as does `asked`,
+    the number of rows that the loader was asked for.
+    """
+    found: list[int] = []
+    for value in values:
+        counts = possible_rows(value)
+        found = [count for count in found if count in counts] or found or counts
+        if len(found) == 1 or asked in found:
+            break
+    return asked if asked in found else next(iter(found), None)
+
+
+def possible_rows(value: Any) -> list[int]:
+    """The numbers of rows that `value` could hold, the likeliest first."""
+    if (items := children(value)) is None:
+        try:
+            return [int(value.shape[0])] if hasattr(type(value), "__array__") else []
+        except Exception:  # It has no dimension, or is of somebody else's type.
+            return []
+    shared: list[int] | None = None
+    for _, item in items:
+        if counts := possible_rows(item):
+            shared = [count for count in shared or counts if count in counts]
+            if not shared:
+                break
+    # Items that are alike may each be a row.
+    is_rows = is_listed(value) and len({_kind(item) for item in value} - {None}) <= 1
+    return list(dict.fromkeys([*(shared or ()), len(value)])) if is_rows else shared or []
+
+
+def _kind(item: Any) -> Any:
+    if isinstance(item, Tensor | np.ndarray):
+        return item.ndim if getattr(item, "is_nested", False) or 0 not in item.shape else None
+    return None if item is None else "single" if children(item) is None else type(item)
+
+
+def is_listed(value: Any) -> bool:
+    """Whether `value` is a container whose items could be rows, as they have no names."""
+    return isinstance(value, list | tuple) and not hasattr(value, "_fields")
+
+
+def split_rows(value: Any, count: int) -> list[Any] | None:
+    """A batch of `count` rows as a list of them, or None if it has another number.
+
+    Each row is nested as the batch is. Parts without rows, such as a scalar, are in every row.
+    """
+    if count not in possible_rows(value):
+        return None
+    if (items := children(value)) is None:
+        return list(value)
+    columns = {key: rows for key, item in items if (rows := split_rows(item, count)) is not None}
+    if is_listed(value) and len(value) == count and len(columns) < count:
+        return list(value)
+    return [with_children(value, {k: c[row] for k, c in columns.items()}) for row in range(count)]
 
 
 def rough_bytes(value: Any) -> int:
@@ -110,11 +161,13 @@ def to_device(value: Any, device: torch.device) -> Any:
             return value
     # A copy to the host must finish before it is read; a copy to a device is ordered by its stream.
     non_blocking = device.type == "cuda"
-    return map_tensors(
-        value,
-        lambda tensor: tensor.to(device, non_blocking=non_blocking),
-        lambda other: other.to(device) if callable(getattr(other, "to", None)) else other,
-    )
+
+    def moved(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device, non_blocking=non_blocking)
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    return map_leaves(value, moved)
 
 
 def to_host(value: Any) -> Any:
@@ -155,7 +208,10 @@ _LOOSE = (int, float, str, bytes)
 
 
 def contents(batch: Any) -> Iterator[Any]:
-    """Plain dense tensors, ints, floats, strings, bytes and UNREAD, in an order that is fixed."""
+    """The data in a batch, also inside objects such as graphs, in an order that is fixed.
+
+    It comes as plain dense tensors, ints, floats, strings, bytes and UNREAD.
+    """
     return _walk(batch, 0, ())
 
 
@@ -181,10 +237,12 @@ def _walk(value: Any, depth: int, parents: tuple[int, ...]) -> Iterator[Any]:
 def _parts(value: Any) -> tuple[list[Any] | None, int]:
     """What `value` holds, or None if that is hidden; and 1 if an object had to be opened."""
     kind = type(value)
-    if isinstance(value, list | tuple | deque):
-        return list(value), 0
     if isinstance(value, Mapping):
         return [value[key] for key in sorted(value, key=str)], 0
+    if (items := children(value)) is not None:
+        return [item for _, item in items], 0
+    if isinstance(value, deque | PackedSequence):
+        return list(value), 0
     if isinstance(value, set | frozenset):
         return sorted((item for item in value if isinstance(item, _LOOSE)), key=repr), 0
     if isinstance(value, PurePath):
@@ -193,8 +251,6 @@ def _parts(value: Any) -> tuple[list[Any] | None, int]:
         return [bytes(value)], 0
     if isinstance(value, torch.nn.Module) or isroutine(value) or isclass(value) or ismodule(value):
         return [], 0
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)], 0
     if hasattr(kind, "__array__") or hasattr(kind, "__array_interface__"):
         return _of_array(np.asarray(value)), 0
     if hasattr(value, "__dict__"):
