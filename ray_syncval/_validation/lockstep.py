@@ -5,78 +5,62 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from ray_syncval._base.errors import RankError, SetupError, describe, name_ranks
+from ray_syncval._distributed.groups import Ranks, largest_in
 from ray_syncval._metrics.base import BatchPosition
-from ray_syncval._tensors.batches import map_tensors
-from ray_syncval._tensors.checksums import Sketch, alike, sketch
-from ray_syncval._validation.collective_guard import (
-    QUESTIONS,
-    Call,
-    CallSite,
-    Crossings,
-    Interceptor,
-    hidden_axis,
-    unequal_calls,
-)
+from ray_syncval._tensors.batches import leaves
+from ray_syncval._tensors.checksums import alike, sketch
+from ray_syncval._validation.collective_guard import STEP_FIX, Call, CallSite, Done
 from ray_syncval._validation.loop import Batches, Loop, default_step
-from ray_syncval._validation.model import preserved_randomness
+from ray_syncval._validation.model import ranks_of
+
+_SUMS = ("allreduce", "all_reduce")
+_GATHERS = ("allgather", "all_gather", "_allgather")
 
 
 class _Ready(NamedTuple):
     busy: bool  # Whether the rank has a new batch.
     supplied: bool  # Whether it has any, for a replay.
     batch: Any  # Its sketch, where ranks share a dp_rank.
-    suspect: str | None  # A collective of the last step that may belong to a hidden axis.
 
 
 class Lockstep:
     """A rank that has no batch to score replays one, and discards the result."""
 
-    def __init__(self, loop: Loop, interceptor: Interceptor) -> None:
+    def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._interceptor = interceptor
         self._exchange, self._layout = loop.exchange, loop.layout
-        # FSDP waits for a rank whose step skips its batch without calling the model.
-        self._may_skip = loop.step is not default_step
+        self._wrapped = [set(ranks) for ranks in loop.model.parallel_groups().data_parallel]
         self._position: BatchPosition | None = None
         self._batch: Any = None
         self._result: Any = None
-        self._scores = self._all_score = True
-        self._announced = True
-        self._crossings = Crossings(loop.layout, loop.model.parallel_groups().data_parallel)
-
-    @property
-    def mixing(self) -> str | None:
-        """A collective that carried values between dp_size."""
-        return self._crossings.mixing
+        self._scores = self._announced = True
+        # It waits for the next exchange, since other ranks may be inside the model until then.
+        self._refusal: SetupError | None = None
+        self.mixing: str | None = None  # The first collective between batches that carried values.
 
     def run(self, batches: Batches) -> None:
         while True:
             ready = self._exchange.all_gather(lambda: self._advance(batches))
             if self._layout.shared:
                 self._require_same_batches(ready)
-            if suspect := next((each.suspect for each in ready if each.suspect), None):
-                self._try_without_other_dp_size(suspect)
             busy = [each.busy for each in ready]
             if not any(busy):
                 return
-            self._all_score = all(busy) and not self._layout.shared
+            # A metric may run a sharded model if every rank comes to that metric.
+            self._loop.guard.wrappers_may_communicate = all(busy) and not self._layout.shared
             if not all(each.supplied for each in ready):
-                lent = self._borrow(busy.index(True))
+                lent = self._loop.borrow(busy.index(True), self._batch)
                 self._batch = lent if self._batch is None else self._batch
-            self._result = self._step(self._batch)
+            self._result = self._step()
             if self._layout.shared:
                 self._choose_scorer()
 
-    def meet(self, origin: CallSite) -> None:
-        """Let a metric run a sharded model if every rank is at that metric."""
-        if not self._all_score:
-            raise unequal_calls(origin)
-
     def _advance(self, batches: Batches) -> _Ready:
         loop = self._loop
-        self._crossings.raise_refusal()
+        self._raise_refusal()
         if self._position is not None:
             if self._scores:
                 loop.score(self._position, self._result)
@@ -84,22 +68,22 @@ class Lockstep:
                 loop.skip(self._result)
             loop.due()
         self._position = self._result = None
-        suspect = self._crossings.suspect
         if (item := next(batches, None)) is None:
-            return _Ready(False, self._batch is not None, None, suspect)
+            return _Ready(False, self._batch is not None, None)
         self._position, self._batch = item[0], loop.placed(item[1])
-        return _Ready(True, True, sketch(item[1]) if self._layout.shared else None, suspect)
+        return _Ready(True, True, sketch(item[1]) if self._layout.shared else None)
 
-    def _borrow(self, lender: int) -> Any:
-        mine = self._batch if self._exchange.rank == lender else None
-        return self._loop.placed(self._exchange.all_gather(lambda: mine)[lender])
+    def _raise_refusal(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal
 
-    def _step(self, batch: Any) -> Any:
-        self._announced = not self._may_skip
+    def _step(self) -> Any:
+        # FSDP waits for a rank whose step skips its batch without calling the model.
+        self._announced = self._loop.step is default_step
         try:
-            result = self._call(batch)
+            result = self._call(self._position, self._batch)
             if not self._announced and (lent := self._announce(communicates=False)) is not None:
-                self._call(lent)
+                self._call(None, lent)
             return result
         except Exception as error:
             # The others may be inside the model's collectives, where no exchange reaches them.
@@ -110,46 +94,53 @@ class Lockstep:
             story = [f"Rank {rank} {why}" for rank, why in left.items()]
             raise RankError("\n".join(story[:4]), ranks=left) from error
 
-    def _call(self, batch: Any) -> Any:
+    def _call(self, position: BatchPosition | None, batch: Any) -> Any:
         loop = self._loop
-        self._interceptor.handler = self._watch
-        try:
-            # A shallow copy, so that a step that pops the labels leaves them for a replay.
-            result = loop.step(loop.model.inner, copy.copy(batch))
-        finally:
-            self._interceptor.handler = None
-        return loop.model.meshes.whole(result, self._layout)
+        loop.replaying = position is None
+        # A shallow copy, so that a step that pops the labels leaves them for a replay.
+        return loop.guard.run(self._watch, loop.call, position, copy.copy(batch))
 
     def _announce(self, *, communicates: bool) -> Any:
         """Meet at the step's first collective, or its end. Those that had none get a batch."""
         self._announced = True
         found = self._exchange.all_gather(lambda: communicates)
-        return self._borrow(found.index(True)) if any(found) and not all(found) else None
+        if all(found) or not any(found):
+            return None
+        return self._loop.borrow(found.index(True), self._batch)
 
     def _watch(self, call: Call) -> Any:
-        if call.name in QUESTIONS:
-            return call.proceed()
+        """No collective can hang here, but one between batches may belong to an unseen axis."""
         if not self._announced:
             self._announce(communicates=True)
-        return self._crossings(call)
+        ranks = ranks_of(call.group)
+        if self._layout.dp_ranks_among(ranks) == 1 or (site := call.site()).is_wrapper:
+            return call.proceed()
+        if carries := _carries_values(call):
+            self.mixing = self.mixing or str(site)
+        if not call.name.startswith(_SUMS + _GATHERS):
+            return call.proceed()
+        tensors = [each for each in leaves(call.args[0]) if isinstance(each, Tensor)]
+        size = sum(each.nbytes for each in tensors)
+        # The group decides as one, or some of its ranks would wait for the others.
+        most, least, carried = largest_in(call.group, [size, -size, carries], tensors[0].device)
+        if most != -least or (carried and not self._may_depend_on(ranks, site)):
+            self._refusal = self._refusal or SetupError(
+                f"The model or `step` combines values through {site}, between ranks that got "
+                f"different batches. {STEP_FIX}"
+            )
+        if most == -least:
+            return call.proceed()
+        # On unequal sizes the backend would abort the process, or hang.
+        if call.functional:
+            self._raise_refusal()
+        return Done(call.args[0])
 
-    def _try_without_other_dp_size(self, origin: str) -> None:
-        """Refuse if the result changes when a sum or gather gets nothing from other batches."""
-
-        def result() -> Sketch:
-            with preserved_randomness(device=self._loop.model.device):
-                return sketch(self._step(map_tensors(self._batch, Tensor.clone)))
-
-        real = result()
-        with self._crossings.cut():
-            cut = result()
-
-        def compare() -> None:
-            self._crossings.raise_refusal()
-            if not alike(real, cut):
-                raise hidden_axis(origin)
-
-        self._exchange.all_gather(compare)
+    def _may_depend_on(self, ranks: Ranks, site: CallSite) -> bool:
+        """Whether a right result may need these ranks: for a mean over all, or for a weight."""
+        if len(ranks) == self._layout.dp_size and not self._layout.shared:
+            return True
+        by_dtensor = site.module.startswith("torch.distributed.tensor")
+        return by_dtensor and "experimental" not in site.module and set(ranks) in self._wrapped
 
     def _require_same_batches(self, ready: Sequence[_Ready]) -> None:
         for ranks in self._layout.members:
@@ -170,7 +161,7 @@ class Lockstep:
         """A shared batch is scored by its first rank that has a result. All results must agree."""
 
         def look() -> Any:
-            self._crossings.raise_refusal()
+            self._raise_refusal()
             return None if self._position is None or self._result is None else sketch(self._result)
 
         results = self._exchange.all_gather(look)
@@ -185,3 +176,17 @@ class Lockstep:
                 )
             if dp_rank == self._layout.dp_rank:
                 self._scores = not have or have[0] == self._exchange.rank
+
+
+def _carries_values(call: Call) -> bool:
+    """Whether it may carry a batch's values, and not only sizes or a flag that all are done."""
+    floats = call.floats()
+    if not floats or not call.name.startswith(_SUMS) or floats[0].numel() != 1:
+        return bool(floats)
+    if call.functional:
+        is_sum = call.args[1].lower() in ("sum", "avg")
+    else:
+        given = (getattr(each, "reduceOp", each) for each in call.args[1:])
+        reduction = next((each for each in given if isinstance(each, ReduceOp)), ReduceOp.SUM)
+        is_sum = reduction in (ReduceOp.SUM, ReduceOp.AVG)
+    return is_sum and floats[0].item() not in (0, 1)

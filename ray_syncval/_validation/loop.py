@@ -1,10 +1,11 @@
 """Runs the model over this rank's batches."""
 
+import copy
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +17,7 @@ from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._tensors.batches import to_device
-from ray_syncval._validation.collective_guard import Isolation
+from ray_syncval._validation.collective_guard import Guard
 from ray_syncval._validation.model import Model
 
 
@@ -86,48 +87,85 @@ def default_step(model: Any, batch: Any) -> tuple[Any, Any]:
 
 
 @dataclass
-class Loop:
+class Loop(ABC):
+    """What a pass does with a batch: it is placed, run by a step, and then scored or skipped."""
+
     model: Model
     step: Step
-    scorer: Scorer
     share: Share
     layout: Layout
     exchange: Exchange
-    isolation: Isolation | None  # None for a process that is alone.
-    observers: Sequence[PassObserver]
+    guard: Guard
     progress: Progress
 
     def __post_init__(self) -> None:
         self._start = self._looked = time.monotonic()
-        # Metrics run outside the caller's autocast, which would round them to 16 bits.
-        self._device_type = self.model.device.type if self.model.device else "cpu"
-        self._autocast = torch.is_autocast_enabled(self._device_type)
         self.scored = self.skipped = 0
-        scorer, isolation = self.scorer, self.isolation
-        self._update = partial(isolation.update, scorer) if isolation else scorer.update
+        self.replaying = False
+
+    @abstractmethod
+    def placed(self, batch: Any) -> Any: ...
+
+    @abstractmethod
+    def call(self, position: BatchPosition | None, batch: Any) -> Any:
+        """The step's result. A batch without a position is a replay."""
+
+    @abstractmethod
+    def score(self, position: BatchPosition, result: Any) -> None: ...
 
     def run(self, batches: Batches) -> bool:
         """Score the batches. Returns False if it stopped early, as another rank has failed."""
-        step, inner, isolation = self.step, self.model.inner, self.isolation
-        may_be_spread = "torch.distributed.tensor" in sys.modules and (
-            step is not default_step or self.model.sharded
-        )
-        device = self.model.device
+        guard = self.guard
         for position, batch in batches:
-            placed = batch if device is None else to_device(batch, device)
-            result = isolation.step(step, inner, placed) if isolation else step(inner, placed)
-            if may_be_spread:
-                result = self.model.meshes.whole(result, self.layout)
-            self.score(position, result)
+            self.score(position, guard.run(guard.in_step, self.call, position, self.placed(batch)))
             if self.due() and self.exchange.alarmed():
                 return False
+        return True
+
+    def skip(self, result: Any) -> None:
+        """Pass over a batch that has no result, or that another rank of this dp_rank scores."""
+        self.share.count(result[1] if isinstance(result, _PAIR) and len(result) == 2 else None)
+        self.skipped += 1
+
+    def borrow(self, lender: int, own: Any) -> Any:
+        """The lender's batch, on every rank."""
+        mine = own if self.exchange.rank == lender else None
+        return self.placed(self.exchange.all_gather(lambda: mine)[lender])
+
+    def due(self) -> bool:
+        """Do what needs doing only now and then, and say whether it was time."""
+        now = time.monotonic()
+        if now - self._looked < _LOOK_EVERY_S:
+            return False
+        self._looked = now
+        self.progress.update(self.scored + self.skipped, now - self._start)
         return True
 
     def close(self) -> None:
         self.progress.close(self.scored + self.skipped, time.monotonic() - self._start)
 
+
+@dataclass
+class ScoringLoop(Loop):
+    """`step(model, batch)` gives an output and a target, which go to the metrics."""
+
+    scorer: Scorer
+    observers: Sequence[PassObserver]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Metrics run outside the caller's autocast, which would round them to 16 bits.
+        self._autocast = torch.is_autocast_enabled(self.model.device_type)
+        self._may_be_spread = "torch.distributed.tensor" in sys.modules and (
+            self.step is not default_step or self.model.sharded
+        )
+
     def placed(self, batch: Any) -> Any:
         return batch if self.model.device is None else to_device(batch, self.model.device)
+
+    def call(self, position: BatchPosition | None, batch: Any) -> Any:
+        result = self.step(self.model.inner, batch)
+        return self.model.meshes.whole(result, self.layout) if self._may_be_spread else result
 
     def score(self, position: BatchPosition, result: Any) -> None:
         if result is None:
@@ -138,30 +176,48 @@ class Loop:
                 "`step` must return (output, target), or None to skip the batch, "
                 f"not {str(result)[:80]}."
             )
-        output, target = result
+        (output, target), guard = result, self.guard
         if self._autocast:
-            with torch.autocast(self._device_type, enabled=False):
-                self._update(position, output, target)
+            with torch.autocast(self.model.device_type, enabled=False):
+                guard.run(guard.in_metric, self.scorer.update, position, output, target)
         else:
-            self._update(position, output, target)
+            guard.run(guard.in_metric, self.scorer.update, position, output, target)
         self.share.count(target)
         for observer in self.observers:
             observer.batch(position, output, target)
         self.scored += 1
 
-    def skip(self, result: Any) -> None:
-        """Pass over a batch that has no result, or that another rank of this dp_rank scores."""
-        self.share.count(result[1] if isinstance(result, _PAIR) and len(result) == 2 else None)
-        self.skipped += 1
-
     def due(self) -> bool:
-        """Do what needs doing only now and then, and say whether it was time."""
-        now = time.monotonic()
-        if now - self._looked < _LOOK_EVERY_S:
+        if not super().due():
             return False
-        self._looked = now
-        self.progress.update(self.scored + self.skipped, now - self._start)
         held, limit = self.scorer.held_bytes(), self.exchange.limits.max_exchange_bytes
         if self.exchange.size > 1 and sum(held.values()) > limit:
             raise too_large(held, "max_exchange_bytes", limit)
         return True
+
+
+class FrameworkLoop(Loop):
+    """`step(position, batch)` is a framework's, which moves the batch and keeps the results."""
+
+    _last: Any = None
+
+    def placed(self, batch: Any) -> Any:
+        return batch
+
+    def call(self, position: BatchPosition | None, batch: Any) -> None:
+        self._last = batch
+        # A shallow copy, so that a step that pops the labels leaves them for a replay.
+        self.step(position, copy.copy(batch))
+
+    def score(self, position: BatchPosition, result: Any) -> None:
+        batch = self._last
+        self.share.count(batch[0] if isinstance(batch, _PAIR) and batch else batch)
+        self.scored += 1
+
+    def replay_if_idle(self, scored: Sequence[int]) -> None:
+        """A framework's hook may count on a step having run, as one that stacks outputs does."""
+        if not all(scored):
+            lent, guard = self.borrow(scored.index(max(scored)), self._last), self.guard
+            self.exchange.all_gather(
+                lambda: None if self.scored else guard.run(guard.in_step, self.call, None, lent)
+            )

@@ -160,6 +160,7 @@ class Model:
         self.sharded = bool(self.fsdp1 or self._fsdp2 or self._specs)
         self.meshes = Meshes()
         self.device = self._find_device()
+        self.device_type = self.device.type if self.device else "cpu"
 
     def _of_fsdp(self, kind: str) -> list[Any]:
         return [m for m in self.modules if is_instance(m, "torch.distributed.fsdp", kind)]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,28 +17,32 @@ from ray_syncval._base.errors import (
     name_ranks,
     odd_ranks,
 )
-from ray_syncval._base.warn import caveat, process_warnings, warning_names
+from ray_syncval._base.warn import process_warnings, warn, warning_names
 from ray_syncval._data.choose import share_of
 from ray_syncval._data.share import DataOptions, Share, Sources
-from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._distributed.exchange import Exchange, Parts
 from ray_syncval._distributed.groups import (
     GROUP_ADVICE,
     Layout,
     ParallelGroups,
+    Ranks,
     RunLayout,
     given_ranks,
     layout_of,
 )
+from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._validation.collective_guard import (
-    Broadcasts,
-    Interceptor,
-    Isolation,
-    Meetings,
-    require_same_broadcasts,
-)
+from ray_syncval._validation.collective_guard import Guard
 from ray_syncval._validation.lockstep import Lockstep
-from ray_syncval._validation.loop import Loop, PassObserver, Progress, Step, default_step
+from ray_syncval._validation.loop import (
+    FrameworkLoop,
+    Loop,
+    PassObserver,
+    Progress,
+    ScoringLoop,
+    Step,
+    default_step,
+)
 from ray_syncval._validation.model import Model, preserved_randomness
 from ray_syncval._validation.weights import Summary, Weights
 
@@ -94,12 +99,17 @@ def _set_names(data: Any) -> list[str | None]:
 
 
 T = TypeVar("T")
-_passes: list[Exchange] = []
+_passes: list["_Pass"] = []
 
 
 def in_pass() -> bool:
     """Whether a pass of ours is running in this process. What it reads is not the loop's own."""
     return bool(_passes)
+
+
+def replaying() -> bool:
+    """Whether the step that is running only keeps a sharded model's ranks in step."""
+    return any(each.loop is not None and each.loop.replaying for each in _passes)
 
 
 def run_validation(
@@ -125,24 +135,47 @@ def run_validation(
             if sets[name].presharded:
                 exchange.require_group()
             own = data if name is None else data[name]
-            share = partial(share_of, own, sources=sources, options=sets[name])
-            with ExitStack() as undo:
-                _passes.append(exchange)
-                undo.callback(_passes.remove, exchange)
-                one = _Pass(exchange, options, observers, share, undo)
-                opening = partial(one.open, model, own, metrics, names, run_layout)
-                openings = exchange.all_gather(_naming(name)(opening), read_only=True)
-                _require_same(
-                    "passed different sets", [o and o.sets for o in openings], _sets_in_words
-                )
+            with _ScoringPass(exchange, sources, own, sets[name]) as one:
+                opening = partial(one.open_for, model, metrics, options, observers, run_layout)
+                sent = exchange.all_gather(partial(_open_set, name, names, opening), read_only=True)
+                _require_same("passed different sets", [sets for sets, _ in sent], _sets_in_words)
                 with _naming(name):
-                    one.agree(openings)
-                    scores[name] = one.run()
+                    scores[name] = one.run([each for _, each in sent])
             if run_layout is not None:
                 run_layout.note(one.layout, exchange.rank)
             for observer in observers:
                 observer.finish(exchange, name, scores[name])
     return scores[None] if None in scores else {str(name): scores[name] for name in sets}
+
+
+def run_steps(
+    exchange: Exchange,
+    sources: Sources,
+    model: Any,
+    data: Any,
+    options: DataOptions,
+    step: Callable[[BatchPosition | None, Any], object],
+    *,
+    trial: int | None = None,
+) -> str | None:
+    """A pass for a framework, which owns modes, devices and results. Every rank must make the call.
+
+    `step` gets each batch once, on one rank. A batch with no position is a replay, of which it must
+    keep nothing. A `trial` runs that many batches of each share, and leaves the rows unchecked.
+    Returns the first collective that may have carried values from one rank's batch to another's.
+    """
+    with _Pass(exchange, sources, data, options) as one:
+        one.agree(exchange.all_gather(lambda: one.open(Model(model)), read_only=True))
+        loop = FrameworkLoop(*one.loop_parts(step, progress=False))
+        closings = one.run_batches(loop, list, trial=trial)
+        if not one.in_lockstep:
+            loop.replay_if_idle([each.scored for each in closings])
+    return next((each.mixing for each in closings if each.mixing), None)
+
+
+def _open_set(name: str | None, names: list[str | None], opening: Callable[[], T]) -> tuple[Any, T]:
+    with _naming(name):
+        return names, opening()
 
 
 @contextmanager
@@ -156,68 +189,53 @@ def _naming(name: str | None) -> Iterator[None]:
 
 
 class _Opening(NamedTuple):
-    sets: list[str | None]
-    metrics: dict[str, str]
     data: dict[str, str] | None  # None until the layout is known.
     weights: Summary
     sharded: bool
 
 
 class _Closing(NamedTuple):
-    states: list[Any]
     scored: int
     evidence: Any
-    moved: list[str]
     mixing: str | None
-    broadcasts: Broadcasts | None
+    results: Any
 
 
-class _Pass:
+class _Pass(ExitStack):
+    """Deals one set's batches to the ranks, which run them on the same weights."""
+
     def __init__(
-        self,
-        exchange: Exchange,
-        options: PassOptions,
-        observers: Sequence[PassObserver],
-        share: Callable[[Layout], Share],
-        undo: ExitStack,
+        self, exchange: Exchange, sources: Sources, data: Any, options: DataOptions
     ) -> None:
+        super().__init__()
         self._exchange = exchange
-        self._options = options
-        self._observers = observers
-        self._make_share = share
-        self._undo = undo
+        self._data = data
+        self._make_share = partial(share_of, data, sources=sources, options=options)
+        self._guard = Guard()
         self.layout = Layout(exchange.rank, exchange.size)
+        self.in_lockstep = False
+        self.loop: Loop | None = None
+        _passes.append(self)
+        self.callback(_passes.remove, self)
 
-    def open(
-        self, model: Any, data: Any, metrics: Any, sets: list[str | None], run: RunLayout | None
-    ) -> _Opening | None:
+    def open(self, model: Model, given: Ranks | None = None) -> _Opening | None:
         """What the ranks must agree on. None for a process that is alone."""
-        exchange = self._exchange
-        self._given = given_ranks(self._options.data_parallel, run)
-        self._model = Model(model)
-        self._undo.enter_context(preserved_randomness(data, self._model.device))
-        self._metrics = metrics
-        self._scorer = Scorer(metrics, self._model.device, warns=exchange.rank == 0)
-        self._names = self._scorer.names()
-        parallel_groups = (
-            self._model.parallel_groups()._replace(given=self._given)
-            if exchange.size > 1
-            else ParallelGroups()
-        )
+        self._model = model
+        self.enter_context(preserved_randomness(self._data, model.device))
+        is_alone = self._exchange.size == 1
+        groups = ParallelGroups() if is_alone else model.parallel_groups()._replace(given=given)
         # The usual layout is known without asking, which saves an exchange.
-        facts = self._open_share() if parallel_groups.plain else None
-        self._undo.enter_context(self._model.evaluating())
-        self._weights = Weights(self._model)
-        if exchange.size == 1:
-            return None
-        weights = self._weights.checksums(parallel_groups)
-        return _Opening(sets, self._scorer.kinds(), facts, weights, self._model.sharded)
+        facts = self._open_share() if groups.plain else None
+        self._ready_model()
+        self._weights = Weights(model)
+        return None if is_alone else _Opening(facts, self._weights.checksums(groups), model.sharded)
+
+    def _ready_model(self) -> None:
+        self.callback(self._model.reshard)
 
     def _open_share(self) -> dict[str, str]:
         with self._warn_on_one_rank():
             self._share = self._make_share(self.layout)
-        for observer in self._observers:
-            observer.start(self._scorer, self._share)
         return self._share.facts() if self._exchange.size > 1 else {}
 
     def agree(self, openings: Sequence[Any]) -> None:
@@ -225,134 +243,166 @@ class _Pass:
         if exchange.size == 1:
             self._share.settle([{}], self._gather)
             return
-        _, kinds, facts, weights, sharded = zip(*openings, strict=True)
-        _require_same("passed different metrics", kinds, _in_words)
-        self._names = list(kinds[0])
+        facts, weights, sharded = zip(*openings, strict=True)
         if None in facts:
             self.layout = layout_of([each.parallel_groups for each in weights], exchange.rank)
             facts = tuple(self._gather(self._open_share))
-        if self._given is None and len(set(sharded)) > 1:
+        if weights[0].parallel_groups.given is None and len(set(sharded)) > 1:
             raise SetupError(
                 f"The model is sharded on some ranks only ({by_rank([*map(str, sharded)])}). "
                 f"If the ranks hold parts of one model, pass {GROUP_ADVICE}.",
                 ranks=odd_ranks(sharded),
             )
-        self._in_lockstep = any(sharded) or self.layout.shared
+        self.in_lockstep = any(sharded) or self.layout.shared
         with self._warn_on_one_rank():
             self._share.settle(facts, self._gather)
-        self._undo.enter_context(self._weights.use_rank0_weights(weights, exchange))
+        self.enter_context(self._weights.use_rank0_weights(weights, exchange))
+        self.enter_context(self._guard.installed())
 
     def _gather(self, make: Callable[[], T]) -> list[T]:
         return self.layout.by_dp_rank(self._exchange.all_gather(make))
 
     def _warn_on_one_rank(self) -> AbstractContextManager[None]:
         """A share warns on dp_rank 0, which may have several ranks."""
-        if (
-            self.layout.shared
-            and self.layout.members[self.layout.dp_rank][0] != self._exchange.rank
-        ):
+        layout = self.layout
+        if layout.shared and layout.members[layout.dp_rank][0] != self._exchange.rank:
             return process_warnings.muted()
         return nullcontext()
 
-    def run(self) -> dict[str, Any]:
-        exchange, scorer, share, layout = self._exchange, self._scorer, self._share, self.layout
-        interceptor, isolation, meetings = Interceptor(), None, Meetings(exchange)
-        if exchange.size > 1:
-            self._undo.enter_context(interceptor.installed())
-            isolation = Isolation(interceptor, self._metrics, self._model.device)
-            isolation.meet = meetings.meet
-        alone: Any = isolation.compute if isolation else lambda compute, *args: compute(*args)
-        progress = Progress(share.length, self._options.progress and exchange.rank == 0)
-        step = self._options.step or default_step
-        loop = Loop(
-            self._model, step, scorer, share, layout, exchange, isolation, self._observers, progress
-        )
-        batches: Any = iter(share)
-        self._undo.callback(batches.close)
-        self._undo.callback(loop.close)
-        lockstep = None
-        if isolation and self._in_lockstep:
-            lockstep = Lockstep(loop, interceptor)
-            isolation.meet = lockstep.meet
-            lockstep.run(batches)
-        bulky: dict[str, Any] = {}
+    def loop_parts(
+        self, step: Step, *, progress: bool
+    ) -> tuple[Model, Step, Share, Layout, Exchange, Guard, Progress]:
+        bar = Progress(self._share.length, progress and self._exchange.rank == 0)
+        return self._model, step, self._share, self.layout, self._exchange, self._guard, bar
 
-        # The ranks have agreed on the names, so the states travel in that order without them.
-        names = [name for name in self._names if not scorer.is_at_root(name)]
+    def run_batches(
+        self,
+        loop: Loop,
+        results: Callable[[], Any],
+        parts: Parts | None = None,
+        *,
+        trial: int | None = None,
+    ) -> list[_Closing]:
+        """Run this rank's share, and exchange every rank's `results()`."""
+        self.loop, share = loop, self._share
+        batches: Any = iter(share)
+        self.callback(batches.close)
+        self.callback(loop.close)
+        if trial is not None:
+            batches = takewhile(lambda item: item[0].order[1] < trial, batches)
+        lockstep = Lockstep(loop) if self.in_lockstep else None
+        if lockstep:
+            lockstep.run(batches)
 
         def finish() -> _Closing | None:
             if not lockstep and not loop.run(batches):
                 return None
-            bulky.update(alone(lambda: scorer.states(at_root=True)))
-            own = alone(lambda: scorer.states(at_root=False))
-            shared = [own.pop(name) for name in names]
-            bulky.update(own)
-            return _Closing(
-                shared,
-                loop.scored,
-                share.evidence(),
-                self._weights.moved()[:4] if layout.dp_size > 1 else [],
-                (lockstep.mixing if lockstep else None)
-                or (isolation.unconfirmed if isolation else None),
-                isolation.broadcasts() if isolation else None,
-            )
+            mixing = (lockstep and lockstep.mixing) or self._guard.on_another_thread
+            evidence = share.evidence() if trial is None else None
+            return _Closing(loop.scored, evidence, mixing, results())
 
-        def parts(sent: Any) -> dict[str, Any]:
-            return dict(zip(names, sent.states, strict=True)) if sent else {}
-
-        closings = self._verified(meetings.close(finish, parts))
-        states = [each.states for each in closings]
-        device_type = self._model.device.type if self._model.device else "cpu"
-        with torch.autocast(device_type, enabled=False):
-            # The last exchange comes first, so that a rank that fails below leaves none waiting.
-            results = exchange.at_root(bulky, partial(alone, scorer.compute)) if bulky else {}
-            for number, name in enumerate(names):
-                results[name] = alone(scorer.result, name, [own[number] for own in states])
-        return {name: results[name] for name in self._names}
-
-    def _verified(self, sent: Sequence[_Closing | None]) -> list[_Closing]:
-        if stopped := [rank for rank, each in enumerate(sent) if each is None]:
-            raise RankError(
-                f"`validate` stopped early on {name_ranks(stopped)}, which lost the process "
-                "group's store. The launcher or process that hosts the store has exited or was "
-                "killed.",
-                ranks=stopped,
-            )
-        closings = [each for each in sent if each is not None]
-        if not any(each.scored for each in closings):
-            raise SetupError(
-                "The validation data has no batch on any rank, so there is no score. It may be "
-                "empty, shorter than one batch with drop_last=True, or an iterator that is used "
-                "up, or `step` returned None for every batch."
-            )
-        require_same_broadcasts([each.broadcasts for each in closings])
-        # In a pipeline, only the stage that scores has seen the targets.
-        dp_size = ([closings[rank] for rank in ranks] for ranks in self.layout.members)
-        evidence = [max(dp_rank, key=lambda each: each.scored).evidence for dp_rank in dp_size]
-        with self._warn_on_one_rank():
-            self._share.verify(evidence, self._gather)
-        if self._exchange.rank == 0:
-            _warn(closings)
+        closings = _complete(self._exchange.all_gather(finish, parts))
+        if trial is None:
+            # In a pipeline, only the stage that scores has seen the targets.
+            sharers = ([closings[rank] for rank in ranks] for ranks in self.layout.members)
+            evidence = [max(some, key=lambda each: each.scored).evidence for some in sharers]
+            with self._warn_on_one_rank():
+                share.verify(evidence, self._gather)
         return closings
 
 
+class _ScoringPass(_Pass):
+    """The pass of `validate`: in evaluation mode, with metrics, and leaving no trace."""
+
+    def open_for(
+        self,
+        model: Any,
+        metrics: Any,
+        options: PassOptions,
+        observers: Sequence[PassObserver],
+        run: RunLayout | None,
+    ) -> tuple[dict[str, str], _Opening | None]:
+        self._options, self._observers = options, observers
+        given, model = given_ranks(options.data_parallel, run), Model(model)
+        self._scorer = Scorer(metrics, model.device, warns=self._exchange.rank == 0)
+        opening = self.open(model, given)
+        return self._scorer.kinds() if opening else {}, opening
+
+    def _ready_model(self) -> None:
+        self.enter_context(self._model.evaluating())
+
+    def _open_share(self) -> dict[str, str]:
+        facts = super()._open_share()
+        for observer in self._observers:
+            observer.start(self._scorer, self._share)
+        return facts
+
+    def run(self, sent: Sequence[tuple[dict[str, str], Any]]) -> dict[str, Any]:
+        exchange, scorer, options = self._exchange, self._scorer, self._options
+        kinds, openings = zip(*sent, strict=True)
+        _require_same("passed different metrics", kinds, _in_words)
+        self.agree(openings)
+        alone: Any = self._guard.alone if exchange.size > 1 else lambda fn, *args: fn(*args)
+        names = list(kinds[0] or scorer.names())
+        # The ranks have agreed on the names, so the states travel in that order without them.
+        shared = [name for name in names if not scorer.is_at_root(name)]
+        bulky: dict[str, Any] = {}
+
+        def results() -> tuple[list[Any], list[str]]:
+            bulky.update(scorer.states(at_root=True))
+            own = scorer.states(at_root=False)
+            moved = self._weights.moved()[:4] if self.layout.dp_size > 1 else []
+            return [own[name] for name in shared], moved
+
+        def parts(closing: _Closing | None) -> dict[str, Any]:
+            return dict(zip(shared, closing.results[0], strict=True)) if closing else {}
+
+        common = self.loop_parts(options.step or default_step, progress=options.progress)
+        loop = ScoringLoop(*common, scorer, self._observers)
+        closings = self.run_batches(loop, partial(alone, results), parts)
+        if exchange.rank == 0:
+            _warn(closings)
+        with torch.autocast(self._model.device_type, enabled=False):
+            # The last exchange comes first, so that a rank that fails below leaves none waiting.
+            scores = exchange.at_root(bulky, partial(alone, scorer.compute)) if bulky else {}
+            scores |= alone(scorer.compute, [parts(each) for each in closings])
+        return {name: scores[name] for name in names}
+
+
+def _complete(sent: Sequence[_Closing | None]) -> list[_Closing]:
+    if stopped := [rank for rank, each in enumerate(sent) if each is None]:
+        raise RankError(
+            f"`validate` stopped early on {name_ranks(stopped)}, which lost the process "
+            "group's store. The launcher or process that hosts the store has exited or was "
+            "killed.",
+            ranks=stopped,
+        )
+    closings = [each for each in sent if each is not None]
+    if not any(each.scored for each in closings):
+        raise SetupError(
+            "The validation data has no batch on any rank, so there is no score. It may be "
+            "empty, shorter than one batch with drop_last=True, or an iterator that is used "
+            "up, or `step` returned None for every batch."
+        )
+    return closings
+
+
 def _warn(closings: Sequence[_Closing]) -> None:
-    moved = next((each.moved for each in closings if each.moved), None)
+    moved = next((each.results[1] for each in closings if each.results[1]), None)
     if moved and any(each.scored for each in closings[1:]):
-        caveat(
-            "state-moves",
+        warn(
             f"The model's state changed during the pass, as in {', '.join(map(repr, moved))}. "
             "Each rank sees only its own batches, so if the output depends on that state, the "
             "score depends on the number of ranks. For the score of one process, pass "
             "presharded=True with a list of all batches on rank 0, and an empty one elsewhere.",
+            name="state-moves",
         )
     if mixing := next((each.mixing for each in closings if each.mixing), None):
-        caveat(
-            "step-communicates",
-            f"The model or `step` exchanges values through {mixing}, between ranks that got "
-            "different batches. If a row's result depends on other ranks' rows, the score is "
-            "wrong: skip that call in evaluation mode. If those ranks should share one batch, "
-            f"pass {GROUP_ADVICE}.",
+        warn(
+            f"During a step, {mixing} exchanged values between ranks that got different batches. "
+            "If a row's result depends on other ranks' rows, the score is wrong: skip that call "
+            f"in evaluation mode. If those ranks should share one batch, pass {GROUP_ADVICE}.",
+            name="step-communicates",
         )
 
 

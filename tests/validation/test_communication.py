@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -78,52 +79,45 @@ def on_batches(change, **options):
     return lambda rank: validate(network(), class_loader(9), LOSS, step=step, **options)
 
 
-HARMLESS = {
-    "barrier": lambda x: (dist.barrier(), x)[1],
-    "sum for a log": lambda x: (summed(x), x)[1],
-    "gather for a log": lambda x: (gathered_objects(x), gathered_into_one(x), x)[2],
-    "broadcast for a log": lambda x: (broadcast(x), x)[1],
-    "broadcast of a constant": lambda x: x * broadcast(torch.tensor(1.0)),
-    "flag": with_flag,
-    "mean over ranks": lambda x: summed(x) / dist.get_world_size(),
-    "ratio of sums": lambda x: summed(x) / summed(torch.tensor(1)),
-    "own part of a gather": lambda x: gathered(x).chunk(dist.get_world_size())[dist.get_rank()],
-    "functional mean": lambda x: functional.all_reduce(x, "avg", dist.group.WORLD),
-    "with random numbers": lambda x: (summed(x), x + torch.rand(len(x), 1))[1],
-}
-MIXING = {
-    "all_reduce": summed,
-    "all_gather": lambda x: x - gathered(x).sum(0),
-    "all_gather_object": lambda x: x - gathered_objects(x).sum(0),
-    "all_gather_": lambda x: x - gathered_into_one(x).sum(0),
-    "broadcast": broadcast,
-    "send": sent,
-    "all_reduce ": lambda x: functional.all_reduce(x, "sum", dist.group.WORLD),
-    "all_reduce  ": in_a_thread,
-    "all_reduce (": in_a_pool,
-}
+def swallowed(values):
+    with suppress(Exception):
+        values = summed(values)
+    return values
 
 
-@pytest.mark.parametrize("change", HARMLESS.values(), ids=HARMLESS)
-def test_a_step_whose_result_does_not_depend_on_other_ranks_gives_the_reference(ranks, change):
-    assert ranks.agreed(2, on_batches(change)) == EXPECTED
+def in_a_backward_pass(values):
+    with torch.enable_grad():
+        leaf = values.clone().requires_grad_()
+        leaf.register_hook(summed)
+        leaf.sum().backward()
+    return leaf.grad
 
 
-@pytest.mark.parametrize(("name", "change"), MIXING.items(), ids=range(len(MIXING)))
-def test_a_step_that_mixes_batches_is_refused_by_name(ranks, name, change):
+REFUSED = [
+    ("all_reduce", summed),
+    ("all_gather", gathered),
+    ("all_gather_object", gathered_objects),
+    ("all_gather_", gathered_into_one),
+    ("broadcast", broadcast),
+    ("send", sent),
+    ("all_reduce", lambda x: functional.all_reduce(x, "sum", dist.group.WORLD)),
+    ("all_reduce", with_flag),
+    ("all_reduce", in_a_thread),
+    ("all_reduce", in_a_pool),
+    ("all_reduce", in_a_backward_pass),
+    ("all_reduce", swallowed),
+]
+
+
+def test_a_barrier_passes(ranks):
+    assert ranks.agreed(2, on_batches(lambda x: (dist.barrier(), x)[1])) == EXPECTED
+
+
+@pytest.mark.parametrize(("name", "change"), REFUSED, ids=range(len(REFUSED)))
+def test_any_other_collective_in_a_step_is_refused_by_name(ranks, name, change):
     message = ranks.refusal(2, on_batches(change))
-    assert f"torch.distributed's {name.strip()}" in message and "data_parallel" in message
+    assert f"torch.distributed's {name}" in message and "data_parallel" in message
     assert "test_communication.py" in message or "<dynamic-code>" in message
-
-
-def test_a_batch_that_is_summed_in_place_is_not_taken_for_harmless(ranks):
-    def step(model, batch):
-        dist.all_reduce(batch[0])
-        return batch
-
-    metrics = {"sum": Sum(lambda output, _: output)}
-    message = ranks.refusal(2, lambda _: validate(network(), class_loader(9), metrics, step=step))
-    assert "all_reduce" in message
 
 
 def test_the_advice_to_skip_the_call_in_evaluation_mode_gives_the_reference(ranks):
@@ -156,12 +150,13 @@ def test_a_compiled_model_is_refused_and_still_communicates_afterwards(ranks):
     assert ranks.agreed(2, job) == [3.0, 3.0]
 
 
-def test_a_loss_that_averages_over_ranks_gives_the_reference(ranks):
+def test_a_loss_that_averages_over_ranks_is_refused(ranks):
     def loss(output, target):
         return summed(cross_entropy(output, target)) / dist.get_world_size()
 
     metrics = {"loss": Mean(loss, weight=lambda _, target: len(target))}
-    assert ranks.agreed(3, lambda _: validate(network(), class_loader(9), metrics)) == EXPECTED
+    message = ranks.refusal(3, lambda _: validate(network(), class_loader(9), metrics))
+    assert "Metric 'loss'" in message and "Turn its communication off" in message
 
 
 def test_a_contrastive_loss_that_gathers_is_refused_until_that_is_turned_off(ranks):
@@ -173,7 +168,7 @@ def test_a_contrastive_loss_that_gathers_is_refused_until_that_is_turned_off(ran
         return lambda rank: validate(network(), class_loader(8), LOSS | {"contrast": Mean(loss)})
 
     message = ranks.refusal(2, job(True))
-    assert "Metric 'contrast' communicates" in message and "all_gather" in message
+    assert "Metric 'contrast'" in message and "all_gather" in message
     outputs = network()(labelled(8).tensors[0]).split(4)
     expected = sum(cross_entropy(o @ o.T, torch.arange(4)).item() for o in outputs) / 2
     assert ranks.agreed(2, job(False))["contrast"] == pytest.approx(expected)
@@ -204,6 +199,28 @@ def test_a_compute_that_divides_by_a_noted_world_size_is_refused(ranks):
     }
     message = ranks.refusal(2, lambda _: validate(network(), class_loader(9), metrics))
     assert "`compute` communicates" in message
+
+
+def test_a_compute_that_asks_for_the_world_size_runs_as_in_one_process(ranks):
+    def count(rows):
+        return len(gathered_objects(torch.tensor(rows))) * summed(torch.tensor(1.0)).item()
+
+    metrics = {"n": Collect(lambda _, target: target, compute=count)}
+    assert ranks.agreed(2, lambda _: validate(network(), class_loader(9), metrics)) == {"n": 9}
+
+
+def test_a_step_that_hands_a_collective_to_an_older_thread_gets_a_warning(ranks):
+    def job(rank):
+        def step(model, batch):
+            return pool.submit(summed, model(batch[0])).result(), batch[1]
+
+        with ThreadPoolExecutor(1) as pool, logged() as messages:
+            pool.submit(int).result()
+            validate(network(), class_loader(8), LOSS, step=step)
+        return messages
+
+    [message], none = ranks.run(2, job)
+    assert "step-communicates" in message and "all_reduce" in message and not none
 
 
 def test_code_that_does_not_communicate_sees_its_real_rank(ranks):
@@ -262,49 +279,8 @@ def test_a_sharded_model_beside_the_scored_one_never_hangs(ranks, where):
 
         return run
 
-    assert ranks.agreed(2, job(16)) == pytest.approx({"loss": loss_of(network(), labelled(16))})
-    assert "not every rank calls it" in ranks.refusal(2, job(9))
+    assert "nn.ModuleDict" in ranks.refusal(2, job(9))
     assert ranks.agreed(2, job(9, advised=True)) == EXPECTED
-
-
-def test_a_gather_for_a_log_by_a_noted_rank_gives_the_reference(ranks):
-    def job(rank):
-        def log(values):
-            dist.gather_object(values.tolist(), None if rank else [None, None])
-            dist.reduce(values.sum(), 0)
-            return values
-
-        return on_batches(log)(rank)
-
-    assert ranks.agreed(2, job) == EXPECTED
-
-
-def test_a_collective_whose_result_is_cached_gets_a_warning(ranks):
-    def job(rank):
-        cache = []
-
-        def scaled(values):
-            cache.extend(() if cache else [summed(values.sum())])
-            return values * cache[0]
-
-        with logged() as messages:
-            on_batches(scaled)(rank)
-        return messages
-
-    [message], none = ranks.run(2, job)
-    assert "step-communicates" in message and "all_reduce" in message and not none
-
-
-def test_a_step_that_changes_its_batch_may_communicate_for_a_log(ranks):
-    def step(model, batch):
-        target = batch.pop()
-        summed(output := model(batch[0].mul_(2)))
-        return output, target
-
-    inputs, target = labelled(23).tensors
-    expected = cross_entropy(network()(2 * inputs), target).item()
-    found = ranks.agreed(2, lambda _: validate(network(), class_loader(23), LOSS, step=step))
-    assert found == pytest.approx({"loss": expected})
 
 
 def test_a_ddp_model_beside_the_scored_one_never_hangs_on_its_buffers(ranks):
@@ -317,7 +293,6 @@ def test_a_ddp_model_beside_the_scored_one_never_hangs_on_its_buffers(ranks):
     def expected(rows):
         return pytest.approx({"loss": loss_of(network(nn.BatchNorm1d(8)), labelled(rows))})
 
-    assert ranks.agreed(2, lambda rank: job(rank, 9)) == expected(9)
     assert "nn.ModuleDict" in ranks.refusal(2, lambda rank: job(rank, 3))
     assert ranks.agreed(2, lambda rank: job(rank, 3, advised=True)) == expected(3)
 

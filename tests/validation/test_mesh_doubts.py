@@ -74,20 +74,21 @@ def test_a_gather_of_uneven_batches_over_all_ranks_is_refused_until_it_is_declar
 
 
 @pytest.mark.parametrize("with_tp", [False, True])
-def test_a_sum_over_a_sub_group_that_only_logs_is_not_refused(ranks, with_tp):
+def test_a_sum_over_a_sub_group_is_refused_as_it_may_be_an_unseen_axis(ranks, with_tp):
     def job(rank):
         group = grid()["a"].get_group()
 
         def step(model, batch):
-            output = model(batch[0].mul_(2) / 2)  # A trial run must leave the batch alone.
+            output = model(batch[0])
             dist.all_reduce(output.sum(0), group=group)
-            return output + torch.rand(len(output), 1), batch[1]
+            return output, batch[1]
 
         torch.manual_seed(0)
         model = fsdp_and_tensor_parallel()[0] if with_tp else over_all_ranks(network())
         return with_warnings(model, class_loader(21), METRICS, step=step)
 
-    assert ranks.run(4, job)[0] == (reference(21), ["step-communicates"])
+    message = ranks.refusal(4, job)
+    assert "all_reduce" in message and "Skip that call" in message
 
 
 @pytest.mark.parametrize("make", [fsdp_and_tensor_parallel, hybrid])
