@@ -79,7 +79,7 @@ def loggable(key: str, value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)  # Of a subclass too, such as an enum.
     if isinstance(value, Real):
-        if isinstance(value, Rational) and abs(value) > sys.float_info.max:
+        if isinstance(value, Rational) and abs(int(math.trunc(value))) > sys.float_info.max:
             raise SetupError(f"`log` takes numbers that fit a float, and {key!r} does not.")
         return int(value) if isinstance(value, Integral) else float(value)
     # Such as NumPy's and TensorFlow's.
