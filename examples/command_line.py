@@ -1,4 +1,4 @@
-"""The flags that `tune_digits.py` and `tune_pbt.py` share: where to run, and on what."""
+"""The flags that the examples share: where to run, and on what."""
 
 import argparse
 import math
