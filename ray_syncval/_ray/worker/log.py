@@ -9,8 +9,9 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from fractions import Fraction
 from itertools import groupby
-from numbers import Integral, Rational, Real
+from numbers import Integral, Real
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ def loggable(key: str, value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)  # Of a subclass too, such as an enum.
     if isinstance(value, Real):
-        if isinstance(value, Rational) and abs(int(math.trunc(value))) > sys.float_info.max:
+        if isinstance(value, int | Fraction) and abs(value) > sys.float_info.max:
             raise SetupError(f"`log` takes numbers that fit a float, and {key!r} does not.")
         return int(value) if isinstance(value, Integral) else float(value)
     # Such as NumPy's and TensorFlow's.
