@@ -18,7 +18,7 @@ from benchmarks.harness.race import Laps, Stopwatch, race, timed
 from benchmarks.harness.ranks import on_ranks
 from ray_syncval import validate
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.worker.scores import KeptRows
+from ray_syncval._ray.worker.scores import Scored
 from ray_syncval._results.row_files import RowWriter, read_rows
 from ray_syncval._validation import row_sums
 from ray_syncval._validation.run import PassOptions, run_validation
@@ -42,10 +42,11 @@ def _measure(rows: int, rounds: int) -> tuple[Laps, float, float, int]:
     problem, context, fs = make_problem(rows), current_context(), LocalFileSystem()
     loader, expected = DataLoader(problem.data, BATCH), problem.reference()
     with tempfile.TemporaryDirectory() as directory:
-        kept = KeptRows(fs, directory, ["loss"])
+        kept = Scored(fs, directory, ["loss"])
 
         def score(keep: bool) -> Answer:
-            exchange, observers = context.exchange("validate"), kept.observers() if keep else ()
+            exchange = context.exchange("validate")
+            observers = kept.observers(problem.model) if keep else ()
             return run_validation(
                 exchange, context.sources, problem.model, loader, METRICS, PassOptions(), observers
             )

@@ -12,10 +12,10 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-import ray
+import ray.train
 from ray.train.v2._internal.execution.context import get_train_context
 from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
-from ray.train.v2._internal.util import ObjectRefWrapper
+from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
 from ray_syncval._ray.console import quieten_train
 from ray_syncval._ray.messages import LoopEnd
@@ -49,15 +49,22 @@ class SyncValWorker(RayTrainWorker):
     def preload(self) -> None:
         preload(["ray_syncval._ray.worker.loop"])
 
-    def run_train_fn(self, train_fn_ref: ObjectRefWrapper[Any]) -> None:
+    def run_train_fn(self, train_fn_ref: Any) -> None:
         context = get_train_context()
-        self._gate = ReportGate(context.get_result_queue())
-        self._runner = context.execution_context.training_thread_runner
+        errors = context.execution_context.training_thread_runner.get_exception_queue()
+
+        def fail_run(error: Exception) -> None:
+            try:
+                raise error
+            except Exception:  # Ray takes the text from the exception that is being handled.
+                errors.put(construct_user_exception_with_traceback(error))
+
+        self._gate = ReportGate(context.get_result_queue(), fail_run)
 
         def with_gate() -> WrappedLoop:
             loop: WrappedLoop = train_fn_ref.get()
             # Tune prints a trial's progress, and all ranks have the same reports.
-            progress = loop.settings.trial is None and context.get_world_rank() == 0
+            progress = loop.settings.trial is None and ray.train.get_context().get_world_rank() == 0
             quieten_train(context.train_run_context.run_config, progress=progress)
             return dataclasses.replace(loop, gate=self._gate)
 
@@ -75,10 +82,7 @@ class SyncValWorker(RayTrainWorker):
         """Unwind the loop from its report, or from its next if it has run ahead."""
         self._gate.stop()
         was_ahead = self._gate.is_ahead
-        self._gate.join(timeout)
-        if self._runner.is_running() or self._runner.get_error() is not None:
-            return "ahead" if was_ahead else "unfit"
-        return "unwound"
+        return "unwound" if self._gate.join(timeout) else "ahead" if was_ahead else "unfit"
 
     def shutdown(self) -> None:
         """After a peer's failure, this worker may be killed in the middle of an upload."""
@@ -90,5 +94,5 @@ class SyncValWorker(RayTrainWorker):
         from ray_syncval._ray.worker.loop import release_trial
 
         self.shutdown()
-        del self._gate, self._runner
+        del self._gate
         release_trial()

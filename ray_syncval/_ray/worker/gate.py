@@ -3,8 +3,9 @@
 import queue
 import sys
 import threading
+from collections.abc import Callable
 
-from ray_syncval._base.warn import warn_once
+from ray_syncval._base.warn import warn
 
 
 class TrialStopped(BaseException):
@@ -12,8 +13,16 @@ class TrialStopped(BaseException):
 
 
 class ReportGate:
-    def __init__(self, reports: "queue.Queue[object]") -> None:
+    """A trial has at most one report on its way.
+
+    So reports reach Tune in order, and nothing is being uploaded when it stops or pauses a trial.
+    """
+
+    def __init__(
+        self, reports: "queue.Queue[object]", fail_run: Callable[[Exception], None]
+    ) -> None:
         self._reports = reports
+        self._fail_run = fail_run
         self._changed = threading.Condition()
         self._made = 0
         self._decided = 0
@@ -21,59 +30,12 @@ class ReportGate:
         self._stopped = False
         self._has_unwound = False
         self._loop: threading.Thread | None = None
+        self._background: threading.Thread | None = None
+        self._has_raised = False
         self.ended = False
         self.is_ahead = False  # Whether the loop has left a report that it must yet wait for.
 
-    def begin(self) -> None:
-        """Call on the loop's thread."""
-        self._loop = threading.current_thread()
-
-    def join(self, timeout: float) -> None:
-        """Wait until the loop's thread is over."""
-        if self._loop is not None:
-            self._loop.join(timeout)
-
-    def await_news(self, timeout: float) -> bool:
-        """Wait until there is a report or the loop has ended. Returns whether there is a report."""
-        with self._reports.not_empty:
-            self._reports.not_empty.wait_for(lambda: self._reports.queue or self.ended, timeout)
-            return bool(self._reports.queue)
-
-    def end(self) -> None:
-        with self._reports.not_empty:
-            self.ended = True
-            self._reports.not_empty.notify_all()
-
-    def expect_decision(self) -> None:
-        """Call before a report is handed to Tune."""
-        with self._changed:
-            self._made += 1
-            self.is_ahead = True
-
-    def await_decision(self) -> None:
-        """Wait until Tune has decided on the last report, or that could not be stored."""
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._decided >= self._made or self._stopped or self._failure is not None
-            )
-
-    def await_turn(self) -> None:
-        """Hold the loop until it may go on from its last report, or else raise."""
-        self.is_ahead = False
-        self.await_decision()
-        if self._failure is not None:
-            raise self._failure
-        if not self._stopped:
-            return
-        # A stopped loop comes back from a `finally`, or if it caught the stop.
-        if self._has_unwound and not isinstance(sys.exc_info()[1], TrialStopped):
-            warn_once(
-                "Tune has stopped or paused this trial, and `report` raised to end its loop. The "
-                "loop caught that and went on, which holds up the next trial for up to 30 s. "
-                "Around `report`, write `except Exception:` and not a bare `except:`."
-            )
-        self._has_unwound = True
-        raise TrialStopped
+    # The actor's side.
 
     def admit(self, decided: int) -> None:
         """Tune has let the trial go on after this many reports."""
@@ -86,7 +48,83 @@ class ReportGate:
             self._stopped = True
             self._changed.notify_all()
 
+    def await_news(self, timeout: float) -> bool:
+        """Wait until there is a report or the loop has ended. Returns whether there is a report."""
+        with self._reports.not_empty:
+            self._reports.not_empty.wait_for(lambda: self._reports.queue or self.ended, timeout)
+            return bool(self._reports.queue)
+
+    def join(self, timeout: float) -> bool:
+        """Wait until the loop's thread is over. Returns whether it is, and nothing has failed."""
+        if self._loop is None:
+            return False
+        self._loop.join(timeout)
+        return not (self._loop.is_alive() or self._has_raised or self._failure)
+
+    # The loop's side.
+
+    def begin(self) -> None:
+        self._loop = threading.current_thread()
+
+    def end(self, *, has_raised: bool) -> None:
+        with self._reports.not_empty:
+            self.ended, self._has_raised = True, has_raised
+            self._reports.not_empty.notify_all()
+
     def fail(self, error: Exception) -> None:
+        """Fail the run, from any thread and whatever the loop catches, so that no rank waits."""
+        self._fail_run(error)
         with self._changed:
             self._failure = error
             self._changed.notify_all()
+
+    def deliver(self, send: Callable[[], None], *, to_tune: bool, in_background: bool) -> None:
+        """Have `send` hand a report to Ray, and wait for Tune's decision unless `in_background`."""
+        if to_tune:
+            with self._changed:
+                self._made += 1
+                self.is_ahead = True
+        if in_background:
+            thread = threading.Thread(target=self._send, args=(send,), daemon=True)
+            thread.start()
+            self._background = thread
+        else:
+            self._send(send)
+            self.await_turn()
+
+    def _send(self, send: Callable[[], None]) -> None:
+        try:
+            send()
+        except Exception as error:  # `await_turn` raises it.
+            self.fail(error)
+
+    def await_background(self) -> None:
+        """Wait until Tune has a report that the loop has left behind, or that has failed."""
+        if (thread := self._background) is not None:
+            self._await_decision()
+            thread.join()
+
+    def _await_decision(self) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._decided >= self._made or self._stopped or self._failure is not None
+            )
+
+    def await_turn(self) -> None:
+        """Hold the loop until it may go on from its last report, or else raise."""
+        self.await_background()
+        self._background, self.is_ahead = None, False
+        self._await_decision()
+        if self._failure is not None:
+            raise self._failure
+        if not self._stopped:
+            return
+        # A stopped loop comes back from a `finally`, or if it caught the stop.
+        if self._has_unwound and not isinstance(sys.exc_info()[1], TrialStopped):
+            warn(
+                "Tune has stopped or paused this trial, and `report` raised to end its loop. The "
+                "loop caught that and went on, which holds up the next trial for up to 30 s. "
+                "Around `report`, write `except Exception:` and not a bare `except:`."
+            )
+        self._has_unwound = True
+        raise TrialStopped

@@ -16,14 +16,14 @@ class _Session:
     """What those functions read from Train V1's session, answered by Train V2."""
 
     def __init__(self, trial: TrialFacts | None) -> None:
-        context = get_train_context()
+        context, run = ray.train.get_context(), get_train_context().train_run_context
         self.world_rank = context.get_world_rank()
         self.world_size = context.get_world_size()
         self.local_rank = context.get_local_rank()
         self.local_world_size = context.get_local_world_size()
         self.node_rank = context.get_node_rank()
         self.storage = context.get_storage()
-        self.run_id = context.train_run_context.run_id
+        self.run_id = run.run_id
         self.metadata: dict[str, Any] = {}
         self.accelerator = None
         run_name = context.get_experiment_name()
@@ -32,12 +32,11 @@ class _Session:
         self.trial_id = trial.id if trial else self.run_id
         self.trial_dir = trial.directory if trial else os.getcwd()
         self._trial = trial
+        self._scaling = run.scaling_config
 
     @property
     def trial_resources(self) -> PlacementGroupFactory:
-        if self._trial:
-            return self._trial.resources
-        return get_train_context().train_run_context.scaling_config.as_placement_group_factory()
+        return self._trial.resources if self._trial else self._scaling.as_placement_group_factory()
 
     @property
     def loaded_checkpoint(self) -> object:

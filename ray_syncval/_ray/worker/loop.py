@@ -21,6 +21,7 @@ from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.gate import ReportGate, TrialStopped
 from ray_syncval._ray.worker.legacy_session import remove_legacy_session
 from ray_syncval._ray.worker.session import Session
+from ray_syncval._ray.worker.together import ADVICE, RETURNED
 
 
 def empty_gpu_caches() -> None:
@@ -63,11 +64,11 @@ class WrappedLoop:
         layout = RunLayout(make_group and partial(make_group, self.config))
         context = RankContext(FixedConnection(channel), self.settings.limits, layout=layout)
         set_context(context)
-        farewell, failed, session = "has returned from the training function.", False, None
+        farewell, failed, session = f"{RETURNED}. {ADVICE}", False, None
         try:
             session = Session(context, self.settings, self.config, self.gate)
             set_context(session.context)
-            with session.watching(), suppress(TrialStopped):
+            with suppress(TrialStopped), session.watching():
                 return self.loop()
             return None
         except BaseException as error:
@@ -80,4 +81,4 @@ class WrappedLoop:
                 if session is not None:
                     session.close(failed=failed)
             finally:
-                self.gate.end()
+                self.gate.end(has_raised=failed)

@@ -1,20 +1,24 @@
-"""What was scored since the last report."""
+"""The record of what was scored since the last report, against which the next is judged.
+
+It tells which rows are behind each reported score, for `compare`, whether the checkpoint has the
+weights that were scored, and which scores a warning does not concern.
+"""
 
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from pyarrow.fs import FileSystem, LocalFileSystem
 from ray.train import Checkpoint
 
 from ray_syncval._base.errors import describe
-from ray_syncval._base.warn import Caveat, process_warnings, warn_once
+from ray_syncval._base.warn import Caveat, process_warnings, warn
 from ray_syncval._checkpoints.scored import Fingerprint, fingerprint, mismatch
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.worker.reads import Read, split_faults
 from ray_syncval._results.caveats import CaveatFile
 from ray_syncval._results.intervals import RowSums
 from ray_syncval._results.row_files import RowWriter, StoredScore
@@ -27,21 +31,6 @@ from ray_syncval._validation.row_sums import (
     RowSumsObserver,
     gather_scores,
 )
-
-
-class AfterPass:
-    def __init__(self, note: Callable[[dict[str, Any]], None]) -> None:
-        self._note = note
-
-    def start(self, *args: object) -> None:
-        pass
-
-    def batch(self, *args: object) -> None:
-        pass
-
-    def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
-        self._note(scores)
-
 
 # The most passes that wait for a report, and reports that wait for storage.
 _MOST_PASSES = 64
@@ -56,31 +45,130 @@ _CHANGED = (
 )
 _AMBIGUOUS = "several passes gave that very value, and it could be from any of them"
 _TOO_MANY = f"only the tuned metric and a report's first {_MOST_SUMS} means over rows are kept"
+_UNSCORED = "unscored-checkpoint"
+# Doubts about the loop's own validation, which say nothing of a score from a pass.
+_OF_OWN_VALIDATION = ("inexact-validation", "short-batch")
 
 
-class KeptRows:
+class _Pass(NamedTuple):
+    scores: set[str] | None  # None if the loop or a framework has worked them out.
+    weights: Fingerprint | None
+
+
+class _AtFinish(NamedTuple):
+    """An observer of a pass that wants only its scores."""
+
+    note: Callable[[dict[str, Any]], None]
+
+    def start(self, *args: object) -> None:
+        pass
+
+    def batch(self, *args: object) -> None:
+        pass
+
+    def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
+        self.note(scores)
+
+
+class Scored:
     """One run's, on each rank. Only rank 0 stores anything, and only a lost rank makes it raise."""
 
-    def __init__(self, fs: FileSystem, directory: str, tuned: Collection[str]) -> None:
-        self._writer = RowWriter(fs, directory)
+    def __init__(
+        self, fs: FileSystem, directory: str, tuned: Collection[str], run: str = "trial"
+    ) -> None:
+        self._rank = current_context().exchange("report").rank
         self._tuned = tuned
-        self._passes: deque[KeptPass] = deque(maxlen=_MOST_PASSES)
+        self._passes: deque[_Pass] = deque(maxlen=_MOST_PASSES)
+        self._rows: deque[KeptPass] = deque(maxlen=_MOST_PASSES)
+        self._writer = RowWriter(fs, directory)
         self._waiting: queue.SimpleQueue[list[StoredScore] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._caveat_file = CaveatFile(fs, directory, run)
+        self._caveats: dict[Caveat, None] = {}
+        # For each reported number, whether it has always come from a pass.
+        self._exact: dict[str, bool] = {}
 
-    def observers(self) -> list[PassObserver]:
+    def observers(self, model: Any, *, keep_rows: bool = True) -> list[PassObserver]:
         """For one call of `validate`. Every rank must use them, or none."""
-        return [RowSumsObserver(self._tuned, self._keep)]
+        rows = [RowSumsObserver(self._tuned, self._keep)] if keep_rows else []
+        return [_AtFinish(partial(self.note, model)), *rows]
+
+    def note(self, model: Any, scores: Mapping[str, Any] | None = None) -> None:
+        """Call while `model` has the weights that were scored."""
+        if self._rank == 0:
+            checks = not (self._has(_UNSCORED) or _UNSCORED in process_warnings.ignored)
+            values = None if scores is None else set(_numbers(scores).values())
+            self._passes.append(_Pass(values, fingerprint(model) if checks else None))
 
     def _keep(self, kept: KeptPass) -> None:
-        if self._passes:  # Only the newest holds batches, so memory is bounded.
-            self._passes[-1].rows.fold()
-        self._passes.append(kept)
+        if self._rows:  # Only the newest holds batches, so memory is bounded.
+            self._rows[-1].rows.fold()
+        self._rows.append(kept)
 
-    def report(self, given: Any, reduced: Mapping[str, Any], checkpoint: str | None) -> None:
-        """`given` is what the loop reported, and `checkpoint` the name under which we store one."""
-        passes, scores = list(self._passes), []
+    def report(
+        self,
+        given: Any,
+        reduced: Mapping[str, Any],
+        name: str | None = None,
+        checkpoint: Checkpoint | None = None,
+        caveats: Iterable[Caveat] = (),
+    ) -> None:
+        """`given` is what the loop reported, and `name` that under which we store `checkpoint`.
+
+        `caveats` are those that any rank has given since the last report.
+        """
+        self._store_rows(given, reduced, name)
+        if self._rank:
+            return
+        numbers, passes = _numbers(reduced), list(self._passes)
         self._passes.clear()
+        for key, value in numbers.items():
+            is_exact = any(value in (each.scores or ()) for each in passes)
+            self._exact[key] = is_exact and self._exact.get(key, True)
+        reported = [p for p in passes if p.scores is None or p.scores & {*numbers.values()}]
+        if reported and checkpoint and isinstance(checkpoint.filesystem, LocalFileSystem):
+            self._check_weights(reported, checkpoint.path)
+        self._store_caveats(caveats)
+
+    def add_once(self, caveat: Caveat) -> None:
+        """Store a caveat for the end of the run, unless it has one of that name."""
+        if not self._has(caveat.name):
+            self._caveats[caveat] = None
+
+    def close(self) -> None:
+        """Store the last caveats, and wait a little for the rows that are still being written."""
+        if self._rank == 0:
+            self._store_caveats(())
+        if (thread := self._thread) is not None:
+            self._waiting.put(None)
+            thread.join(_CLOSE_PATIENCE_S)
+            if thread.is_alive():
+                _warn("the storage is too slow")
+
+    def _has(self, name: str) -> bool:
+        return any(each.name == name for each in self._caveats)
+
+    def _check_weights(self, passes: Sequence[_Pass], directory: str) -> None:
+        """If several models were scored for this report, one of them in the checkpoint will do."""
+        for each in reversed(passes):
+            if not (message := each.weights and mismatch(each.weights, directory)):
+                return
+        self.add_once(Caveat(_UNSCORED, message))
+
+    def _store_caveats(self, given: Iterable[Caveat]) -> None:
+        self._caveats.update(dict.fromkeys([*given, *process_warnings.take_caveats()]))
+        exact = tuple(key for key, is_exact in self._exact.items() if is_exact)
+        self._caveat_file.store(
+            [
+                each._replace(spares=exact) if each.name in _OF_OWN_VALIDATION else each
+                for each in self._caveats
+                if each.name not in process_warnings.ignored
+            ]
+        )
+
+    def _store_rows(self, given: Any, reduced: Mapping[str, Any], checkpoint: str | None) -> None:
+        passes, scores = list(self._rows), []
+        self._rows.clear()
         if not passes and self._thread is None:
             return
         flat = flatten(reduced)
@@ -102,14 +190,6 @@ class KeptRows:
                 _warn("the storage is too slow")
         except Exception as error:
             _warn(describe(error))
-
-    def close(self) -> None:
-        """Wait a little for what is still being written."""
-        if (thread := self._thread) is not None:
-            self._waiting.put(None)
-            thread.join(_CLOSE_PATIENCE_S)
-            if thread.is_alive():
-                _warn("the storage is too slow")
 
     def _paired(
         self,
@@ -179,77 +259,7 @@ def _same(one: RowSums | str, other: RowSums | str) -> bool:
 
 
 def _warn(cause: str) -> None:
-    warn_once(f"Some rows were not stored for `compare`, as {cause}. No score is affected.")
-
-
-# A loop may validate many times between two reports. Only the last ones are remembered.
-_PASSES = 64
-
-
-class Doubts(NamedTuple):
-    """What one rank brings to a report."""
-
-    given: list[Caveat]  # Those that it has logged since the last report.
-    frameworks: list[Caveat]
-    reads: list[Read]
-
-
-class _Pass(NamedTuple):
-    scores: set[str]
-    weights: Fingerprint | None
-
-
-class ScoreChecks:
-    """Rank 0's."""
-
-    def __init__(self, file: CaveatFile, dataset_rows: Mapping[str, int]) -> None:
-        self._file = file
-        self._dataset_rows = dataset_rows
-        self._lasting: dict[Caveat, None] = {}
-        # Doubts about the loop's own validation. A loader may yet turn out to be for training.
-        self._own: list[Caveat] = []
-        # For each reported number, whether it has always come from `validate`.
-        self._exact: dict[str, bool] = {}
-        self._passes: list[_Pass] = []
-        self._has_checked_weights = False
-
-    def note_pass(self, model: Any, scores: Mapping[str, Any]) -> None:
-        weights = None if self._has_checked_weights else fingerprint(model)
-        self._passes.append(_Pass(set(_numbers(scores).values()), weights))
-        del self._passes[:-_PASSES]
-
-    def report(
-        self, metrics: Mapping[str, Any], doubts: Sequence[Doubts], checkpoint: Checkpoint | None
-    ) -> None:
-        numbers, passes, self._passes = _numbers(metrics), self._passes, []
-        for key, value in numbers.items():
-            is_exact = any(value in each.scores for each in passes)
-            self._exact[key] = is_exact and self._exact.get(key, True)
-        reported = [each for each in passes if not each.scores.isdisjoint(numbers.values())]
-        if checkpoint and reported and not self._has_checked_weights:
-            self._check_weights(reported, checkpoint)
-        self._lasting.update((caveat, None) for each in doubts for caveat in each.given)
-        self._own = [*dict.fromkeys(caveat for each in doubts for caveat in each.frameworks)]
-        self._own += split_faults([each.reads for each in doubts], self._dataset_rows)
-        self.store()
-
-    def add_once(self, caveat: Caveat) -> None:
-        if all(each.name != caveat.name for each in self._lasting):
-            self._lasting[caveat] = None
-
-    def store(self) -> None:
-        self._lasting.update(dict.fromkeys(process_warnings.take_caveats()))
-        exact = tuple(key for key, is_exact in self._exact.items() if is_exact)
-        caveats = [*(each._replace(spares=exact) for each in self._own), *self._lasting]
-        self._file.store([each for each in caveats if each.name not in process_warnings.ignored])
-
-    def _check_weights(self, passes: Sequence[_Pass], checkpoint: Checkpoint) -> None:
-        """If several models were scored for this report, one of them in the checkpoint will do."""
-        self._has_checked_weights = True
-        if isinstance(checkpoint.filesystem, LocalFileSystem):
-            found = [each.weights and mismatch(each.weights, checkpoint.path) for each in passes]
-            if all(found):
-                self.add_once(Caveat("unscored-checkpoint", str(found[-1])))
+    warn(f"Some rows were not stored for `compare`, as {cause}. No score is affected.")
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, str]:

@@ -4,10 +4,11 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
+import ray.train
 from ray.data import DataIterator
 from ray.train import Checkpoint, CheckpointUploadMode, ReportedCheckpoint
 from ray.train.v2._internal.execution.context import get_train_context
@@ -16,7 +17,8 @@ from ray.train.v2._internal.execution.train_fn_utils import (
     set_train_fn_utils,
 )
 
-from ray_syncval._base.warn import logger, process_warnings
+from ray_syncval._base.errors import SetupError
+from ray_syncval._base.warn import Caveat, process_warnings, warn
 from ray_syncval._checkpoints.pending import (
     discard_pending,
     is_temporary,
@@ -24,9 +26,8 @@ from ray_syncval._checkpoints.pending import (
     require_storable,
 )
 from ray_syncval._distributed import wire
-from ray_syncval._distributed.exchange import too_large
+from ray_syncval._distributed.exchange import Exchange, too_large
 from ray_syncval._distributed.groups import RunLayout
-from ray_syncval._distributed.reduce import reduce_over
 from ray_syncval._ray.context import RankContext
 from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.auto_validation import (
@@ -39,13 +40,23 @@ from ray_syncval._ray.worker.frameworks import FrameworkReports, frameworks_in_w
 from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
 from ray_syncval._ray.worker.log import StepLog
-from ray_syncval._ray.worker.reads import OwnReads
-from ray_syncval._ray.worker.scores import AfterPass, Doubts, KeptRows, ScoreChecks
-from ray_syncval._ray.worker.uploads import Delivery, RankCheckpoint, Uploads
-from ray_syncval._results.caveats import CaveatFile
+from ray_syncval._ray.worker.own_scores import OwnScores
+from ray_syncval._ray.worker.reads import OwnReads, split_faults
+from ray_syncval._ray.worker.scores import Scored
+from ray_syncval._ray.worker.together import Together
+from ray_syncval._ray.worker.uploads import RankCheckpoint, Uploads
 from ray_syncval._results.log_files import LogFiles
 from ray_syncval._validation.loop import PassObserver
 from ray_syncval._validation.run import PassOptions
+
+
+class _Brought(NamedTuple):
+    """What a rank adds to a report's exchange."""
+
+    checkpoint: RankCheckpoint
+    caveats: list[Caveat]  # Those that it has given since the last report.
+    has_logged: bool
+    reads: Any
 
 
 class Session(DistributedTrainFnUtils):
@@ -58,65 +69,90 @@ class Session(DistributedTrainFnUtils):
     ) -> None:
         self.context = dataclasses.replace(context, session=self)
         self._settings = settings
-        train = get_train_context()
-        # Our report's exchange has agreed on the name, and is the barrier too.
-        train._sync_checkpoint_dir_name_across_ranks = str  # type: ignore[method-assign,assignment]
-        process_warnings.reset(settings.ignored_warnings)
-        if settings.trial and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1") != "0":
-            os.makedirs(settings.trial.directory, exist_ok=True)
-            os.chdir(settings.trial.directory)
-        self._uploads = Uploads(train, settings, context.exchange("the storage check"))
-        fs, directory = (
-            train.get_storage().storage_filesystem,
-            train.get_storage().experiment_fs_path,
-        )
-        rank, size = train.get_world_rank(), train.get_world_size()
+        self._gate = gate
         self._models = PreparedModels(keeps=settings.validation is not None)
         self._validation = settings.validation and AutoValidation(
             settings.validation, config, self._models
         )
-        self._frameworks = FrameworkReports()
-        self._reads = OwnReads(self._models.all, self._frameworks.is_evaluating)
-        file = CaveatFile(fs, directory, settings.run)
-        self._checks = None if rank else ScoreChecks(file, settings.dataset_rows)
-        files = partial(LogFiles, fs, directory)
-        self._log = StepLog(rank, size, settings.rules, files, context.layout or RunLayout())
-        self._rows = KeptRows(fs, directory, settings.tuned_metrics)
-        self._delivery = Delivery(gate, self._uploads, in_trial=settings.trial is not None)
-        self._unused_rules = set(settings.rules)
         set_train_fn_utils(self)
         install_legacy_session(settings.trial)
+        # Our report's exchange has agreed on the name, and is the barrier too.
+        train: Any = get_train_context()
+        train._sync_checkpoint_dir_name_across_ranks = str
+        process_warnings.reset(settings.ignored_warnings)
+        if settings.trial and os.environ.get("RAY_CHDIR_TO_TRIAL_DIR", "1") != "0":
+            os.makedirs(settings.trial.directory, exist_ok=True)
+            os.chdir(settings.trial.directory)
+        exchange = context.exchange("the storage check")
+        self._rank = exchange.rank
+        self._uploads = Uploads(settings, exchange, gate.fail)
+        storage = ray.train.get_context().get_storage()
+        place = storage.storage_filesystem, storage.experiment_fs_path
+        self._frameworks = FrameworkReports()
+        self._reads = OwnReads(self._models.all, self._frameworks.is_evaluating)
+        self._own_scores = OwnScores(context.layout)
+        self._scored = Scored(*place, settings.tuned_metrics, settings.run)
+        files, layout = partial(LogFiles, *place), context.layout or RunLayout()
+        self._log = StepLog(exchange.rank, exchange.size, settings.rules, files, layout)
+        self._unused_rules = set(settings.rules)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with self._reads.watching(), frameworks_in_worker(exact=self._settings.exact_validation):
+        """Around the loop. Whatever is changed in other packages for it is put back."""
+        exact, timeout = self._settings.exact_validation, self._settings.limits.timeout
+        with ExitStack() as undo:
+            undo.enter_context(self._reads.watching())
+            undo.enter_context(frameworks_in_worker(exact=exact))
+            if channel := self.context.connection.channel():
+                together = Together(channel, timeout, self._gate.fail)
+                undo.enter_context(together.watching())
+                if exact:
+                    undo.enter_context(together.one_plateau(self._reduce_for_plateau))
+                    undo.enter_context(self._own_scores.watching())
             yield
 
     def close(self, *, failed: bool) -> None:
-        self._delivery.await_background()
+        self._gate.await_background()
         self._log.close(self._settings.limits.timeout, failed=failed)
-        self._rows.close()
+        self._scored.close()
         if self._settings.trial:  # Elsewhere an upload may still be running.
             discard_pending()
-        if self._checks is None:
-            return
-        self._checks.store()
-        if not failed and (unused := self._unused_rules - self._log.used_rules):
-            logger.warning(
-                "`reduce` has rules for %s, but no report had such a key.", sorted(unused)
-            )
+        if not (self._rank or failed) and (unused := self._unused_rules - self._log.used_rules):
+            warn(f"`reduce` has rules for {sorted(unused)}, but no report had such a key.")
+
+    # What our own functions and the frameworks' blocks call.
 
     def log(self, values: Mapping[str, Any]) -> None:
         self._log.log(values)
 
     def observers(self, options: PassOptions, model: object) -> list[PassObserver]:
-        def note(scores: dict[str, Any]) -> None:
-            self._frameworks.note_exact(scores)
-            if self._checks:
-                self._checks.note_pass(model, scores)
-
         keeps = self._settings.keep_rows if options.keep_rows is None else options.keep_rows
-        return [AfterPass(note), *(self._rows.observers() if keeps else ())]
+        return self._scored.observers(model, keep_rows=keeps)
+
+    def note_scored(self, model: object) -> None:
+        """The weights that `model` has now gave the scores of the next report."""
+        self._scored.note(model)
+
+    def note_read(self, rows: int, padding: int, model: object = None) -> None:
+        """The loop has validated on this many rows of its rank's share, with `model` if known."""
+        if self._settings.exact_validation:
+            self._own_scores.note_read(rows, padding)
+        if model is not None:
+            self._scored.note(model)
+
+    def reduce(
+        self, exchange: Exchange, values: Mapping[str, Any], rules: Any, data_parallel: Any = None
+    ) -> dict[str, Any]:
+        """`reduce_metrics`, with the result that a report of the same values has."""
+        return self._own_scores.reduce(
+            exchange, values, rules, lambda: None, data_parallel=data_parallel
+        )[0]
+
+    def _reduce_for_plateau(self, value: float) -> float:
+        name = "ReduceLROnPlateau.step"
+        return float(self.reduce(self.context.exchange(name), {name: value}, None)[name])
+
+    # What Ray's functions call.
 
     def report(
         self,
@@ -128,75 +164,78 @@ class Session(DistributedTrainFnUtils):
         checkpoint_upload_fn: Callable[[Checkpoint, str], Checkpoint] | None = None,
         validation: Any = False,
     ) -> None:
-        self._delivery.await_turn()
+        self._gate.await_turn()
+        exchange, in_trial = self.context.exchange("report"), self._settings.trial is not None
         mode, upload_fn = checkpoint_upload_mode, checkpoint_upload_fn
         describe = partial(self._uploads.describe, checkpoint, checkpoint_dir_name, mode, upload_fn)
-        reduced, brought = self._reduce(metrics, checkpoint, describe)
-        with self._delivery.ending_run_on_error():
+        reduced, brought = self._reduce_report(exchange, metrics, checkpoint, describe)
+        parts = [each.checkpoint for each in brought]
+        try:
             in_place = mode == CheckpointUploadMode.NO_UPLOAD
-            require_storable(checkpoint, [e.files is not None for e in brought], in_place=in_place)
-        is_ours = any(each.source for each in brought)
-        self._rows.report(metrics, reduced, brought[0].name if is_ours else None)
-        exchange = self.context.exchange("report")
+            require_storable(checkpoint, [p.files is not None for p in parts], in_place=in_place)
+        except SetupError as error:  # The other ranks have reported, and must not wait.
+            self._gate.fail(error)
+            raise
+        name = parts[0].name if any(each.source for each in parts) else None
+        caveats = [caveat for each in brought for caveat in each.caveats]
+        caveats += split_faults([each.reads for each in brought], self._settings.dataset_rows)
+        self._scored.report(metrics, reduced, name, checkpoint, caveats)
         delete = delete_local_checkpoint_after_upload
-        if brought[exchange.rank].source and is_temporary(checkpoint):
+        if parts[self._rank].source and is_temporary(checkpoint):
             delete = True
-        upload = self._uploads.arrange(exchange, brought, checkpoint, upload_fn, delete)
-        if self._settings.trial and mode == CheckpointUploadMode.ASYNC:
+        upload = self._uploads.arrange(exchange, parts, checkpoint, upload_fn, delete)
+        if in_trial and mode == CheckpointUploadMode.ASYNC:
             # Ray's thread for uploads cannot serve a warm worker's second trial.
             mode = CheckpointUploadMode.SYNC
         if upload.in_background:
             reduced = copy.deepcopy(reduced)
-        arguments = checkpoint, brought[0].name, mode, upload.delete, upload.function, validation
+        arguments = checkpoint, parts[0].name, mode, upload.delete, upload.function, validation
         to_ray = super().report
 
         def send() -> None:
-            to_ray(reduced, *arguments)
-            if self._settings.trial:
-                self._uploads.note(brought, reduced)
+            try:
+                to_ray(reduced, *arguments)
+            finally:
+                self._uploads.discard_staged()
+            if in_trial:
+                self._uploads.note(parts, reduced)
 
-        self._delivery.deliver(send, in_background=upload.in_background)
+        self._gate.deliver(send, to_tune=in_trial, in_background=upload.in_background)
 
-    def _reduce(
+    def _reduce_report(
         self,
+        exchange: Exchange,
         metrics: dict[str, Any],
         checkpoint: Checkpoint | None,
         describe: Callable[[], RankCheckpoint],
-    ) -> tuple[dict[str, Any], list[RankCheckpoint]]:
-        """The report as Ray will get it, and each rank's part of its checkpoint."""
+    ) -> tuple[dict[str, Any], list[_Brought]]:
+        """The report as Ray will get it, and what each rank brings besides."""
 
-        def extra() -> tuple[RankCheckpoint, Doubts | None, bool]:
-            given = process_warnings.take_caveats()
-            doubts = Doubts(given, self._frameworks.caveats(), self._reads.evaluated())
-            return describe(), doubts if any(doubts) else None, self._log.has_sent
+        def bring() -> _Brought:
+            caveats = process_warnings.take_caveats() + self._frameworks.caveats()
+            return _Brought(describe(), caveats, self._log.has_sent, self._reads.evaluated())
 
         self._models.all()  # Lets go of `prepare_model`'s frame.
         self._log.before_report()
-        fresh, exchange = self._frameworks.fresh_metrics(metrics), self.context.exchange("report")
-        reduced, extras, used = reduce_over(
-            exchange, fresh, self._settings.rules, extra, run_layout=self.context.layout
+        metrics = self._frameworks.fresh_metrics(metrics)
+        reduced, brought, used = self._own_scores.reduce(
+            exchange, metrics, self._settings.rules, bring, is_report=True
         )
-        self._log.after_report(any_sent=any(sent for *_, sent in extras))
+        self._log.after_report(any_sent=any(each.has_logged for each in brought))
         self._unused_rules -= used
         if self._validation:
             scores = self._validation.scores(self.context, model_of(checkpoint))
-            if self._checks and (note := replacement_note(reduced, scores)):
-                self._checks.add_once(note)
+            if note := replacement_note(reduced, scores):
+                self._scored.add_once(note)
             reduced = with_scores(reduced, scores)
-        self._check_size(reduced)
-        if self._checks:
-            doubts = [each or Doubts([], [], []) for _, each, _ in extras]
-            self._checks.report(reduced, doubts, checkpoint)
-        return reduced, [each for each, *_ in extras]
-
-    def _check_size(self, reduced: dict[str, Any]) -> None:
         limit = self._settings.limits.max_report_bytes
         if len(wire.dumps(reduced)) > limit:
             sizes = {name: len(wire.dumps(value)) for name, value in reduced.items()}
             raise too_large(sizes, "max_report_bytes", limit)
+        return reduced, brought
 
     def get_checkpoint(self) -> Checkpoint | None:
-        self._delivery.await_background()
+        self._gate.await_background()
         return cast(Checkpoint | None, super().get_checkpoint())
 
     def get_context(self) -> Any:
@@ -218,5 +257,5 @@ class Session(DistributedTrainFnUtils):
         if not self._settings.trial:
             return super().get_all_reported_checkpoints(*args, **kwargs)
         # A trial's controller is busy waiting for this worker, and Tune does the deleting.
-        self._delivery.await_background()
+        self._gate.await_background()
         return self._uploads.still_stored()

@@ -1,7 +1,5 @@
 """A worker's part in storing the checkpoints that the ranks report."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import shutil
@@ -13,25 +11,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import ray.train
 from pyarrow.fs import FileSystem, LocalFileSystem
 from ray.train import Checkpoint, CheckpointUploadMode, ReportedCheckpoint
-from ray.train.v2._internal.util import construct_user_exception_with_traceback
+from ray.train.v2._internal.execution.context import get_train_context
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import RankTimeoutError, SyncValError
-from ray_syncval._base.warn import warn_once
+from ray_syncval._base.warn import warn
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._ray.messages import WorkerSettings
-from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.staging import stage
 from ray_syncval._results import checkpoint_files as files
-
-if TYPE_CHECKING:
-    from ray.train.v2._internal.execution.context import TrainContext
 
 # Equal paths say nothing, even on one host name: containers have disks of their own, and hosts
 # share mounts. So each rank leaves a token in its directory, and looks for those of the others.
@@ -67,46 +60,34 @@ def find_sharers(exchange: Exchange, place: tuple[FileSystem, str] | None) -> li
     return lowest
 
 
-class UploadLimit:
-    """A block that may take `timeout` seconds, or that long between two calls of `progress`.
+@contextmanager
+def upload_limit(
+    rank: int, timeout: float, fail: Callable[[Exception], None]
+) -> Iterator[Callable[[], None]]:
+    """A block that may take `timeout` seconds, or that long between two calls of what it yields.
 
     A stuck thread cannot be made to raise, so `fail` is called on another.
     """
+    thread, news, done = threading.get_ident(), threading.Event(), False
 
-    def __init__(self, rank: int, timeout: float, fail: Callable[[Exception], None]) -> None:
-        self._rank = rank
-        self._timeout = timeout
-        self._fail = fail
-        self._news = threading.Event()
-        self._done = False
-
-    def __enter__(self) -> UploadLimit:
-        threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True).start()
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        self._done = True
-        self._news.set()
-
-    def progress(self) -> None:
-        self._news.set()
-
-    def _watch(self, thread: int) -> None:
-        while self._news.wait(self._timeout):
-            self._news.clear()
-            if self._done:
-                return
-        if self._done or (frame := sys._current_frames().get(thread)) is None:
-            return
-        (at,) = traceback.extract_stack(frame, limit=1)
-        self._fail(
-            RankTimeoutError(
-                f"`report` timed out after {self._timeout:g} s waiting for rank {self._rank} to "
-                f"upload its checkpoint. It is in {at.name}, at {at.filename}:{at.lineno}. If the "
-                "upload is only slow, raise the trainer's `timeout`.",
-                ranks=[self._rank],
+    def watch() -> None:
+        while not done and news.wait(timeout):
+            news.clear()
+        if not done and (frame := sys._current_frames().get(thread)):
+            (at,) = traceback.extract_stack(frame, limit=1)
+            message = (
+                f"`report` timed out after {timeout:g} s waiting for rank {rank} to upload its "
+                f"checkpoint. It is in {at.name}, at {at.filename}:{at.lineno}. If the upload is "
+                "only slow, raise the trainer's `timeout`."
             )
-        )
+            fail(RankTimeoutError(message, ranks=[rank]))
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield news.set
+    finally:
+        done = True
+        news.set()
 
 
 UploadFn = Callable[[Checkpoint, str], Checkpoint]
@@ -135,13 +116,15 @@ class Upload(NamedTuple):
 
 
 class Uploads:
-    def __init__(self, context: TrainContext, settings: WorkerSettings, exchange: Exchange) -> None:
-        self._context = context
-        self._storage = context.get_storage()
+    def __init__(
+        self, settings: WorkerSettings, exchange: Exchange, fail: Callable[[Exception], None]
+    ) -> None:
+        self._context = get_train_context()
+        self._storage = ray.train.get_context().get_storage()
         self._fs = self._storage.storage_filesystem
-        self._rank = context.get_world_rank()
+        self._rank = exchange.rank
         self._in_trial = settings.trial is not None
-        self._timeout = settings.limits.timeout
+        self._limit = partial(upload_limit, self._rank, settings.limits.timeout, fail)
         self._reported: list[tuple[Checkpoint, dict[str, Any]]] = []
         self._staged: str | None = None  # The files of the upload in the background.
         self._next_index = exchange.all_gather(
@@ -231,23 +214,15 @@ class Uploads:
         # Also a barrier: no rank may write to a shared directory before its files are taken.
         taken = exchange.all_gather(take_files)
         if not all(taken):
-            warn_once(
+            warn(
                 f"Rank {taken.index(False)} could not copy its checkpoint to the temporary "
                 "directory, so `report` waits for the upload. Set TMPDIR to a disk with more room."
             )
         return upload._replace(in_background=all(taken))
 
     def _upload_by_user(self, upload_fn: UploadFn, checkpoint: Checkpoint, name: str) -> Checkpoint:
-        with UploadLimit(self._rank, self._timeout, self.end_run):
+        with self._limit():
             return upload_fn(checkpoint, name)
-
-    def end_run(self, error: Exception) -> None:
-        """Fail the run, whatever the loop catches."""
-        try:
-            raise error
-        except Exception:  # Ray takes the text from the exception that is being handled.
-            errors = self._context.execution_context.training_thread_runner.get_exception_queue()
-            errors.put(construct_user_exception_with_traceback(error))
 
     def _own_files(
         self, brought: Sequence[RankCheckpoint], sharers: Sequence[int], checkpoint: Checkpoint
@@ -277,22 +252,17 @@ class Uploads:
     def _upload(
         self, own: Callable[[Checkpoint], list[str]], checkpoint: Checkpoint, name: str
     ) -> Checkpoint:
-        stored = self._named(name)
-        with UploadLimit(self._rank, self._timeout, self.end_run) as limit:
-            self._copy(checkpoint, own(checkpoint), stored, limit.progress)
-        return stored
-
-    def _copy(
-        self, source: Checkpoint, paths: list[str], stored: Checkpoint, progress: Callable[[], None]
-    ) -> None:
+        stored, fs = self._named(name), checkpoint.filesystem
         try:
-            files.upload(source.filesystem, source.path, paths, self._fs, stored.path, progress)
+            with self._limit() as progress:
+                files.upload(fs, checkpoint.path, own(checkpoint), self._fs, stored.path, progress)
         except OSError as error:
             raise CheckpointNotStored(
                 f"Rank {self._rank} could not store the checkpoint at {stored.path!r}: {error}. "
                 "Earlier checkpoints are whole. If the storage is full, free some space or lower "
                 "`num_to_keep`, then resume."
             ) from error
+        return stored
 
     def note(self, brought: Sequence[RankCheckpoint], metrics: dict[str, Any]) -> None:
         """After a trial's report, make its checkpoint this rank's latest, whoever brought it."""
@@ -315,57 +285,3 @@ class Uploads:
 
     def _named(self, name: str) -> Checkpoint:
         return Checkpoint(posixpath.join(self._storage.experiment_fs_path, name), self._fs)
-
-
-# A trial has at most one report on its way. So reports reach Tune in order, and when Tune stops or
-# pauses a trial, nothing is being uploaded.
-class Delivery:
-    def __init__(self, gate: ReportGate, uploads: Uploads, *, in_trial: bool) -> None:
-        self._gate = gate
-        self._uploads = uploads
-        self._in_trial = in_trial
-        self._background: threading.Thread | None = None
-
-    def await_background(self) -> None:
-        """Wait until Tune has a report that the loop has left behind, or that has failed."""
-        if (thread := self._background) is not None:
-            self._gate.await_decision()
-            thread.join()
-
-    def await_turn(self) -> None:
-        """Before a report. Raises if the trial has ended at an earlier one."""
-        self.await_background()
-        self._background = None
-        self._gate.await_turn()
-
-    def deliver(self, send: Callable[[], None], *, in_background: bool) -> None:
-        if self._in_trial:
-            self._gate.expect_decision()
-        if in_background:
-            thread = threading.Thread(target=self._send_quietly, args=(send,), daemon=True)
-            thread.start()
-            self._background = thread
-        else:
-            self._send(send)
-            self._gate.await_turn()
-
-    @contextmanager
-    def ending_run_on_error(self) -> Iterator[None]:
-        """For when the other ranks have reported: they must not wait, whatever the loop catches."""
-        try:
-            yield
-        except Exception as error:
-            self._uploads.end_run(error)
-            self._gate.fail(error)
-            raise
-
-    def _send_quietly(self, send: Callable[[], None]) -> None:
-        with suppress(Exception):  # The loop's next report raises it.
-            self._send(send)
-
-    def _send(self, send: Callable[[], None]) -> None:
-        try:
-            with self.ending_run_on_error():
-                send()
-        finally:
-            self._uploads.discard_staged()

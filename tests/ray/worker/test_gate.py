@@ -11,13 +11,11 @@ from ray_syncval._ray.worker.gate import ReportGate, TrialStopped
 @pytest.fixture
 def report():
     """The gate's part in the reports of a trial that Tune stops at the first."""
-    gate = ReportGate(queue.Queue())
+    gate = ReportGate(queue.Queue(), pytest.fail)
 
     def report():
         gate.await_turn()
-        gate.expect_decision()
-        gate.stop()
-        gate.await_turn()
+        gate.deliver(gate.stop, to_tune=True, in_background=False)
 
     return report
 

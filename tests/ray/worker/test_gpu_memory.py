@@ -9,7 +9,7 @@ import torch
 # As in a worker, the loop's thread chooses the device, and another thread frees the memory.
 WORKER = """
 import threading, torch
-from ray_syncval._ray.worker.gpu_memory import empty_gpu_caches
+from ray_syncval._ray.worker.loop import empty_gpu_caches
 
 def loop():
     torch.cuda.set_device(1)

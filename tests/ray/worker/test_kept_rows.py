@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ray_syncval import Mean, Sum
 from ray_syncval._base import storage
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.worker.scores import KeptRows
+from ray_syncval._ray.worker.scores import Scored
 from ray_syncval._results.row_files import RowWriter, StoredScore, read_rows
 from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import (
@@ -42,13 +42,13 @@ def loader(scores, batch=7, labels=0):
 def score(kept, data, metrics=None):
     context, metrics = current_context(), metrics or {"loss": VALUE}
     exchange, options = context.exchange("validate"), PassOptions()
-    return run_validation(
-        exchange, context.sources, nn.Identity(), data, metrics, options, kept.observers()
-    )
+    model = nn.Identity()
+    observers = kept.observers(model)
+    return run_validation(exchange, context.sources, model, data, metrics, options, observers)
 
 
 def trial(directory, loaders, metrics=None, change=dict):
-    kept, history = KeptRows(FS, str(directory), ["loss"]), []
+    kept, history = Scored(FS, str(directory), ["loss"]), []
     for data in loaders:
         history.append(change(score(kept, data, metrics)))
         kept.report(history[-1], history[-1], None)
@@ -78,7 +78,7 @@ def test_the_sums_depend_on_neither_batch_size_nor_world_size(ranks, tmp_path, r
 
 
 def several_passes(directory, rank):
-    kept = KeptRows(FS, str(directory), ["b/loss"])
+    kept = Scored(FS, str(directory), ["b/loss"])
     score(kept, loader(values(0, 2)))  # Never reported, and one rank has no batch.
     scores = score(kept, {"a": loader(values(1)), "b": loader(values(2, 5))})
     kept.report(scores, scores, None)
@@ -171,7 +171,7 @@ def test_the_recorded_best_alone_is_not_called_unrivalled(tmp_path):
 
 
 def test_equal_scores_of_two_passes_keep_their_own_rows_and_none_is_carried_forward(tmp_path):
-    kept = KeptRows(FS, str(tmp_path), ["loss"])
+    kept = Scored(FS, str(tmp_path), ["loss"])
     first, second = (score(kept, loader(np.array(rows)))["loss"] for rows in ([1.0, 0], [0, 1.0]))
     for name in ("fresh", "carried"):
         kept.report({"loss": first, "ema": second}, {"loss": 0.5, "ema": 0.5}, name)

@@ -4,15 +4,15 @@ import queue
 import time
 
 from ray_syncval import RankTimeoutError
-from ray_syncval._ray.worker.uploads import UploadLimit
+from ray_syncval._ray.worker.uploads import upload_limit
 
 
 def test_an_upload_may_outlast_the_timeout_until_it_stands_still():
     errors = queue.Queue()
-    with UploadLimit(3, 1.0, errors.put) as limit:
+    with upload_limit(3, 1.0, errors.put) as progress:
         for _ in range(30):
             time.sleep(0.05)
-            limit.progress()
+            progress()
         assert errors.empty()
         error = errors.get(timeout=30)
     assert isinstance(error, RankTimeoutError) and error.ranks == (3,)
@@ -20,7 +20,7 @@ def test_an_upload_may_outlast_the_timeout_until_it_stands_still():
 
 def test_a_finished_upload_fails_nothing_later():
     errors = []
-    with UploadLimit(0, 0.5, errors.append):
+    with upload_limit(0, 0.5, errors.append):
         pass
     time.sleep(0.7)
     assert errors == []
