@@ -176,7 +176,7 @@ def only_rank_zero_reports(config):
 @pytest.mark.parametrize(
     ("then", "message"),
     [
-        pytest.param("backward", "timed out after 8 s waiting for rank 1", marks=pytest.mark.slow),
+        pytest.param("backward", "rank 1 went on to `backward`", marks=pytest.mark.slow),
         ("return", "rank 1 has returned"),
     ],
 )
@@ -190,4 +190,4 @@ def test_a_rank_that_does_not_report_is_named(tmp_path, then, message):
     )
     with pytest.raises(ray.train.TrainingFailedError, match=message) as caught:
         trainer.fit()
-    assert isinstance(caught.value.worker_failures[0], SyncValError)
+    assert isinstance(next(iter(caught.value.worker_failures.values())), SyncValError)

@@ -7,13 +7,16 @@ import pandas as pd
 import pytest
 import torch
 from pyarrow.fs import LocalFileSystem
+from ray.train import Checkpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ray_syncval import Mean, Sum
 from ray_syncval._base import storage
+from ray_syncval._base.warn import Caveat
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.scores import Scored
+from ray_syncval._results.caveats import summarize
 from ray_syncval._results.row_files import RowWriter, StoredScore, read_rows
 from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import (
@@ -206,3 +209,28 @@ def test_a_file_that_is_being_written_hides_nothing(tmp_path):
     (whole,) = tmp_path.glob("syncval/*")
     whole.with_name(whole.name.replace("1.parquet", "2.parquet")).write_bytes(b"PAR1")
     assert standings(stored).tied == [tmp_path.name]
+
+
+@pytest.mark.parametrize("from_validate", [False, True])
+def test_a_nan_counts_as_exact_only_if_a_pass_gave_it(tmp_path, from_validate):
+    scored = Scored(FS, str(tmp_path), [])
+    if from_validate:
+        scored.note(nn.Identity(), {"loss": np.nan})
+    scored.report({}, {"loss": float("nan")}, caveats=[Caveat("inexact-validation", "Padded.")])
+    assert len(summarize([(FS, str(tmp_path))])) == (not from_validate)
+
+
+@pytest.mark.parametrize("by_validate", [False, True])
+@pytest.mark.parametrize("swapped_at", [None, 0, 2])
+def test_a_checkpoint_of_other_weights_is_noticed_at_any_report(tmp_path, swapped_at, by_validate):
+    scored, model = Scored(FS, str(tmp_path), []), nn.Linear(3, 3)
+    (saved := tmp_path / "saved").mkdir()
+    for epoch in range(4):
+        nn.init.normal_(model.weight)
+        scored.note(model, {"loss": 0.5} if by_validate else None)
+        if epoch == swapped_at:
+            nn.init.normal_(model.weight)
+        torch.save(model.state_dict(), saved / "model.pt")
+        scored.report({}, {"loss": 0.5}, None, Checkpoint.from_directory(saved))
+    found = summarize([(FS, str(tmp_path))])
+    assert ["unscored-checkpoint" in each for each in found] == [True] * (swapped_at is not None)

@@ -1,22 +1,18 @@
 """Which of a loop's reads count as inexact validation. These need no cluster."""
 
 import gc
-import math
 import weakref
 
 import pytest
 import torch
 from accelerate.data_loader import prepare_data_loader
-from pyarrow.fs import LocalFileSystem
 from ray.train.torch.train_loop_utils import _WrappedDataLoader
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ray_syncval import validate
-from ray_syncval._ray.worker.reads import LoaderRead, OwnReads, ShardRead, split_faults
-from ray_syncval._ray.worker.scores import Doubts, ScoreChecks
-from ray_syncval._results.caveats import CaveatFile, summarize
+from ray_syncval._ray.worker.reads import OwnReads, ShardRead, split_faults
 from tests.helpers import LOSS, labelled, network, train_step
 
 
@@ -178,17 +174,6 @@ def test_a_sampler_over_a_part_of_the_set_is_judged_by_that_part():
         return DataLoader(labelled(rows), 32, sampler=DistributedSampler(range(128), 2, rank))
 
     assert faults(evaluates, make=make) == []
-
-
-@pytest.mark.parametrize("from_validate", [False, True])
-def test_a_nan_counts_as_exact_only_if_a_pass_gave_it(tmp_path, from_validate):
-    place = LocalFileSystem(), str(tmp_path)
-    checks = ScoreChecks(CaveatFile(*place, "run"), {})
-    if from_validate:
-        checks.note_pass(network(), {"loss": math.nan})
-    doubts = [Doubts([], [], [LoaderRead(197, 32, rank, 99, 99)]) for rank in (0, 1)]
-    checks.report({"loss": float("nan")}, doubts, None)
-    assert len(summarize([place])) == (not from_validate)
 
 
 def test_a_rank_that_validates_alone_on_its_share_leaves_rows_out():
