@@ -1,7 +1,10 @@
 """Exact validation metrics across ranks, for Ray Train and Ray Tune."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from ray_syncval._base.migrations import MovedModules
 
 if TYPE_CHECKING:
     from ray_syncval._api.best import best_result
@@ -70,6 +73,9 @@ _HOMES = {
     "reduce_metrics": "_api.scoring",
     "save_checkpoint": "_api.checkpoints",
     "validate": "_api.scoring",
+    # Not for users to name, but Tune pickles these errors.
+    "CheckpointNotStored": "_ray.worker.uploads",
+    "MissingExtra": "_base.libraries",
 }
 
 if not TYPE_CHECKING:  # A visible module __getattr__ would hide users' typos from type checkers.
@@ -78,8 +84,19 @@ if not TYPE_CHECKING:  # A visible module __getattr__ would hide users' typos fr
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        # A pickle names a class by its module, so a public one lets the class move. No stored file
+        # holds a trainer, whose own module tells a trial what to import.
+        if isinstance(value, type) and name != "SyncValTrainer":
+            value.__module__ = __name__
         globals()[name] = value
         return value
+
+    # An error is raised and pickled whether or not anybody has asked for its name.
+    for _name, _home in _HOMES.items():
+        if _home.startswith("_base."):
+            __getattr__(_name)
+
+sys.meta_path.append(MovedModules())
 
 
 def __dir__() -> list[str]:

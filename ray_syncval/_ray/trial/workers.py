@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.train.v2._internal.execution.worker_group import worker_group as ray_module
 from ray.train.v2._internal.execution.worker_group.placement_group_handle import (
@@ -36,7 +37,9 @@ class _Broadcast:
     ) -> ray.ObjectRef[object]:
         from ray_syncval._ray.context import current_context
 
-        return ray.put(current_context().exchange(caller_method_name).from_root(lambda: data))
+        # As bytes, since the exchange would detach tensors and move them to the CPU.
+        exchange = current_context().exchange(caller_method_name)
+        return ray.put(cloudpickle.loads(exchange.from_root(lambda: cloudpickle.dumps(data))))
 
 
 class Barriers:
