@@ -298,7 +298,7 @@ def _proofs(
     numbers: Mapping[Path, float], calls: Sequence[_Call]
 ) -> dict[Path, dict[_Recipe, _Proof]]:
     """For each number, the calls of which it is the result."""
-    by_value = defaultdict(list)
+    by_value: dict[str, list[tuple[_Recipe, int, object]]] = defaultdict(list)
     for number, call in enumerate(calls):
         options = repr((sorted(call.arrays), sorted(plain(call.options).items())))
         for place, result in call.results.items():
@@ -310,9 +310,11 @@ def _proofs(
         equal = by_value.get(value.hex(), []) if isinstance(value, float) else []
         # Two calls with one recipe and one result prove nothing, unless their arrays are equal.
         found: dict[_Recipe, dict[tuple[int, ...], _Proof]] = defaultdict(dict)
-        for recipe, number, result in [each for each in equal if each[2] is value] or equal:
+        for recipe, number, returned in [each for each in equal if each[2] is value] or equal:
             arrays = [*calls[number].arrays.values()]
-            found[recipe][tuple(map(id, arrays))] = _Proof(number, len(arrays[0]), result is value)
+            found[recipe][tuple(map(id, arrays))] = _Proof(
+                number, len(arrays[0]), returned is value
+            )
         if sure := {recipe: each.popitem()[1] for recipe, each in found.items() if len(each) == 1}:
             proofs[at] = sure
     return proofs

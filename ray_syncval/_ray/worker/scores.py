@@ -150,10 +150,9 @@ class Scored:
 
     def _check_weights(self, passes: Sequence[_Pass], directory: str) -> None:
         """If several models were scored for this report, one of them in the checkpoint will do."""
-        for each in reversed(passes):
-            if not (message := each.weights and mismatch(each.weights, directory)):
-                return
-        self.add_once(Caveat(_UNSCORED, message))
+        found = [each.weights and mismatch(each.weights, directory) for each in passes]
+        if all(found):
+            self.add_once(Caveat(_UNSCORED, str(found[-1])))
 
     def _store_caveats(self, given: Iterable[Caveat]) -> None:
         self._caveats.update(dict.fromkeys([*given, *process_warnings.take_caveats()]))

@@ -165,6 +165,7 @@ class Together:
     def _collectives(self) -> dict[str, int]:
         """How many this rank has started, in each of its groups."""
         counts = {}
+        group: Any
         for group, name in list(c10d._world.pg_names.items()):
             with suppress(Exception):  # Its backend may not count, or it was destroyed just now.
                 first = dist.get_global_rank(group, 0)

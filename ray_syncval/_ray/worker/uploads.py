@@ -96,6 +96,8 @@ UploadFn = Callable[[Checkpoint, str], Checkpoint]
 class CheckpointNotStored(SyncValError, OSError):
     """An OSError too, so that Ray retries the upload if the store was only busy."""
 
+    __module__ = "ray_syncval"
+
 
 class RankCheckpoint(NamedTuple):
     """What a rank brings to a report. Only rank 0 has the `name`."""
