@@ -1,38 +1,34 @@
-"""What the user's epoch-end hooks have to work with, now that ranks take unequal shares."""
+"""The user's module and callbacks, and what the code of their hooks names.
 
+A hook that gathers the ranks' rows needs equal shares, and by the time that it runs the batches
+have been dealt. So its code is read beforehand.
+"""
+
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from numbers import Number
+from collections.abc import Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-import torch
-from torch import nn
-
-from ray_syncval._base.errors import SetupError
-from ray_syncval._ray.context import current_context
-from ray_syncval._tensors.batches import map_tensors, to_host
-
-_LIGHTNINGS = {"_current_fx_name", "_fabric", "_metric_attributes", "_trainer"}
-_NOT_THE_USERS = _LIGHTNINGS | set(vars(nn.Module())) - {"_buffers"}
-# Counters are small. A larger tensor is known by its identity.
-_READ_ELEMENTS = 10_000
-# The holder, its attribute, and up to two keys or attributes inside that.
-_Path = tuple[Any, ...]
-_DEPTH = 4
+_FRAMEWORKS = ("lightning", "lightning_fabric", "pytorch_lightning", "ray", "torch", "torchmetrics")
+_COLLECTIVE = re.compile(
+    r"\w*all_(gather|reduce)\w*|gather_(object|all_tensors)|_?sync_ddp\w*|reduce_metrics"
+    r"|(torch\.distributed|strategy)\.(gather|reduce)"
+)
+_CALLS_DEEP = 4
+_EMPTY = CellType()
 
 
-def is_lightnings(value: Any) -> bool:
-    return type(value).__module__.startswith(
-        ("lightning.", "lightning_fabric.", "pytorch_lightning.")
-    )
+def is_frameworks(kind: Any) -> bool:
+    """Whether a class or function is no user's, so that it holds no outputs and gathers none."""
+    return str(kind.__module__).partition(".")[0] in (*_FRAMEWORKS, "ray_syncval")
 
 
 def holders(trainer: Any) -> dict[str, Any]:
     """The module and the user's own callbacks, by names that are the same on every rank."""
     found = {"self": trainer.lightning_module}
     for callback in trainer.callbacks:
-        if not is_lightnings(callback):
+        if not is_frameworks(type(callback)):
             name = type(callback).__name__
             while name in found:
                 name += "'"
@@ -40,81 +36,55 @@ def holders(trainer: Any) -> dict[str, Any]:
     return found
 
 
-class KeptState:
-    """Notices the attributes in which steps keep something for later, such as a list of outputs."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._holders = holders(trainer)
-        self._before = self._marks()
-
-    def changed(self) -> tuple[list[str], list[str]]:
-        """All that have changed, and those of the module's that are single numbers."""
-        marks = {path: m for path, m in self._marks().items() if m != self._before.get(path)}
-        numbers = [path for path, m in marks.items() if isinstance(m, str) and path[0] == "self"]
-        return _names(marks), _names(numbers)
-
-    def _marks(self) -> dict[_Path, Any]:
-        return {
-            path: mark
-            for owner, holder in self._holders.items()
-            for name, value in vars(holder).items()
-            if name not in _NOT_THE_USERS
-            for path, mark in _marks_in(value, (owner, name))
-        }
+def collective_among(names: Iterable[str]) -> str | None:
+    return min(filter(_COLLECTIVE.fullmatch, names), default=None)
 
 
-def _names(paths: Iterable[_Path]) -> list[str]:
-    return sorted({f"{path[0]}.{path[2 if path[1] == '_buffers' else 1]}" for path in paths})
+def names_in(trainer: Any, *hooks: str) -> set[str]:
+    """The attributes, globals and keywords in these hooks, and in the functions that they name."""
+    roots = list(holders(trainer).values())
+    waiting = deque((f, root, 0) for root in roots for f in _attributes(root, set(hooks)))
+    found: set[str] = set()
+    seen: set[int] = set()
+    while waiting:
+        function, owner, depth = waiting.popleft()
+        if type(function) in (MethodType, staticmethod, classmethod):
+            function = function.__func__
+        if type(function) is not FunctionType or id(function) in seen:
+            continue
+        seen.add(id(function))
+        if wrapped := vars(function).get("__wrapped__"):
+            waiting.append((wrapped, owner, depth))
+        found.add(function.__name__)  # It may have been imported under another.
+        if str(function.__module__).startswith("torch.distributed"):
+            found.add(f"torch.distributed.{function.__name__}")
+        if is_frameworks(function) or depth == _CALLS_DEEP:
+            continue
+        names = set(_names(function.__code__))
+        found |= names | ({"strategy.reduce"} if {"strategy", "reduce"} <= names else set())
+        values = [function.__globals__[name] for name in names & function.__globals__.keys()]
+        values += [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
+        waiting.extend((value, owner, depth + 1) for value in values)
+        scopes = [owner, *roots, *values]
+        for _ in range(2):  # As far as `self.evaluator.synchronize`.
+            reached = [(value, scope) for scope in scopes for value in _attributes(scope, names)]
+            waiting.extend((value, scope, depth + 1) for value, scope in reached)
+            scopes = [value for value, _ in reached]
+    return found
 
 
-def _marks_in(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
-    """Things that change when rows are added to `value`. That of a single number is a text."""
-    if isinstance(value, Number):
-        yield path, repr(value)
-    elif isinstance(value, torch.Tensor):
-        if _is_counter(value):
-            total = repr(value.sum().item())
-            yield path, total if value.numel() == 1 else (value.shape, total)
-        else:
-            yield path, id(value)
-    elif isinstance(value, np.ndarray):
-        yield path, hash(value.tobytes()) if value.size <= _READ_ELEMENTS else id(value)
-    elif isinstance(value, list | set | deque):
-        yield path, (len(value), [len(item) for item in value if isinstance(item, list)])
-    elif len(path) < _DEPTH and not callable(value):
-        items = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        for name, item in items.items():
-            yield from _marks_in(item, (*path, name))
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+        elif isinstance(constant, tuple):  # The keywords of a call.
+            yield from (item for item in constant if isinstance(item, str))
 
 
-def _is_counter(tensor: torch.Tensor) -> bool:
-    """Whether it is small and can be read. FSDP leaves views of storage that it has freed."""
-    is_plain = (
-        type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
-    )
-    return is_plain and tensor.numel() <= min(_READ_ELEMENTS, tensor.untyped_storage().nbytes())
-
-
-def gather_rows(data: Any, group: Any = None, sync_grads: bool = False, *, device: Any) -> Any:
-    """An `all_gather` that does not hang on unequal shares. They come as one rank's rows."""
-    parts = current_context().exchange("self.all_gather").all_gather(lambda: to_host(data))
-    return map_tensors(_joined(parts), lambda tensor: tensor.to(device))
-
-
-def _joined(parts: list[Any]) -> Any:
-    first = parts[0]
-    if isinstance(first, Mapping):
-        return {key: _joined([part[key] for part in parts]) for key in first}
-    if isinstance(first, list | tuple):
-        if len(set(map(len, parts))) > 1:  # An item for each batch.
-            return [_joined([item]) for part in parts for item in part]
-        items = [_joined(list(column)) for column in zip(*parts, strict=True)]
-        return getattr(first, "_make", type(first))(items)
-    if not isinstance(first, torch.Tensor):
-        return first
-    if len({part.shape for part in parts}) == 1:
-        return torch.stack(parts)
-    if len({(part.ndim, part.shape[1:]) for part in parts}) > 1:
-        shapes = [tuple(part.shape) for part in parts]
-        raise SetupError(f"`self.all_gather` cannot join the ranks' shapes {shapes} by rows.")
-    return torch.cat(parts)[None]
+def _attributes(scope: Any, names: set[str]) -> Iterator[Any]:
+    """Also those that a subclass overrides. No property runs."""
+    own = getattr(scope, "__dict__", {})
+    kind = scope if isinstance(scope, type) else type(scope)
+    for space in (own, own.get("_modules") or {}, *map(vars, kind.__mro__)):
+        yield from (space[name] for name in names if name in space)

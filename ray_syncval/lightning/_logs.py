@@ -1,7 +1,7 @@
 """Records `self.log` on each rank, and has Lightning log what one device would have instead."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,53 +9,55 @@ import numpy as np
 import torch
 
 from ray_syncval._base.libraries import replaced
+from ray_syncval._distributed.exchange import Exchange
 from ray_syncval.lightning._metrics import LiveMetrics
 
-Order = tuple[int, int]
 
-
-def own(value: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Stands for a collective among one rank."""
+def _unsynced(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
 # With this, Lightning neither communicates nor advises `sync_dist`.
-_UNSYNCED = {"sync_dist": True, "sync_dist_fn": own, "sync_dist_group": None}
+_UNSYNCED = {"sync_dist": True, "sync_dist_fn": _unsynced, "sync_dist_group": None}
+
+
+def forget_logs(results: Any) -> None:
+    """Lightning refuses a key that comes with other options than before."""
+    for key in [key for key, logged in results.items() if logged.meta.sync.fn is _unsynced]:
+        del results[key]
 
 
 @dataclass
-class KeyCalls:
+class _Calls:
     """One rank's calls for one key."""
 
     hook: str
     name: str
     options: dict[str, Any]
     reduction: str
-    synced: bool
     metric: str | None  # The path of the torchmetrics object, if that is what was logged.
-    orders: list[Order] = field(default_factory=list)
+    orders: list[tuple[int, int]] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     values: Any = field(default_factory=list)  # Tensors, and then one array.
-    # Whether the values are results of merged metrics.
-    is_whole: bool = False
 
 
-class Logs:
+class StepLogs:
+    """Those of one loader."""
+
     def __init__(self, results: Any, metrics: LiveMetrics) -> None:
         self._results = results
         self._metrics = metrics
-        self._entries: dict[str, KeyCalls] = {}
-        # That of the present batch. None while a stand-in runs, which counts for nothing.
-        self.order: Order | None = (0, 0)
+        self._calls: dict[str, _Calls] = {}
+        # That of the present batch. None during a replay, which counts for nothing.
+        self.order: tuple[int, int] | None = None
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with replaced(self._results, log=torch.compiler.disable(self._log)):
-            yield
+    def recording(self) -> AbstractContextManager[None]:
+        return replaced(self._results, log=torch.compiler.disable(self._log))
 
     def _log(self, hook: str, name: str, value: Any, **options: Any) -> None:
-        results = self._results
-        synced, weight = options["sync_dist"], options.pop("batch_size")
+        if self.order is None:
+            return
+        results, weight = self._results, options.pop("batch_size")
         options.update(_UNSYNCED)
         type(results).log(results, hook, name, value, batch_size=weight, **options)
         if not options["on_epoch"]:
@@ -64,86 +66,105 @@ class Logs:
         if options["add_dataloader_idx"] and results.dataloader_idx is not None:
             key += f".{results.dataloader_idx}"
         is_tensor = isinstance(value, torch.Tensor)
-        if key not in self._entries:
-            reduction = results[key].meta.reduce_fx.__name__
+        if key not in self._calls:
             path = None if is_tensor else self._metrics.path_of(value)
-            self._entries[key] = KeyCalls(hook, name, options, reduction, synced, path)
-        if self.order is None:
-            return
-        entry = self._entries[key]
-        entry.orders.append(self.order)
+            if not is_tensor and path is None:
+                return  # It is out of our sight, and syncs by itself.
+            reduction = results[key].meta.reduce_fx.__name__
+            self._calls[key] = _Calls(hook, name, options, reduction, path)
+        calls = self._calls[key]
+        calls.orders.append(self.order)
         if is_tensor:
-            entry.weights.append(float(results.batch_size or 1 if weight is None else weight))
-            entry.values.append(value.detach())
+            calls.weights.append(float(results.batch_size or 1 if weight is None else weight))
+            calls.values.append(value.detach())
 
-    def entries(self) -> dict[str, KeyCalls]:
-        """What this rank sends. A device is waited for once a key, not once a batch."""
-        for entry in self._entries.values():
-            if entry.metric is not None:
-                entry.is_whole = self._metrics.is_merged(entry.metric)
-            elif entry.values:
-                dtypes = {torch.get_default_dtype(), *(value.dtype for value in entry.values)}
+    def _sent(self) -> dict[str, _Calls]:
+        """A device is waited for once a key, not once a batch."""
+        for calls in self._calls.values():
+            if calls.values:
+                dtypes = {torch.get_default_dtype(), *(value.dtype for value in calls.values)}
                 dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-                entry.values = torch.stack([v.to(dtype) for v in entry.values]).numpy(force=True)
-                entry.is_whole = all(map(self._metrics.gave, entry.values.tolist()))
-        return {key: entry for key, entry in self._entries.items() if entry.orders}
+                calls.values = torch.stack([v.to(dtype) for v in calls.values]).numpy(force=True)
+        return self._calls
 
-    def settle_steps(self, ranks: Sequence[dict[str, KeyCalls]], device: torch.device) -> set[str]:
+    def merge(self, exchange: Exchange, device: torch.device) -> set[str]:
         """Put the values of all ranks' batches in the place of this rank's. Returns doubts."""
-        for key in self._entries:
-            del self._results[key]
-        partial = []
-        for key, entries in _by_key(ranks).items():
-            first = entries[0]
-            if first.metric is not None:
-                self._relog(key, first, self._metrics.at(first.metric))
+        results, ranks, partial = self._results, exchange.all_gather(self._sent), []
+        self.has_numbers = any(calls.metric is None for each in ranks for calls in each.values())
+        for key, found in _by_key(ranks).items():
+            first = found[0]
+            if first.metric is None:
+                places = np.lexsort(np.concatenate([calls.orders for calls in found]).T[::-1])
+                values = np.concatenate([calls.values for calls in found])[places]
+                weights = np.concatenate([calls.weights for calls in found])[places]
+                value: Any = _reduced(first.reduction, values, weights).to(device)
             else:
-                self._relog(key, first, _reduced(entries).to(device))
-            if first.options["rank_zero_only"] and len(entries) == 1:
+                value = self._metrics.by_path[first.metric]
+            results.pop(key, None)
+            type(results).log(results, first.hook, first.name, value, batch_size=1, **first.options)
+            if first.options["rank_zero_only"] and len(found) == 1:
                 partial.append(first.name)
-        return (
-            {f"{partial} are logged from rank 0's batches only; log them on every rank"}
-            if partial
-            else set()
-        )
+        doubt = f"{partial} are logged from rank 0's batches only; log them on every rank"
+        return {doubt} if partial else set()
 
-    def settle_hooks(self, ranks: Sequence[dict[str, KeyCalls]], keeps_rows: bool) -> list[str]:
-        """The names that hooks worked out from their own rank's rows. `sync_dist` joins those."""
-        names = []
-        for key, entries in _by_key(ranks).items():
-            first = entries[0]
-            values = [float(_reduced([entry])) for entry in entries if entry.metric is None]
-            agree = not values or np.allclose(values, values[0], 1e-6, 0, equal_nan=True)
-            # A value that only some ranks log has nothing to agree with.
-            is_trusted = not keeps_rows and (not values or len(entries) == len(ranks))
-            if agree and (is_trusted or all(entry.is_whole for entry in entries)):
-                continue
-            names.append(first.name)
-            if values and first.synced and key in self._entries:
-                self._relog(key, first, _reduced(entries).to(self._results[key].value.device))
+
+class HookLogs:
+    """Those of the epoch-end hooks. Ranks that all hold every row have nothing to sync."""
+
+    def __init__(self, loop: Any) -> None:
+        self._results = loop._results
+        self._connector = loop.trainer._logger_connector
+        self._synced: set[str] = set()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def log(hook: str, name: str, value: Any, **options: Any) -> None:
+            if options["sync_dist"]:
+                self._synced.add(name)
+            type(self._results).log(self._results, hook, name, value, **options | _UNSYNCED)
+
+        self._before = dict(self._connector._callback_metrics)
+        with replaced(self._results, log=log):
+            yield
+
+    def merge(self, exchange: Exchange, rows: int, *, are_apart: bool, has_all: bool) -> list[str]:
+        """Join the values that the ranks worked out from their own `rows`. Returns their names.
+
+        Those are the ones that differ. If the ranks' rows `are_apart`, equal ones may be too. What
+        only some ranks log has nothing to agree with, and is taken as whole if each rank `has_all`.
+        """
+        logged = {e.meta.name: e for e in self._results.values() if e.meta.fx.endswith("epoch_end")}
+        # A hook may also write straight into `callback_metrics`.
+        own = {
+            name: value
+            for name, value in self._connector._callback_metrics.items()
+            if value is not self._before.get(name) and getattr(value, "ndim", None) == 0
+        }
+        ranks, names = exchange.all_gather(lambda: {k: (float(own[k]), rows) for k in own}), []
+        for name, found in _by_key(ranks).items():
+            values, weights = np.array(found).T
+            differ = not np.allclose(values, values[0], 1e-6, 0, equal_nan=True)
+            if differ or (len(found) < len(ranks) and not has_all):
+                names.append(name)
+            if name in logged and weights.any() and (differ or (are_apart and name in self._synced)):
+                is_reduced = logged[name].is_tensor and name in self._synced
+                how = logged[name].meta.reduce_fx.__name__ if is_reduced else "mean"
+                joined = _reduced(how, values[weights > 0], weights[weights > 0])
+                logged[name]._computed = joined.to(own[name])
+        self._connector.on_epoch_end()
         return sorted(names)
 
-    def _relog(self, key: str, entry: KeyCalls, value: Any) -> None:
-        results = self._results
-        results.pop(key, None)
-        type(results).log(results, entry.hook, entry.name, value, batch_size=1, **entry.options)
 
-
-def _by_key(ranks: Sequence[dict[str, KeyCalls]]) -> dict[str, list[KeyCalls]]:
-    found: dict[str, list[KeyCalls]] = {}
-    for entries in ranks:
-        for key, entry in entries.items():
-            found.setdefault(key, []).append(entry)
+def _by_key(ranks: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {}
+    for each in ranks:
+        for key, value in each.items():
+            found.setdefault(key, []).append(value)
     return found
 
 
-def _reduced(entries: Sequence[KeyCalls]) -> torch.Tensor:
+def _reduced(reduction: str, values: Any, weights: Any) -> torch.Tensor:
     """Lightning's own arithmetic, in one device's order and precision, so that it rounds alike."""
-    orders = [order for entry in entries for order in entry.orders]
-    places = sorted(range(len(orders)), key=orders.__getitem__)
-    values = np.concatenate([entry.values for entry in entries])[places]
-    weights = np.concatenate([entry.weights for entry in entries])[places]
-    reduction = entries[0].reduction
     with np.errstate(all="ignore"):
         if reduction == "mean":
             total = np.cumsum(values * weights.astype(values.dtype))[-1]

@@ -1,39 +1,54 @@
-"""Takes over the batches of Lightning's evaluation loop, and leaves it all its hooks."""
+"""Gives the batches of Lightning's evaluation loop to our pass, and leaves Lightning its hooks.
 
+Where a pass cannot give one device's values, what it did is taken back and Lightning's own runs.
+"""
+
+import math
+import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from importlib import import_module
 from typing import Any
+from weakref import WeakSet
 
+import numpy as np
+import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
-from ray_syncval._base.errors import SetupError
+from ray_syncval._base.errors import LimitError, RankError, SetupError, SyncValError
 from ray_syncval._base.libraries import replaced
-from ray_syncval._base.warn import caveat, process_warnings
+from ray_syncval._base.warn import process_warnings, warn
+from ray_syncval._data.observer import left_alone
 from ray_syncval._data.plan import plan_of, splits_itself
 from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
-from ray_syncval._ray.worker.doubts import EXACT_MARK, INEXACT
-from ray_syncval._ray.worker.lightning import keys_of
-from ray_syncval._validation.model import Model
-from ray_syncval._validation.weights import Summary, Weights
-from ray_syncval.lightning._hooks import KeptState, gather_rows
-from ray_syncval.lightning._logs import Logs, own
+from ray_syncval._tensors.batches import count_rows
+from ray_syncval._validation.collective_guard import noting, refused_call
+from ray_syncval._validation.model import preserved_randomness
+from ray_syncval._validation.run import run_steps
+from ray_syncval.lightning._hooks import collective_among, names_in
+from ray_syncval.lightning._kept import Kept, Path, attribute_of, name_of
+from ray_syncval.lightning._logs import HookLogs, StepLogs, forget_logs
 from ray_syncval.lightning._metrics import LiveMetrics
-from ray_syncval.lightning._steps import LoaderPass
 
-_CALL = "with_exact_validation"
-_STEP = ("_step", "_batch_start", "_batch_end")
+_CALL = "Lightning's evaluation"
+_LOGGING = {"log", "log_dict", "log_metrics", "callback_metrics", "report"}
+_NEEDLESS = "Remove that call: every rank gets all rows in its lists, metrics and logged values"
+_started: "WeakSet[Any]" = WeakSet()  # Loaders whose workers Lightning would have kept.
 
 
 @dataclass(frozen=True)
 class Options:
-    presharded: Any
-    expected_rows: Any
-    ignored_warnings: frozenset[str]
+    """Those of `with_exact_validation`."""
+
+    presharded: Any = None
+    expected_rows: Any = None
+    ignored_warnings: frozenset[str] = frozenset()
+    is_asked_for: bool = False  # Otherwise the script must go on as under `TorchTrainer`.
 
     def by_loader(self, count: int) -> list[DataOptions]:
         columns = []
@@ -44,131 +59,152 @@ class Options:
                 raise SetupError(f"`{name}` is {value!r}, but the number of loaders is {count}.")
         return [DataOptions(*values) for values in zip(*columns, strict=True)]
 
+    def raises(self, error: SyncValError) -> bool:
+        """Whether the error of a pass is the user's to see, and no reason for Lightning's own."""
+        if isinstance(error, SetupError):
+            return self.presharded is not None or self.expected_rows is not None
+        return self.is_asked_for
+
+
+class _Inexact(Exception):
+    """Why Lightning's own evaluation must run. All ranks raise it alike."""
+
 
 class ExactLoop:
     """Puts its methods in the place of a loop's. No closures, as `ddp_spawn` pickles a trainer."""
 
-    def __init__(self, loop: Any, options: Options) -> None:
-        self._loop = loop
-        self._options = options
-        self.metrics = LiveMetrics({})
-        self._kept: list[str] = []
-        setattr(loop, EXACT_MARK, True)
+    def __init__(self, loop: Any, options: Options, metrics: LiveMetrics) -> None:
+        self._loop, self._options, self._metrics = loop, options, metrics
+        self._is_left = False  # To Lightning, until the trainer's next call.
+        self._names: dict[str, set[str]] = {}
         loop.setup_data, loop.run = self.setup_data, self.run
         loop._combined_loader = None  # An earlier run may have left loaders that are split.
 
     def setup_data(self) -> None:
         """Leaves the loaders whole, so that the limits count the batches of one device."""
-        loop, trainer = self._loop, self._loop.trainer
-        before = loop._max_batches
-        with replaced(trainer._accelerator_connector, use_distributed_sampler=False):
+        loop, before = self._loop, self._loop._max_batches
+        if loop._combined_loader is None:
+            if self._is_left:
+                loop._results.clear()  # Lightning refuses a key that comes with other options.
+            self._is_left, self._names = False, {}
+        if self._is_left or loop.trainer.world_size == 1:
             type(loop).setup_data(loop)
-        if loop._combined_loader is None or loop._max_batches is before:
             return
-        for number, loader in enumerate(loop._combined_loader.flattened):
-            if _is_split(loader):
-                loop._max_batches[number] = _limited(len(plan_of(loader)), self._limit())
+        with replaced(loop.trainer._accelerator_connector, use_distributed_sampler=False):
+            type(loop).setup_data(loop)
+        if loop._combined_loader is not None and loop._max_batches is not before:
+            limit = getattr(loop.trainer, self._limit)
+            for number, loader in enumerate(loop._combined_loader.flattened):
+                if _is_indexed(loader) and splits_itself(loader):
+                    count = len(plan_of(loader))
+                    most = min(count, limit) if isinstance(limit, int) else int(count * limit)
+                    loop._max_batches[number] = most
 
     def run(self) -> Any:
-        loop = self._loop
-        if loop.trainer.world_size == 1:
-            return type(loop).run(loop)
-        with (
-            process_warnings.ignoring(self._options.ignored_warnings),
-            replaced(
-                loop,
-                reset=self._reset,
-                on_run_start=self._start_and_score,
-                _on_evaluation_epoch_end=self._end_epoch,
-            ),
-        ):
+        loop, ours = self._loop, {}
+        if loop.trainer.world_size > 1 and (not self._is_left or loop._combined_loader is None):
+            ours = {"reset": self._reset, "on_run_start": self._start}
+            ours["_on_evaluation_epoch_end"] = self._end_epoch
+        ignored = self._options.ignored_warnings
+        with process_warnings.ignoring(ignored), replaced(loop, **ours), left_alone():
             return type(loop).run(loop)
 
-    def _limit(self) -> Any:
-        trainer = self._loop.trainer
-        return trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+    @property
+    def _limit(self) -> str:
+        return "limit_test_batches" if self._loop.trainer.testing else "limit_val_batches"
 
     def _reset(self) -> None:
         """Leaves Lightning itself no batch to fetch."""
         loop, loaders = self._loop, self._loop._combined_loader
+        set_epoch = import_module(type(loop).__module__)._set_sampler_epoch
+        for loader in loaders.flattened:
+            set_epoch(loader, loop.trainer.fit_loop.epoch_progress.current.processed)
         nothing = type(loaders)([range(0) for _ in loaders.flattened], "sequential")
         with replaced(loop, _combined_loader=nothing):
             type(loop).reset(loop)
 
-    def _start_and_score(self) -> None:
-        loop, trainer = self._loop, self._loop.trainer
+    def _start(self) -> None:
+        loop, exchange = self._loop, current_context().exchange(_CALL)
         type(loop).on_run_start(loop)
-        exchange = current_context().exchange(_CALL)
-        sets: list[tuple[int, Any, DataOptions]] = []
-        found: dict[str, Any] = {}
+        self._rows, self._doubts, self._kept = 0, set[str](), list[Kept]()
+        try:
+            with ExitStack() as undo:
+                undo.callback(loop.batch_progress.load_state_dict, loop.batch_progress.state_dict())
+                self._score(exchange, undo)
+                undo.pop_all()
+        except _Inexact as reason:
+            if exchange.size == loop.trainer.world_size:
+                exchange.all_gather(bool)  # Raises if the cause was a rank that is lost.
+            self._leave_to_lightning(str(reason).rstrip("."))
+        else:
+            loop.batch_progress.is_last_batch = True
+            _draw_as_lightning(loop)
 
-        def prepare() -> Summary:
-            self._refuse_unsupported(exchange)
-            sets.extend(self._sets())
-            self.metrics = LiveMetrics.of(trainer)
-            found["model"] = Model(trainer.strategy.model)
-            found["weights"] = Weights(found["model"])
-            return found["weights"].checksums()  # type: ignore[no-any-return]
+    def _leave_to_lightning(self, reason: str) -> None:
+        loop, loaders = self._loop, self._loop._combined_loader
+        self._is_left = True
+        forget_logs(loop._results)
+        loop.trainer._logger_connector.epoch_end_reached()
+        # The loaders get their samplers now. The hook that made them is not called again.
+        source = replace(loop._data_source, instance=loaders)
+        with replaced(loop, _data_source=source), preserved_randomness():
+            loop._combined_loader = None
+            type(loop).setup_data(loop)
+        type(loop).reset(loop)
+        self._warn(
+            "Lightning's own evaluation runs, so its values may count padded rows or be one "
+            f"rank's. The cause: {reason}."
+        )
 
-        checksums = exchange.all_gather(prepare)
-        kept = KeptState(trainer)
-        doubts: set[str] = set()
-        with ExitStack() as undo:
-            undo.enter_context(found["weights"].use_rank0_weights(checksums, exchange))
-            if isinstance(trainer.strategy.model, DistributedDataParallel):
-                # Its forward would wait for all ranks, to share the buffers.
-                undo.enter_context(replaced(trainer.strategy, _model=trainer.lightning_module))
-            for position, (number, data, options) in enumerate(sets):
-                if position:
-                    loop._store_dataloader_outputs()
-                one = LoaderPass(loop, number, exchange, self.metrics, found["model"].sharded)
-                doubts |= one.run(data, options)
-        loop.batch_progress.is_last_batch = True
-        self._kept = []
-        found_later = LiveMetrics.of(trainer).paths() - self.metrics.paths()
-        for names, numbers, made in exchange.all_gather(lambda: (*kept.changed(), found_later)):
-            self._kept = sorted({*self._kept, *names})
-            doubts.update(f"a step makes {path}; make it in `__init__` or `setup`" for path in made)
-            if any(
-                each.is_tensor and each.meta.fx.endswith(_STEP) for each in loop._results.values()
-            ):
-                doubts.update(
-                    f"the steps update {name} from their own rank's batches; if what they log "
-                    "depends on it, keep it in a torchmetrics object"
-                    for name in numbers
-                )
-        if doubts:
-            self._warn(f"{'; '.join(sorted(doubts))}.")
-
-    def _refuse_unsupported(self, exchange: Exchange) -> None:
+    def _score(self, exchange: Exchange, undo: ExitStack) -> None:
+        """Leave one device's values on every rank. `undo` receives what takes that back."""
         loop, trainer = self._loop, self._loop.trainer
         shares = (trainer.distributed_sampler_kwargs or {}).get("num_replicas")
-        if shares != exchange.size:
-            raise SetupError(
-                f"The strategy splits the data {shares} ways among {exchange.size} ranks. Exact "
-                "validation gives each rank its own batches, so it takes DDP and FSDP only."
-            )
+        if self._has_strategy("DeepSpeedStrategy", "XLAStrategy") or shares != exchange.size:
+            kind = type(trainer.strategy).__name__
+            raise _Inexact(f"only DDP and FSDP can take unequal shares, and this is {kind}")
+        sets = self._sets()
+        with _giving_up():
+            if reason := next(filter(None, exchange.all_gather(self._obstacle)), None):
+                raise _Inexact(reason)
+        for position, (number, data, options) in enumerate(sets):
+            if position:
+                loop._store_dataloader_outputs()
+            self._score_loader(exchange, number, data, options, undo)
+
+    def _obstacle(self) -> str | None:
+        """What shows before any batch has run."""
+        loop, trainer = self._loop, self._loop.trainer
+        stage = "test" if trainer.testing else "validation"
         if type(loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher":
-            raise SetupError(
-                "The step takes `dataloader_iter`, so its batches cannot be dealt to the ranks. "
-                "Have it take `batch`."
-            )
+            return "the step takes `dataloader_iter`. Have it take `batch`"
+        if not loop._is_sequential and self._options.presharded is None:
+            for loader in loop._combined_loader.flattened:
+                if not _is_indexed(loader) or splits_itself(loader):
+                    return "a CombinedLoader in this mode must hold whole, map-style DataLoaders"
+        if not self._names:
+            ends = f"on_{stage}_epoch_end", f"on_{stage}_end"
+            self._names["end"] = names_in(trainer, *ends)
+            self._names["training"] = names_in(trainer, "on_train_epoch_end")
+            # The guard stops a step's collective in time, but must let a sharded model's pass.
+            steps = f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end"
+            is_sharded = not self._has_strategy("DDPStrategy")
+            self._names["step"] = names_in(trainer, *steps) if is_sharded else set()
+        if call := collective_among(self._names["end"] | self._names["step"]):
+            return f"a step or an epoch-end hook uses `{call}`. {_NEEDLESS}"
+        return None
+
+    def _has_strategy(self, *names: str) -> bool:
+        return any(kind.__name__ in names for kind in type(self._loop.trainer.strategy).__mro__)
 
     def _sets(self) -> list[tuple[int, Any, DataOptions]]:
         """Each loader that has batches, behind its `dataloader_idx`."""
         loop, loaders = self._loop, self._loop._combined_loader
         if not loop._is_sequential:
-            if any(_is_split(each) for each in loaders.flattened):
-                raise SetupError(
-                    f"A CombinedLoader in the mode {loaders._mode!r} must hold whole loaders. "
-                    "Remove their DistributedSampler."
-                )
-            loaders.limits = loop.max_batches
             (options,) = self._options.by_loader(1)
-            batches = (batch for batch, _, _ in loaders)
-            return [(0, batches, replace(options, presharded=bool(options.presharded)))]
-        limit = self._limit()
-        is_limited = isinstance(limit, int) or limit != 1.0
+            return [(0, _side_by_side(loop), replace(options, presharded=bool(options.presharded)))]
+        limit = getattr(loop.trainer, self._limit)
+        is_limited = isinstance(limit, int) or limit != 1.0 or loop.trainer.sanity_checking
         given = self._options.by_loader(len(loaders.flattened))
         return [
             (number, data, replace(options, max_batches=most or None) if is_limited else options)
@@ -178,88 +214,162 @@ class ExactLoop:
             if most or options.presharded  # Another rank's share may have batches.
         ]
 
+    def _score_loader(
+        self, exchange: Exchange, number: int, data: Any, options: DataOptions, undo: ExitStack
+    ) -> None:
+        loop, trainer, metrics = self._loop, self._loop.trainer, self._metrics
+        strategy, sources = trainer.strategy, current_context().sources
+        trial = None
+        if trainer.sanity_checking or trainer.fast_dev_run:  # These only show that the code runs.
+            options = replace(options, expected_rows=None)
+            if options.presharded or sources.origin_of(data):
+                trial, options = loop.max_batches[number], replace(options, max_batches=None)
+        metrics.split(exchange.rank)
+        metrics.find(trainer)
+        kept, logs = Kept(trainer), StepLogs(loop._results, metrics)
+        undo.callback(kept.restore)
+        undo.callback(metrics.saved())
+        self._kept.append(kept)
+        draws: list[bool] = []  # Whether the first step drew random numbers. Empty while idle.
+
+        def step(position: BatchPosition | None, batch: Any) -> None:
+            logs.order = position.order if position else None
+            if position is None:
+                self._replay(batch, number, has_run=bool(draws))
+                return
+            before = None if draws else _random_states()
+            self._rows += count_rows(batch) or 1
+            loop._evaluation_step(batch, position.order[1], number, None)
+            kept.note_batch(position.order)
+            metrics.note_batch(position.order)
+            if before:
+                draws.append(before != _random_states())
+
+        model = strategy.model
+        # DDP's forward would wait for all ranks, to share the buffers.
+        inner = trainer.lightning_module if isinstance(model, DistributedDataParallel) else model
+        try:
+            with logs.recording(), metrics.stepping(exchange.rank), replaced(strategy, _model=inner):
+                mixing = run_steps(exchange, sources, model, data, options, step, trial=trial)
+        except (RankError, SetupError) as error:
+            if call := refused_call(error):
+                raise _Inexact(f"a step calls {call}. {_NEEDLESS}") from error
+            error.args = (str(error).replace("max_batches", self._limit),)
+            if self._options.raises(error):
+                raise
+            raise _Inexact(error) from error
+        if not self._options.is_asked_for and any(exchange.all_gather(lambda: any(draws))):
+            raise _Inexact(
+                "the steps draw random numbers, so other batches would change those that training "
+                "gets. If that may be, call ray_syncval.lightning.with_exact_validation(trainer)"
+            )
+        with _giving_up():
+            kept.merge(exchange, strategy.root_device, is_idle=not draws)
+            self._doubts |= metrics.merge(exchange) | logs.merge(exchange, strategy.root_device)
+        self._judge(kept, logs, mixing)
+
+    def _replay(self, batch: Any, number: int, *, has_run: bool) -> None:
+        """Run a batch that counts elsewhere. A rank's only step leaves it attributes for hooks."""
+        loop, kept, restore_metrics = self._loop, Kept(self._loop.trainer), self._metrics.saved()
+        with replaced(loop.trainer._logger_connector, update_eval_step_metrics=bool):
+            loop._evaluation_step(batch, 0, number, None)
+        kept.restore(attributes=has_run)
+        restore_metrics()
+
+    def _judge(self, kept: Kept, logs: StepLogs, mixing: str | None) -> None:
+        """Note which values may be a rank's own, while all others are exact."""
+        later = self._names["training"]
+        if _named(kept.merged, later) and (collective_among(later) or "reduce_fx" in later):
+            raise _Inexact(f"`on_train_epoch_end` joins what the steps keep. {_NEEDLESS}")
+        apart = self._read_apart() | ({*map(name_of, kept.totals)} if logs.has_numbers else set())
+        if apart:
+            self._doubts.add(
+                f"each rank's steps update {', '.join(sorted(apart))} from its own batches; if a "
+                "logged value depends on that, append to a list or update a torchmetrics object"
+            )
+        if mixing:
+            self._doubts.add(f"a step calls {mixing}, though the ranks run different batches")
+        for path in self._metrics.find(self._loop.trainer):
+            self._doubts.add(f"a step makes {path}; make it in `__init__` or `setup`")
+
+    def _read_apart(self) -> set[str]:
+        """What each rank has of its own rows only, and a hook that logs reads."""
+        apart = set[Path]().union(*(kept.apart for kept in self._kept))
+        hooks = self._names["end"], self._names["training"]
+        return set().union(*(_named(apart, names) for names in hooks if names & _LOGGING))
+
     def _end_epoch(self) -> None:
-        loop, trainer = self._loop, self._loop.trainer
-        logs = Logs(loop._results, self.metrics)
-        before = dict(trainer._logger_connector._callback_metrics)
-        with (
-            logs.recording(),
-            self.metrics.noting_results(),
-            self._gathering(),
-        ):
+        loop = self._loop
+        if self._is_left:
+            type(loop)._on_evaluation_epoch_end(loop)
+            return
+        logs, are_apart = HookLogs(loop), bool(self._read_apart())
+        has_all = bool(self._metrics.merged) or any(kept.merged for kept in self._kept)
+        alone = nullcontext() if are_apart else self._metrics.as_one_process()
+        with logs.recording(), alone, noting() as calls:
             type(loop)._on_evaluation_epoch_end(loop)
         exchange = current_context().exchange(_CALL)
-        names = logs.settle_hooks(exchange.all_gather(logs.entries), bool(self._kept))
-        if self._kept:  # A hook may also write straight into `callback_metrics`.
-            logged = {
-                key for each in loop._results.values() for key in keys_of(loop._results, each)
-            }
-            now = trainer._logger_connector._callback_metrics
-            names += [key for key in now if key not in logged and now[key] is not before.get(key)]
-        self._warn_of_hook(names, "an epoch-end hook works out")
-
-    @contextmanager
-    def _gathering(self) -> Iterator[None]:
-        """The module's `all_gather` would call the strategy's once for each item of a list."""
-        strategy, module = self._loop.trainer.strategy, self._loop.trainer.lightning_module
-        gather = partial(gather_rows, device=strategy.root_device)
-
-        def gather_all(data: Any, *args: Any, **kwargs: Any) -> Any:
-            with replaced(strategy, all_gather=own):  # Lightning only turns numbers into tensors.
-                return gather(type(module).all_gather(module, data))
-
-        with replaced(strategy, all_gather=gather), replaced(module, all_gather=gather_all):
-            yield
-
-    def check_training_hooks(self) -> None:
-        """`on_train_epoch_end` may log from what the validation steps have kept."""
-        logged = self._loop.trainer.fit_loop._results.values() if self._kept else ()
-        names = [e.meta.name for e in logged if e.is_tensor and e.meta.fx == "on_train_epoch_end"]
-        with process_warnings.ignoring(self._options.ignored_warnings):
-            self._warn_of_hook(names, "`on_train_epoch_end` may work out")
-
-    def _warn_of_hook(self, names: list[str], doing: str) -> None:
-        if names:
-            where = f", as the steps keep rows in {', '.join(self._kept)}" if self._kept else ""
-            self._warn(
-                f"{doing} {names} from its own rank's rows{where}. Log such a value from the step, "
-                "or keep the rows in a torchmetrics object, such as a CatMetric, that is an "
-                "attribute of the module."
+        if names := logs.merge(exchange, self._rows, are_apart=are_apart, has_all=has_all):
+            self._doubts.add(
+                f"an epoch-end hook works out {names} from its own rank's rows; keep the rows in a "
+                "list or a torchmetrics object that is an attribute of the module or a callback"
             )
+        for call in calls if has_all else ():
+            if ("gather" in call or "reduce" in call) and "torchmetrics" not in call:
+                self._doubts.add(f"an epoch-end hook calls {call}, though it has all ranks' rows")
+        if self._doubts and not loop.trainer.sanity_checking:
+            doubts = "; ".join(sorted(self._doubts))
+            self._warn(f"Some of Lightning's values may not be those of one device: {doubts}.")
 
-    def _warn(self, text: str) -> None:
-        if self._loop.trainer.is_global_zero and not self._loop.trainer.sanity_checking:
-            caveat(INEXACT, f"Some of Lightning's values may not be those of one device: {text}")
-
-
-class TrainingGuard:
-    """Gives each rank its own part of a merged metric back, before training can add to it.
-
-    It also looks at what is logged when a training epoch ends.
-    """
-
-    def __init__(self, trainer: Any, loops: list[ExactLoop]) -> None:
-        self._epoch_loop = trainer.fit_loop.epoch_loop
-        self._loops = loops
-        self._epoch_loop.advance = self.advance
-        self._fit_loop = trainer.fit_loop
-        self._fit_loop.on_advance_end = self.on_advance_end
-
-    def on_advance_end(self) -> None:
-        type(self._fit_loop).on_advance_end(self._fit_loop)
-        self._loops[0].check_training_hooks()
-
-    def advance(self, *args: Any, **kwargs: Any) -> Any:
-        for loop in self._loops:
-            loop.metrics.split()
-            loop.metrics = LiveMetrics({})
-        return type(self._epoch_loop).advance(self._epoch_loop, *args, **kwargs)
+    def _warn(self, message: str) -> None:
+        if self._loop.trainer.is_global_zero:
+            warn(message, name="inexact-validation")
 
 
-def _is_split(loader: Any) -> bool:
-    is_indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-    return is_indexed and splits_itself(loader)
+@contextmanager
+def _giving_up() -> Iterator[None]:
+    """For our own work, whose failure must not cost the user a result."""
+    try:
+        yield
+    except (LimitError, RankError, SetupError) as error:
+        raise _Inexact(error) from error
 
 
-def _limited(batches: int, limit: float) -> int:
-    return min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+def _named(paths: set[Path], names: set[str]) -> set[str]:
+    return {name_of(path) for path in paths if attribute_of(path) in names}
+
+
+def _is_indexed(loader: Any) -> bool:
+    dataset = getattr(loader, "dataset", None) if isinstance(loader, DataLoader) else None
+    return dataset is not None and not isinstance(dataset, IterableDataset)
+
+
+def _side_by_side(loop: Any) -> Iterator[Any]:
+    """The batches of a CombinedLoader. Only Lightning's fetcher knows what the limits mean."""
+    fetcher, loaders = type(loop._data_fetcher)(), loop._combined_loader
+    loaders.limits = loop.max_batches
+    fetcher.setup(loaders)
+    for batch, _, _ in fetcher:
+        yield batch
+
+
+def _random_states() -> list[Any]:
+    tensors = [torch.get_rng_state()]
+    tensors += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    _, keys, *place = np.random.get_state()
+    return [*(each.numpy().tobytes() for each in tensors), bytes(keys), place, random.getstate()]  # type: ignore[arg-type]
+
+
+def _draw_as_lightning(loop: Any) -> None:
+    """Each read of a DataLoader draws a seed. Without that, training would get other numbers."""
+    loaders, size = loop._combined_loader, loop.trainer.world_size
+    is_cycled = loaders._mode == "max_size_cycle" and all(map(_is_indexed, loaders.flattened))
+    lengths = [math.ceil(len(each) / size) if is_cycled else 1 for each in loaders.flattened]
+    steps = max(map(min, lengths, loop.max_batches))
+    for given, length in zip(loaders.flattened, lengths, strict=True):
+        loader = current_context().sources.unwrapped(given)
+        if isinstance(loader, DataLoader) and loader not in _started:
+            if loader.persistent_workers:
+                _started.add(loader)
+            for _ in range(1 if loader.persistent_workers else math.ceil(steps / max(length, 1))):
+                torch.empty((), dtype=torch.int64).random_(generator=loader.generator)

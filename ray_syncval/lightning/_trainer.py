@@ -1,16 +1,21 @@
-"""`with_exact_validation`."""
+"""Puts exact evaluation into a trainer: one that the user passes, or all those of a worker."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from functools import wraps
+from importlib import import_module
+from typing import Any, TypeVar
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.libraries import is_instance
+from ray_syncval._base.libraries import replaced, require_version
 from ray_syncval._base.warn import warning_names
-from ray_syncval._ray.worker.lightning import evaluation_loops, package_of
-from ray_syncval.lightning._loop import ExactLoop, Options, TrainingGuard
+from ray_syncval._data.observer import left_alone
+from ray_syncval.lightning._callback import TrialHooks
+from ray_syncval.lightning._loop import ExactLoop, Options
+from ray_syncval.lightning._metrics import LiveMetrics
 
 T = TypeVar("T")
+_PACKAGES = ("lightning", "pytorch_lightning")
 
 
 def with_exact_validation(
@@ -22,9 +27,10 @@ def with_exact_validation(
 ) -> T:
     """Make `fit`, `validate` and `test` log the epoch values that they would on one device.
 
-    Every rank must make the call. The module and the callbacks stay as they are. Values logged from
-    the steps, and torchmetrics objects, cover every row once, and are the same on every rank before
-    any epoch-end hook runs. A later call replaces the options.
+    `SyncValTrainer` does this by itself, so call it without Ray, or to give options. Every rank must
+    make the call. Values logged from the steps, torchmetrics objects and lists of outputs cover
+    every row once, and are the same on every rank before any epoch-end hook runs. Where that cannot
+    be, Lightning's own evaluation runs, with a warning. A later call replaces the options.
 
     Args:
         trainer: A `Trainer` from `lightning` or `pytorch_lightning`.
@@ -36,28 +42,61 @@ def with_exact_validation(
         The same trainer, changed in place.
 
     Raises:
-        SyncValError: If the trainer is set up in a way that would give a wrong number or hang.
+        SyncValError: If a step fails on any rank, or the data does not fit the options.
 
     Example:
         >>> trainer = with_exact_validation(Trainer(max_epochs=10, logger=False))
     """
-    package = package_of(trainer)
-    if package is None:
+    kinds = [kind for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"]
+    packages = {kind.__module__.partition(".")[0] for kind in kinds}.intersection(_PACKAGES)
+    if not packages:
         raise SetupError(f"Pass a Lightning Trainer, not {type(trainer).__name__}.")
-    strategies = f"{package}.pytorch" if package == "lightning" else package
-    strategy = cast(Any, trainer).strategy
-    if is_instance(strategy, f"{strategies}.strategies", "DeepSpeedStrategy", "XLAStrategy"):
-        raise SetupError(
-            "Exact validation gives each rank its own batches, so it takes DDP and FSDP only, not "
-            f"{type(strategy).__name__}."
-        )
-    options = Options(presharded, expected_rows, warning_names(ignore_warnings))
-    loops = [ExactLoop(loop, options) for loop in evaluation_loops(trainer)]
-    TrainingGuard(trainer, loops)
+    require_version(packages.pop())
+    ignored = warning_names(ignore_warnings)
+    _Exact(trainer, Options(presharded, expected_rows, ignored, is_asked_for=True))
     return trainer
+
+
+class _Exact:
+    """Takes over a trainer's evaluation loops, and splits merged metrics before training goes on."""
+
+    def __init__(self, trainer: Any, options: Options) -> None:
+        self._training = trainer.fit_loop.epoch_loop
+        earlier = getattr(self._training.advance, "__self__", None)
+        self._metrics: LiveMetrics = getattr(earlier, "_metrics", None) or LiveMetrics()
+        for loop in (self._training.val_loop, trainer.validate_loop, trainer.test_loop):
+            ExactLoop(loop, options, self._metrics)
+        self._training.advance = self.advance
+
+    def advance(self, *args: Any, **kwargs: Any) -> Any:
+        if self._metrics.are_whole:
+            self._metrics.split(self._training.trainer.global_rank)
+        return type(self._training).advance(self._training, *args, **kwargs)
 
 
 @contextmanager
 def in_worker(package: str, exact: bool) -> Iterator[None]:
     """While the loop of one of our trainers runs, in a process that has imported `package`."""
-    yield
+    require_version(package.partition(".")[0])
+    pl = import_module(package)
+    # Each package takes only callbacks of its own class.
+    hooks = type("SyncValHooks", (TrialHooks, pl.Callback), {})
+
+    def extended(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if exact and "advance" not in vars(trainer.fit_loop.epoch_loop):
+                _Exact(trainer, Options())
+            with hooks().attached(trainer):
+                return method(trainer, *args, **kwargs)
+
+        return call
+
+    @wraps(predict := pl.Trainer.predict)
+    def predict_as_it_is(*args: Any, **kwargs: Any) -> Any:
+        with left_alone():
+            return predict(*args, **kwargs)
+
+    methods = {name: extended(getattr(pl.Trainer, name)) for name in ("fit", "validate", "test")}
+    with replaced(pl.Trainer, **methods, predict=predict_as_it_is):
+        yield

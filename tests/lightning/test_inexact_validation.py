@@ -1,94 +1,272 @@
-"""What a report hears of Lightning's own validation."""
+"""Scripts whose values cannot all be one device's. They still run, and one warning says why."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torchmetrics as tm
+from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, Subset
 
-from ray_syncval import SyncValError, validate
-from ray_syncval._ray.worker.frameworks import FrameworkReports
 from ray_syncval.lightning import with_exact_validation
-from tests.helpers import LOSS
-from tests.lightning.modules import loader, log_loss, module_of, pl, trainer_of
+from tests.helpers import labelled, loss_of, network
+from tests.lightning.modules import (
+    Rows,
+    by_default,
+    fsdp_2,
+    loader,
+    module_of,
+    pl,
+    shards_on_the_cpu,
+    trainer_of,
+)
 
 
-def log_synced(self, logits, target, batch_idx):
-    self.log("loss", cross_entropy(logits, target), sync_dist=True)
-    self.accuracy.update(logits, target)
-    self.log("accuracy", self.accuracy)
+def module_with_state(step, end):
+    state = {"losses": [], "total": 0, "array": np.zeros(3), "count": tm.SumMetric()}
+    return module_of(pl, step, end, middle=[nn.Dropout()], **state)
 
 
-def messages(reports):
-    assert {each.name for each in reports.caveats()} <= {"inexact-validation"}
-    return [each.message for each in reports.caveats()]
+def keep(self, logits, target, batch_idx):
+    self.losses.append(cross_entropy(logits, target, reduction="none"))
+    self.count.update(len(target))
+    self.log("loss", self.losses[-1].mean(), sync_dist=True)
+
+
+def log_kept(self):
+    self.log("mean", torch.cat(self.losses).mean(), sync_dist=True)
+    self.log("count", self.count)
+    self.losses.clear()
+
+
+def gather_in_the_step(self, logits, target, batch_idx):
+    self.total += len(target)
+    keep(self, logits, target, batch_idx)
+    self.log("total", float(self.total))
+    self.log("largest", self.all_gather(logits)[self.trainer.world_size - 1].max())
+
+
+def reduce_in_the_step(self, logits, target, batch_idx):
+    keep(self, logits, target, batch_idx)
+    dist.all_reduce(total := logits.sum())
+    self.log("total", total)
+
+
+def gather_in_the_hook(self):
+    self.log("sum", self.all_gather(torch.cat(self.losses)).sum())
+    self.losses.clear()
+
+
+class Evaluator:
+    def join(self, rows):
+        dist.all_gather_object(parts := [None] * dist.get_world_size(), rows)
+        return torch.cat([row for part in parts for row in part])
+
+
+HELPERS = SimpleNamespace(evaluator=Evaluator())
+
+
+def gather_in_a_helper(self):
+    self.log("sum", HELPERS.evaluator.join(self.losses).sum())
+
+
+def draw_noise(self, logits, target, batch_idx):
+    keep(self, logits + torch.randn_like(logits), target, batch_idx)
+
+
+def start_anew(start):
+    def step(self, logits, target, batch_idx):
+        if batch_idx == 0:
+            start(self)
+        keep(self, logits, target, batch_idx)
+
+    return step
+
+
+def make_a_list(self, logits, target, batch_idx):
+    if batch_idx == 0:
+        self.made = []
+    self.made.append(logits)
+
+
+def own_rows():
+    return DataLoader(Subset(labelled(24), range(dist.get_rank(), 24, 2)), 4)
+
+
+LEFT_TO_LIGHTNING = {
+    "calls torch.distributed's all_gather": (gather_in_the_step, log_kept, loader),
+    "calls torch.distributed's all_reduce": (reduce_in_the_step, log_kept, loader),
+    "uses `all_gather`": (keep, gather_in_the_hook, loader),
+    "uses `all_gather_object`": (keep, gather_in_a_helper, loader),
+    "draw random numbers": (draw_noise, log_kept, loader),
+    "start it anew": (start_anew(lambda self: setattr(self, "losses", [])), log_kept, loader),
+    "no attribute 'made'": (make_a_list, None, loader),
+    "presharded=True": (keep, log_kept, lambda: DataLoader(Rows(range(23)), 4)),
+    "different validation data": (keep, log_kept, own_rows),
+}
+
+
+@pytest.mark.parametrize("cause", LEFT_TO_LIGHTNING)
+def test_lightnings_own_evaluation_gives_its_own_values_and_weights(ranks, cause):
+    step, end, data = LEFT_TO_LIGHTNING[cause]
+
+    def fit(sanity):
+        module = module_with_state(step, end)
+        torch.manual_seed(0)
+        trainer = trainer_of(pl, max_epochs=2, num_sanity_val_steps=sanity)
+        trainer.fit(module, loader(8), data())
+        values = {key: float(value) for key, value in trainer.callback_metrics.items()}
+        return values, [each.tolist() for each in module.parameters()]
+
+    for sanity in (0, 2):
+        first, second = ranks.run(2, lambda rank, n=sanity: (*by_default(fit, n), fit(n)))
+        for ours, _, theirs in (first, second):
+            assert ours == theirs
+        (message,) = first[1]
+        assert "Lightning's own evaluation runs" in message and cause in message
+        assert second[1] == []
+
+
+def validated(ranks, step, end=None, rows=23, *, size=2, change=lambda trainer, module: None):
+    """Rank 0's values and warnings."""
+
+    def job():
+        trainer, module = trainer_of(pl), module_with_state(step, end)
+        change(trainer, module)
+        return trainer.validate(module, loader(rows), verbose=False)[0]
+
+    return ranks.run(size, lambda rank: by_default(job))[0]
+
+
+def test_a_step_that_fetches_its_own_batches(ranks):
+    def step(self, dataloader_iter):
+        (_, target), *_ = next(dataloader_iter)
+        self.log("rows", float(len(target)), reduce_fx="sum", sync_dist=True, batch_size=1)
+
+    def change(trainer, module):
+        type(module).validation_step = step
+
+    values, (message,) = validated(ranks, None, change=change)
+    assert values == {"rows": 24} and "takes `dataloader_iter`" in message
+
+
+def test_a_metric_that_the_first_batch_resets(ranks):
+    def job():
+        module = module_with_state(start_anew(lambda self: self.count.reset()), None)
+        trainer = trainer_of(pl, max_epochs=2)
+        trainer.fit(module, loader(8), loader())
+        return float(module.count.compute())
+
+    (count, (message,)), _ = ranks.run(2, lambda rank: by_default(job))
+    assert count == 24 and "a step resets self.count" in message
+
+
+def test_the_advice_for_random_steps_counts_each_row_once(ranks):
+    def change(trainer, module):
+        with_exact_validation(trainer)
+
+    values, messages = validated(ranks, draw_noise, log_kept, change=change)
+    assert (values["count"], messages) == (23, [])
+
+
+def test_the_option_leaves_lightning_alone(ranks):
+    def job():
+        return trainer_of(pl).validate(module_with_state(keep, log_kept), loader(), verbose=False)
+
+    (values,), messages = ranks.agreed(2, lambda rank: by_default(job, exact=False))
+    assert (values["count"], messages) == (24, [])
+
+
+@shards_on_the_cpu
+def test_a_collective_of_the_users_under_fsdp(ranks):
+    def job():
+        module = module_with_state(gather_in_the_step, log_kept)
+        return trainer_of(pl, fsdp_2(module)).validate(module, loader(19), verbose=False)
+
+    ((values,), (message,)), _ = ranks.run(2, lambda rank: by_default(job))
+    assert values["count"] == 20 and "uses `all_gather`" in message
+
+
+def count_in_attributes(self, logits, target, batch_idx):
+    self.total += len(target)
+    np.add.at(self.array, target.numpy(), 1)
+
+
+@pytest.mark.parametrize(("size", "rows"), [(2, 19), (2, 16), (3, 7)])
+def test_counters_are_joined_by_each_ranks_rows_and_told(ranks, size, rows):
+    def end(self):
+        self.log("rows", float(self.total), reduce_fx="sum", sync_dist=True)
+        self.log("share", self.array[0] / self.total)
+
+    values, (message,) = validated(ranks, count_in_attributes, end, rows, size=size)
+    share = float((labelled(rows).tensors[1] == 0).double().mean())
+    assert values == {"rows": rows, "share": pytest.approx(share)}
+    assert "steps update self.array, self.total from its own batches" in message
+
+
+def count_out_of_sight(self, logits, target, batch_idx):
+    type(self).seen = getattr(self, "seen", 0) + len(target)
+
+
+def log_on_rank_zero(self):
+    if self.global_rank == 0:
+        self.log("rows", float(self.seen), rank_zero_only=True)
+
+
+def write_directly(self):
+    self.trainer.callback_metrics["rows"] = torch.tensor(self.seen)
+
+
+def log_a_running_total(self, logits, target, batch_idx):
+    self.total += len(target)
+    self.log("rows", float(self.total))
+
+
+def log_a_running_metric(self, logits, target, batch_idx):
+    self.count.update(len(target))
+    self.log("running", self.count.compute())
+
+
+def log_rank_zeros_batches(self, logits, target, batch_idx):
+    if self.global_rank == 0:
+        self.log("first", logits.mean(), rank_zero_only=True)
+
+
+def make_a_metric(self, logits, target, batch_idx):
+    self.late = tm.SumMetric()
+
+
+def gather_by_a_hidden_name(self):
+    getattr(self, "_".join(["all", "gather"]))(torch.cat(self.losses))
 
 
 @pytest.mark.parametrize(
-    ("rows", "step", "end", "options", "fault"),
+    ("step", "end", "text"),
     [
-        (23, log_synced, None, {}, "2 ranks read 24 rows of a set of 23"),
-        (24, log_synced, None, {"limit_val_batches": 2}, "2 ranks read 16 rows of a set of 24"),
-        (24, log_loss, None, {}, "each rank logs ['loss'] from its own rows"),
-        (24, log_synced, lambda self: self.log("f1", 0.5), {}, "a hook works out ['f1']"),
-        (24, log_synced, None, {"use_distributed_sampler": False}, "nothing shows that 2 ranks"),
-        (24, log_synced, None, {}, None),
+        (count_out_of_sight, log_on_rank_zero, "works out ['rows'] from its own rank's"),
+        (count_out_of_sight, write_directly, "works out ['rows'] from its own rank's"),
+        (log_a_running_total, None, "steps update self.total from its own"),
+        (log_a_running_metric, None, "computes self.count from its own"),
+        (log_rank_zeros_batches, None, "['first'] are logged from rank 0's batches"),
+        (make_a_metric, None, "a step makes self.late"),
+        (keep, gather_by_a_hidden_name, "an epoch-end hook calls torch.distributed's all_gather"),
     ],
 )
-def test_values_reported_by_hand(ranks, rows, step, end, options, fault):
-    def job(rank, change=lambda trainer: trainer):
-        reports, trainer = FrameworkReports(), change(trainer_of(pl, **options))
-        module = module_of(pl, step, end, accuracy=tm.Accuracy("multiclass", num_classes=3))
-        for _ in range(2):
-            (values,) = trainer.validate(module, loader(rows), verbose=False)
-            reports.fresh_metrics({"renamed": values["loss"]})
-        return messages(reports)
+def test_a_value_of_one_rank_is_told_and_the_others_are_exact(ranks, step, end, text):
+    def both(self, logits, target, batch_idx):
+        step(self, logits, target, batch_idx)
+        self.log("exact", cross_entropy(logits, target))
 
-    found = ranks.agreed(2, job)
-    assert len(found) == bool(fault)
-    assert all(
-        fault in message and "with_exact_validation(trainer)" in message for message in found
-    )
-    assert ranks.agreed(2, lambda rank: job(rank, with_exact_validation)) == []
+    values, (message,) = validated(ranks, both, end)
+    assert text in message and "Lightning's own" not in message
+    assert values["exact"] == pytest.approx(loss_of(network(), labelled(23)))
 
 
-def test_a_trainer_that_is_gone_by_the_report(ranks):
-    def job(rank):
-        reports, seen = FrameworkReports(), []
-        module = module_of(pl, lambda *_: seen.append(reports.is_evaluating()))
-        module.on_train_batch_start = lambda *_: seen.append(reports.is_evaluating())
-        trainer_of(pl, max_epochs=1, num_sanity_val_steps=0).fit(module, loader(8), loader(7))
-        reports.fresh_metrics({"loss": 0.5})
-        return seen, messages(reports)
+def test_a_warning_can_be_turned_off(ranks):
+    def change(trainer, module):
+        with_exact_validation(trainer, ignore_warnings=["inexact-validation"])
 
-    seen, (message,) = ranks.agreed(2, job)
-    assert seen == [False, True] and "8 rows of a set of 7" in message
-
-
-def test_a_score_from_validate_is_not_doubted(ranks):
-    def job(rank):
-        def end(self):
-            scores = validate(self.net, loader(), LOSS)
-            reports.note_exact(scores)
-            self.log("exact", scores["loss"])
-
-        reports, trainer = FrameworkReports(), trainer_of(pl)
-        (values,) = trainer.validate(module_of(pl, log_loss, end), loader(), verbose=False)
-        reports.fresh_metrics({"exact": torch.tensor(values["exact"])})
-        before = messages(reports)
-        reports.fresh_metrics({key: float(rank) for key in values})
-        return len(before), len(messages(reports))
-
-    assert ranks.agreed(2, job) == (0, 1)
-
-
-def test_one_device_is_not_doubted():
-    reports, trainer = FrameworkReports(), trainer_of(pl)
-    reports.fresh_metrics(trainer.validate(module_of(pl, log_loss), loader(), verbose=False)[0])
-    assert reports.caveats() == []
-
-
-def test_a_lightning_that_is_too_old_is_named(monkeypatch):
-    package = pl.__name__.partition(".")[0]
-    monkeypatch.setattr(f"{package}.__version__", "2.0.9")
-    with pytest.raises(SyncValError, match=rf"this is 2\.0\.9.*pip install '{package}>=2\.1'"):
-        with_exact_validation(trainer_of(pl))
+    assert validated(ranks, keep, gather_in_the_hook, change=change)[1] == []

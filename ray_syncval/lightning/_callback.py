@@ -1,0 +1,110 @@
+"""The callback that a trainer has in a worker. It keeps a report's scores with their weights."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ray_syncval._base.libraries import is_instance, replaced
+from ray_syncval._base.warn import warn
+from ray_syncval._ray.context import current_context
+
+_RAYS = "ray.train.lightning", "RayTrainReportCallback"
+
+
+class TrialHooks:
+    """One call's of `fit`, `validate` or `test`."""
+
+    def __init__(self) -> None:
+        self._validated_at: int | None = None  # In training batches.
+        self._reported: dict[Any, tuple[int, dict[str, Any]]] = {}  # By each callback, last.
+        self._has_noted = False
+
+    def __reduce__(self) -> Any:
+        """A process that `ddp_spawn` starts has no trial, and gets a callback that does nothing."""
+        return type(self).__bases__[-1], ()
+
+    @contextmanager
+    def attached(self, trainer: Any) -> Iterator[None]:
+        with ExitStack() as undo:
+            if kind := getattr(sys.modules.get(_RAYS[0]), _RAYS[1], None):
+                report = self._with_fresh_values(kind.on_train_epoch_end, trainer)
+                undo.enter_context(replaced(kind, on_train_epoch_end=report))
+            trainer.callbacks = [*trainer.callbacks, self]
+            try:
+                yield
+            finally:
+                trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._has_noted = False
+
+    def on_validation_batch_end(self, trainer: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        """Whichever hook has put other weights in the module, they are there now."""
+        if self._has_noted or trainer.sanity_checking:
+            return
+        self._has_noted, progress = True, trainer.fit_loop.epoch_loop.batch_progress
+        self._validated_at = progress.total.ready
+        # Ray's callback reports no score from before the epoch's end.
+        is_reported = (trainer.state.fn == "fit" and progress.is_last_batch) or not any(
+            is_instance(callback, *_RAYS) for callback in trainer.callbacks
+        )
+        if is_reported and (session := current_context().session):
+            session.note_scored(module)
+
+    def _with_fresh_values(self, report: Callable[..., None], own: Any) -> Callable[..., None]:
+        def on_train_epoch_end(callback: Any, trainer: Any, pl_module: Any) -> None:
+            seen = _Filtered(trainer, lambda: self._fresh(callback, trainer))
+            report(callback, seen if trainer is own else trainer, pl_module)
+
+        return on_train_epoch_end
+
+    def _fresh(self, callback: Any, trainer: Any) -> dict[str, Any]:
+        """Lightning keeps each key's last value for ever, and notes no step with it."""
+        values = dict(trainer.callback_metrics)
+        step, earlier = self._reported.get(callback, (None, {}))
+        self._reported[callback] = trainer.global_step, values
+        stale = self._logged_too_early(trainer)
+        if step != trainer.global_step:  # Logging makes a new tensor.
+            stale |= {key for key in values if values[key] is earlier.get(key)}
+        if stale := stale & values.keys() - {"epoch", "step"}:
+            warn(
+                f"{sorted(stale)} may come from other weights than the checkpoint's, and are left "
+                "out of such reports. Log a score at the end of every reported epoch: in the "
+                "validation loop, or in a callback before RayTrainReportCallback. The module's own "
+                "`on_train_epoch_end` runs after it. Tune stops at a report that lacks its metric, "
+                "unless TUNE_DISABLE_STRICT_METRIC_CHECKING=1 is set on the driver."
+            )
+        return {key: value for key, value in values.items() if key not in stale}
+
+    def _logged_too_early(self, trainer: Any) -> set[str]:
+        """Worked out from where each key was logged. In doubt a value counts as old."""
+        loop = trainer.fit_loop.epoch_loop
+        has_just_validated = self._validated_at == loop.batch_progress.total.ready
+        keys: dict[bool, set[str]] = {True: set(), False: set()}
+        for results in (loop._results, loop.val_loop._results):
+            for logged in results.values():
+                is_new = has_just_validated
+                if results.training:
+                    is_new = _is_current(logged, loop.batch_progress.current.completed)
+                keys[is_new].update(*(results._forked_name(logged, on) for on in (True, False)))
+        return keys[False] - keys[True]
+
+
+def _is_current(logged: Any, batches: int) -> bool:
+    """Whether a training hook has logged the value in this epoch, and up to its end."""
+    hook = logged.meta.fx
+    if hook.startswith("on_train_") and hook != "on_train_epoch_end":
+        is_in_every_batch = logged.update_count >= batches and hook.startswith("on_train_batch")
+        return is_in_every_batch and not logged.has_reset
+    return not logged.has_reset
+
+
+class _Filtered:
+    """A trainer as Ray's callback sees it."""
+
+    def __init__(self, trainer: Any, metrics: Callable[[], dict[str, Any]]) -> None:
+        self._trainer, self._metrics = trainer, metrics
+
+    def __getattr__(self, name: str) -> Any:
+        return self._metrics() if name == "callback_metrics" else getattr(self._trainer, name)

@@ -1,0 +1,247 @@
+"""What steps keep on the module and its callbacks, such as a list of outputs, joined over ranks."""
+
+import copy
+import math
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from numbers import Number
+from operator import is_, itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ray_syncval._base.errors import SetupError
+from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._tensors.batches import leaves, map_tensors
+from ray_syncval.lightning._hooks import holders, is_frameworks
+
+_LIGHTNINGS = {"_current_fx_name", "_fabric", "_metric_attributes", "_trainer"}
+_NOT_THE_USERS = _LIGHTNINGS | set(vars(nn.Module())) - {"_buffers"}
+_DATA = (Tensor, np.ndarray, Number, str, type(None))
+# What is longer, larger or deeper is a vocabulary or a model, and no place for outputs or counts.
+_MOST_ITEMS, _MOST_ELEMENTS, _DEPTH = 256, 10_000, 4
+_ABSENT = object()
+
+# A holder's name, and the attributes and keys that lead to a value.
+Path = tuple[Any, ...]
+Order = tuple[float, ...]
+
+
+class _Box(NamedTuple):
+    live: Any  # A list, a dict, or the attributes of an object.
+    before: Any
+
+
+class Kept:
+    """Follows one loader's steps. What they add to lists and dicts has one order: the batches'."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._boxes: dict[Path, _Box] = {}
+        self._lengths: dict[Path, int] = {}  # Of lists and dicts, after the last batch.
+        self._counters: dict[Path, _Box] = {}  # Small arrays, which steps may change in place.
+        self._appended: list[tuple[Order, Path, list[Any]]] = []
+        self._nested: list[tuple[Path, Any, int]] = []  # Appended lists, and their lengths then.
+        self._new_keys: dict[Path, Order] = {}
+        self._seen: set[int] = set()
+        # After `merge`: what all ranks now hold whole, and what each still has of its own rows.
+        self.merged: set[Path] = set()
+        self.apart: set[Path] = set()
+        self.totals: set[Path] = set()  # Of the latter, the module's single numbers.
+        for name, holder in holders(trainer).items():
+            self._watch(vars(holder), (name,), is_object=True)
+
+    def _watch(self, value: Any, path: Path, *, is_object: bool = False) -> None:
+        if id(value) in self._seen or len(path) > _DEPTH:
+            return
+        if isinstance(value, list | dict):
+            self._seen.add(id(value))
+            self._boxes[path] = _Box(value, list(value) if isinstance(value, list) else {**value})
+            if not is_object:
+                self._lengths[path] = len(value)
+            if is_object or len(value) <= _MOST_ITEMS:
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    if not (is_object and key in _NOT_THE_USERS):
+                        self._watch(item, (*path, key))
+        elif _is_counter(value):
+            own = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+            self._counters[path] = _Box(value, own)
+        elif not callable(value) and not is_frameworks(type(value)):
+            if type(attributes := getattr(value, "__dict__", None)) is dict:
+                self._watch(attributes, path, is_object=True)
+
+    def note_batch(self, order: Order) -> None:
+        for path in [p for p, n in self._lengths.items() if len(self._boxes[p].live) != n]:
+            self._note(path, order)
+
+    def _note(self, path: Path, order: Order) -> None:
+        live, start = self._boxes[path].live, self._lengths[path]
+        self._lengths[path] = len(live)
+        if isinstance(live, list):
+            self._appended.append((order, path, live[start:]))
+            self._nested += [(path, i, len(i)) for i in live[start:] if isinstance(i, list)]
+            return
+        for key in reversed([*islice(reversed(live), max(len(live) - start, 0))]):
+            self._new_keys[inner := (*path, key)] = order
+            if isinstance(item := live[key], list | dict):
+                self._boxes[inner], self._lengths[inner] = _Box(item, _emptied(item)), 0
+                self._note(inner, order)
+
+    def restore(self, *, attributes: bool = True) -> None:
+        """Put back all as it was, or only the lists and dicts."""
+        for path, (live, before) in self._boxes.items():
+            if isinstance(live, list):
+                live[:] = before
+            elif attributes or path in self._lengths:
+                for key in live.keys() - before.keys():
+                    del live[key]
+                for key in _assigned(live, before, keep=[*live, *before]):
+                    live[key] = before[key]
+        for live, before in self._counters.values() if attributes else ():
+            if isinstance(live, set | deque):
+                live.clear()
+                (live.update if isinstance(live, set) else live.extend)(before)
+            elif not _same(live, before):
+                (live.data if isinstance(live, Tensor) else live)[...] = before
+
+    def merge(self, exchange: Exchange, device: torch.device, *, is_idle: bool) -> None:
+        """Give every rank what one device would have kept. An idle rank has run only a replay."""
+        values: dict[Path, Any] = {}
+
+        def changes() -> tuple[set[Path], set[Path], dict[Path, bool]]:
+            if not is_idle:
+                values.update(self._assignments())
+            rewritten = self._rewritten(values)
+            grown = {path for _, path, _ in self._appended if not _under(path, rewritten)}
+            unjoinable = {p for p, v in values.items() if not _is_data(v)} | rewritten - {*values}
+            return grown, unjoinable, {path: _is_number(value) for path, value in values.items()}
+
+        grown, unjoinable, assigned = zip(*exchange.all_gather(changes), strict=True)
+        counts = Counter(path for each in assigned for path in each)
+        self.apart = {path for path, count in counts.items() if count > 1}.union(*unjoinable)
+        self.totals = {p for each in assigned for p in self.apart if each.get(p) and p[0] == "self"}
+        lists: set[Path] = set().union(*grown)
+        for path in sorted(lists, key=str):
+            if _under(path, self.apart | counts.keys()):
+                raise SetupError(f"some steps add to {name_of(path)}, and others start it anew")
+        self.merged = lists | counts.keys() - self.apart
+        if not self.merged:
+            return
+        own = [entry for entry in self._appended if entry[1] in lists]
+        made = [(o, p, _emptied(self._boxes[p].live)) for p, o in self._made(values)]
+        put = [(self._new_keys.get(p, (math.inf,)), p, values[p]) for p in self.merged & {*values}]
+        sent = exchange.all_gather(lambda: _packed([made + put, own], device), _by_name)
+        journals = [_unpacked(*each, device) for each in sent]
+        journals[exchange.rank] = [made + put, own]
+        self._rebuild(journals, lists)
+
+    def _assignments(self) -> Iterator[tuple[Path, Any]]:
+        """What the steps have set or changed, other than by adding to a list or a dict."""
+        for path, (live, before) in self._boxes.items():
+            for key in _assigned(live, before, keep=live) if isinstance(live, dict) else ():
+                box = self._boxes.get(inner := (*path, key))
+                if (box is None or box.live is not live[key]) and not callable(live[key]):
+                    yield inner, live[key]
+        yield from ((p, box.live) for p, box in self._counters.items() if not _same(*box))
+
+    def _rewritten(self, assigned: dict[Path, Any]) -> set[Path]:
+        """The lists and dicts that are not what they were, with the noted items added."""
+        expected = {p: [*box.before] for p, box in self._boxes.items() if type(box.before) is list}
+        for _, path, items in self._appended:
+            expected.setdefault(path, []).extend(items)
+        lives = {path: self._boxes[path].live for path in expected}
+        if grew := next((path for path, item, n in self._nested if len(item) != n), None):
+            raise SetupError(f"the steps add to a list that one of them has put in {name_of(grew)}")
+        return {
+            path
+            for path, items in expected.items()
+            if len(items) != len(lives[path]) or not all(map(is_, items, lives[path]))
+        } | assigned.keys() & self._boxes.keys()
+
+    def _made(self, assigned: dict[Path, Any]) -> Iterator[tuple[Path, Order]]:
+        """The lists and dicts that the steps have put under new keys."""
+        for path, order in self._new_keys.items():
+            if path in self._boxes and not _under(path, assigned.keys()):
+                yield path, order
+
+    def _rebuild(self, journals: Sequence[Any], lists: set[Path]) -> None:
+        """Take back this rank's additions, and make those of all ranks in the batches' order."""
+        lives = {path: box.live for path, box in self._boxes.items()}
+        for path in lists & lives.keys():
+            del lives[path][len(self._boxes[path].before) :]
+        done = set()
+        puts, appends = ([e for each in journals for e in each[n]] for n in (0, 1))
+        for order, path, value in sorted(puts, key=itemgetter(0)):
+            if path not in done and isinstance(parent := lives.get(path[:-1]), dict):
+                done.add(path)
+                if order != (math.inf,):
+                    parent.pop(path[-1], None)
+                parent[path[-1]] = lives[path] = value
+        for _, path, items in sorted(appends, key=itemgetter(0)):
+            if path in lives:  # A callback may be on some ranks only.
+                lives[path].extend(items)
+
+
+def name_of(path: Path) -> str:
+    return f"{path[0]}.{attribute_of(path)}"
+
+
+def attribute_of(path: Path) -> str:
+    return str(path[2] if path[1] == "_buffers" and path[2:] else path[1])
+
+
+def _under(path: Path, others: Any) -> bool:
+    return any(path[:length] in others for length in range(2, len(path) + 1))
+
+
+def _assigned(live: Any, before: Any, keep: Any) -> list[Any]:
+    differ = (key for key in keep if live.get(key, _ABSENT) is not before.get(key, _ABSENT))
+    return [key for key in differ if key not in _NOT_THE_USERS]
+
+
+def _emptied(container: Any) -> Any:
+    empty = copy.copy(container)  # A defaultdict keeps its factory.
+    empty.clear()
+    return empty
+
+
+def _is_data(value: Any) -> bool:
+    return all(isinstance(leaf, _DATA) for leaf in leaves(value))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Number) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _is_counter(value: Any) -> bool:
+    """Whether it is small and can be read. FSDP leaves views of storage that it has freed."""
+    if type(value) is Tensor and value.layout == torch.strided and not value.is_meta:
+        return value.numel() <= min(_MOST_ELEMENTS, value.untyped_storage().nbytes())
+    if type(value) is np.ndarray:
+        return value.size <= _MOST_ELEMENTS
+    return isinstance(value, set | deque) and len(value) <= _MOST_ELEMENTS
+
+
+def _same(live: Any, before: Any) -> bool:
+    if isinstance(live, Tensor):
+        return live.shape == before.shape and bool(live.isclose(before, 0, 0, equal_nan=True).all())
+    if isinstance(live, np.ndarray):
+        return bool(live.tobytes() == before.tobytes())
+    return len(live) == len(before)
+
+
+def _packed(journal: Any, device: torch.device) -> tuple[Any, list[bool]]:
+    """Tensors arrive on the CPU, so each comes with whether it was on its rank's device."""
+    tensors = () if device.type == "cpu" else leaves(journal)
+    return journal, [not leaf.is_cpu for leaf in tensors if isinstance(leaf, Tensor)]
+
+
+def _unpacked(journal: Any, moved: list[bool], device: torch.device) -> Any:
+    flags = iter(moved)
+    return map_tensors(journal, lambda t: t.to(device) if next(flags) else t) if moved else journal
+
+
+def _by_name(sent: Any) -> dict[str, Any]:
+    return {"the outputs that the steps keep": sent}
