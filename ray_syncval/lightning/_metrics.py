@@ -47,6 +47,8 @@ class LiveMetrics:
         self.merged: set[str] = set()
         self._empty: set[str] = set()
         self.are_whole = False
+        # This rank's part of those whose merged states are stacks, which take no further update.
+        self._stacked: dict[str, _Part] = {}
 
     def find(self, trainer: Any) -> set[str]:
         """Look the metrics up afresh. Returns the new ones."""
@@ -69,10 +71,12 @@ class LiveMetrics:
     def split(self, rank: int) -> None:
         """Leave what was merged to rank 0 alone, as further updates and syncs expect."""
         self.are_whole = False
-        for metric in self.by_path.values():
+        for path, metric in self.by_path.items():
             if isinstance(whole := metric.distributed_available_fn, _Whole):
                 metric.distributed_available_fn = whole.available
-                if rank and metric._update_count in (0, whole.updates):
+                if path in self._stacked and metric._update_count == whole.updates:
+                    _load(metric, self._stacked[path])
+                elif rank and metric._update_count in (0, whole.updates):
                     _load(metric, (0, _copied(metric._defaults, metric.device)))
 
     def saved(self) -> Callable[[], None]:
@@ -131,6 +135,11 @@ class LiveMetrics:
             set[str]().union(*column) for column in zip(*exchange.all_gather(report), strict=True)
         )
         self._empty, self.merged = self.by_path.keys() - used, updated
+        self._stacked = {
+            path: (metric._update_count, _states(metric))
+            for path, metric in self.by_path.items()
+            if any(r is None and not _grows(metric, n) for n, r in metric._reductions.items())
+        }
         if updated:
             ranks = exchange.all_gather(lambda: {p: self._sent(p) for p in updated}, dict)
             exchange.all_gather(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import replaced, require_version
 from ray_syncval._base.warn import warning_names
-from ray_syncval._data.observer import left_alone
+from contextlib import nullcontext as left_alone
 from ray_syncval.lightning._callback import TrialHooks
 from ray_syncval.lightning._loop import ExactLoop, Options
 from ray_syncval.lightning._metrics import LiveMetrics
