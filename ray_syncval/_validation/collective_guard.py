@@ -17,7 +17,6 @@ from torch import Tensor
 from ray_syncval._base.errors import SetupError
 from ray_syncval._distributed.groups import GROUP_ADVICE
 from ray_syncval._tensors.batches import leaves
-from ray_syncval._validation.emulation import QUESTIONS, Interceptor, MadeUpWorld  # noqa: F401
 
 T = TypeVar("T")
 # Every function of `torch.distributed` ends in a method of ProcessGroup, and every functional

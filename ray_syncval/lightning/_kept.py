@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from numbers import Number
 from operator import is_, itemgetter
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +55,7 @@ class Kept:
             self._watch(vars(holder), (name,), is_object=True)
 
     def _watch(self, value: Any, path: Path, *, is_object: bool = False) -> None:
-        if id(value) in self._seen or len(path) > _DEPTH:
+        if value is None or id(value) in self._seen or len(path) > _DEPTH:
             return
         if isinstance(value, list | dict):
             self._seen.add(id(value))
@@ -68,9 +69,8 @@ class Kept:
         elif _is_counter(value):
             own = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
             self._counters[path] = _Box(value, own)
-        elif not callable(value) and not is_frameworks(type(value)):
-            if type(attributes := getattr(value, "__dict__", None)) is dict:
-                self._watch(attributes, path, is_object=True)
+        elif not (callable(value) or is_frameworks(type(value)) or isinstance(value, ModuleType)):
+            self._watch(getattr(value, "__dict__", None), path, is_object=True)
 
     def note_batch(self, order: Order) -> None:
         for path in [p for p, n in self._lengths.items() if len(self._boxes[p].live) != n]:

@@ -146,7 +146,11 @@ class HookLogs:
             differ = not np.allclose(values, values[0], 1e-6, 0, equal_nan=True)
             if differ or (len(found) < len(ranks) and not has_all):
                 names.append(name)
-            if name in logged and weights.any() and (differ or (are_apart and name in self._synced)):
+            if (
+                name in logged
+                and weights.any()
+                and (differ or (are_apart and name in self._synced))
+            ):
                 is_reduced = logged[name].is_tensor and name in self._synced
                 how = logged[name].meta.reduce_fx.__name__ if is_reduced else "mean"
                 joined = _reduced(how, values[weights > 0], weights[weights > 0])

@@ -7,6 +7,7 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext as left_alone
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -20,7 +21,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from ray_syncval._base.errors import LimitError, RankError, SetupError, SyncValError
 from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn
-from contextlib import nullcontext as left_alone
 from ray_syncval._data.plan import plan_of, splits_itself
 from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.exchange import Exchange
@@ -249,7 +249,11 @@ class ExactLoop:
         # DDP's forward would wait for all ranks, to share the buffers.
         inner = trainer.lightning_module if isinstance(model, DistributedDataParallel) else model
         try:
-            with logs.recording(), metrics.stepping(exchange.rank), replaced(strategy, _model=inner):
+            with (
+                logs.recording(),
+                metrics.stepping(exchange.rank),
+                replaced(strategy, _model=inner),
+            ):
                 mixing = run_steps(exchange, sources, model, data, options, step, trial=trial)
         except (RankError, SetupError) as error:
             if call := refused_call(error):

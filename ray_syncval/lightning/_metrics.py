@@ -56,7 +56,10 @@ class LiveMetrics:
         seen: set[int] = set()
         for name, holder in holders(trainer).items():
             found.update(_search(vars(holder), name, seen))
-        known, self.by_path = self.by_path, {p: m for p, m in found.items() if isinstance(m, Metric)}
+        known, self.by_path = (
+            self.by_path,
+            {p: m for p, m in found.items() if isinstance(m, Metric)},
+        )
         self._collections = [m for m in found.values() if isinstance(m, MetricCollection)]
         return self.by_path.keys() - known.keys()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from contextlib import nullcontext as left_alone
 from functools import wraps
 from importlib import import_module
 from typing import Any, TypeVar
@@ -9,7 +10,6 @@ from typing import Any, TypeVar
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import replaced, require_version
 from ray_syncval._base.warn import warning_names
-from contextlib import nullcontext as left_alone
 from ray_syncval.lightning._callback import TrialHooks
 from ray_syncval.lightning._loop import ExactLoop, Options
 from ray_syncval.lightning._metrics import LiveMetrics
@@ -27,7 +27,7 @@ def with_exact_validation(
 ) -> T:
     """Make `fit`, `validate` and `test` log the epoch values that they would on one device.
 
-    `SyncValTrainer` does this by itself, so call it without Ray, or to give options. Every rank must
+    `SyncValTrainer` does this itself, so call it without Ray, or to give options. Every rank must
     make the call. Values logged from the steps, torchmetrics objects and lists of outputs cover
     every row once, and are the same on every rank before any epoch-end hook runs. Where that cannot
     be, Lightning's own evaluation runs, with a warning. A later call replaces the options.
@@ -58,7 +58,7 @@ def with_exact_validation(
 
 
 class _Exact:
-    """Takes over a trainer's evaluation loops, and splits merged metrics before training goes on."""
+    """Takes over a trainer's evaluation loops, and splits merged metrics before it trains on."""
 
     def __init__(self, trainer: Any, options: Options) -> None:
         self._training = trainer.fit_loop.epoch_loop

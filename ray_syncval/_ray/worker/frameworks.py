@@ -16,7 +16,7 @@ from ray_syncval._base.libraries import while_imported
 from ray_syncval._base.warn import Caveat, warn, warn_once
 from ray_syncval._ray import contract
 from ray_syncval._ray.contract import callers, variables
-from ray_syncval._ray.worker import lightning, transformers
+from ray_syncval._ray.worker import transformers
 from ray_syncval._ray.worker.doubts import INEXACT, Doubt, Metrics, without
 from ray_syncval._tensors.batches import plain
 
@@ -67,10 +67,6 @@ def doubt_of_model(model: Any) -> Doubt | None:
 _Judge = Callable[[Any], Doubt | None]
 # By module and class: the method that is a framework's evaluation loop, and what judges the object.
 _WATCHED: dict[tuple[str, str], tuple[str | None, _Judge]] = {
-    ("lightning.pytorch.loops", "_EvaluationLoop"): ("run", lightning.doubt_of_loop),
-    ("lightning.pytorch.trainer", "Trainer"): ("predict", lightning.doubt_of_trainer),
-    ("pytorch_lightning.loops", "_EvaluationLoop"): ("run", lightning.doubt_of_loop),
-    ("pytorch_lightning.trainer", "Trainer"): ("predict", lightning.doubt_of_trainer),
     ("tf_keras", "Model"): ("evaluate", doubt_of_model),
     ("tf_keras.callbacks", "History"): (None, lambda kept: doubt_of_model(kept.model)),
     ("transformers.trainer", "Trainer"): ("evaluation_loop", transformers.doubt_of_trainer),
@@ -84,7 +80,6 @@ class FrameworkReports:
         self._filters: dict[contract.Frame, Callable[[FrameType, Metrics], Metrics]] = {
             contract.AIR_KERAS_REPORT: fresh_metrics,
             contract.KERAS_REPORT: fresh_metrics,
-            contract.LIGHTNING_REPORT: lightning.LightningReports().fresh_metrics,
             contract.TRANSFORMERS_REPORT: transformers.fresh_metrics,
         }
         # By the id of what evaluated since the last report. To hold it would hold its model.
