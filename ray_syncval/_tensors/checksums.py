@@ -1,11 +1,15 @@
-"""Checksums in which every bit and its place count, and sketches that tolerate rounding."""
+"""Whether two values are equal, without holding both.
+
+In a checksum every bit and its place count. A glance is a checksum that reads only a sample of a
+large tensor. A sketch tolerates the rounding by which two processors may differ.
+"""
 
 import ctypes
 import io
 import math
 import pickle
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from posixpath import basename
@@ -15,12 +19,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_syncval._base.warn import caveat
-from ray_syncval._tensors.batches import UNREAD, contents, raw_bytes
+from ray_syncval._base.warn import warn
+from ray_syncval._tensors.batches import UNREAD, children, contents, raw_bytes
 
 _SMALL = 2**15  # Up to this many bytes are taken as they are, which needs the fewest operations.
 _ROW = 2**15  # Words that add up to one number.
-_ROWS_ON_DEVICE = 256  # A CPU takes one row at a time, which stays in its cache.
+_BLOCK = 2**25  # Bytes that a device takes at once. A CPU takes one row, which stays in its cache.
+_SAMPLE = 512
 
 
 def checksums(values: Iterable[Any]) -> list[int]:
@@ -40,13 +45,42 @@ def checksums(values: Iterable[Any]) -> list[int]:
     return found
 
 
+def glances(values: Iterable[Any]) -> list[int]:
+    """Checksums that notice a change to most of a large tensor, and any change to a small one."""
+    return checksums(
+        each.detach().reshape(-1)[:: each.numel() // _SAMPLE | 1] if is_large(each) else each
+        for each in values
+    )
+
+
+def is_large(value: Any) -> bool:
+    return is_dense(value) and value.nbytes > 2**18
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is an ordinary tensor with values."""
+    return (
+        type(value) in (Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_quantized or value.is_nested or value.is_meta)
+    )
+
+
+def version(tensor: Tensor) -> int:
+    """It rises with each write in place, but for those through `.data` or in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, Tensor):
         yield from _tensor_parts(value)
-    elif isinstance(value, list | tuple | Mapping):
-        yield b"%d items" % len(value)
-        for item in value.items() if isinstance(value, Mapping) else value:
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield value.tobytes()
+    elif (items := children(value)) is not None:
+        for key, item in items:
+            yield from _parts(key) if not isinstance(key, int) else [b"%d:" % key]
             yield from _parts(item)
+        yield b"end"
     elif isinstance(value, set | frozenset):
         yield repr(sorted(map(repr, value))).encode()
     elif isinstance(value, io.BytesIO):
@@ -78,7 +112,7 @@ class _Pickler(pickle.Pickler):
 
 def _tensor_parts(tensor: Tensor) -> Iterator[Any]:
     """Bytes that stand for the tensor, on the host or still on its device."""
-    if _is_plain(tensor) and tensor.nbytes <= _SMALL:
+    if _is_in_host_memory(tensor) and tensor.nbytes <= _SMALL:
         yield ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
         return
     if tensor.is_meta:
@@ -91,29 +125,26 @@ def _tensor_parts(tensor: Tensor) -> Iterator[Any]:
     if len(data) <= _SMALL:
         yield data
         return
-    if len(data) % 8 or data.storage_offset() % 8:
-        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    # NumPy takes no threads from training, and starts an operation sooner.
-    # `Tensor.numpy` would fix the storage's size for good, which FSDP and observers change.
-    words: Any = np.from_dlpack(data).view(np.int64) if data.is_cpu else data.view(torch.int64)
     weights = _weights(None if data.is_cpu else data.device)
-    whole, block = len(words) // _ROW * _ROW, _ROW * (1 if data.is_cpu else _ROWS_ON_DEVICE)
-    for start in range(0, whole, block):
-        yield _weighted(words[start : min(start + block, whole)].reshape(-1, _ROW), weights)
-    if whole < len(words):
-        yield _weighted(words[None, whole:], weights[: len(words) - whole])
+    step = _ROW if data.is_cpu else _BLOCK // 8
+    for block in data.split(_BLOCK):
+        if len(block) % 8 or block.storage_offset() % 8:
+            block = torch.cat([block, block.new_zeros(-len(block) % 8)])
+        # NumPy takes no threads from training, and starts an operation sooner.
+        # `Tensor.numpy` would fix the storage's size for good, which FSDP and observers change.
+        words: Any = block.view(torch.int64)
+        words = np.from_dlpack(words) if data.is_cpu else words
+        whole = len(words) // _ROW * _ROW
+        for start in range(0, whole, step):
+            yield _weighted(words[start : min(start + step, whole)].reshape(-1, _ROW), weights)
+        if whole < len(words):
+            yield _weighted(words[None, whole:], weights[: len(words) - whole])
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its values lie one after the other in host memory."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and tensor.is_contiguous()
-        and tensor.data_ptr() != 0
-    )
+def _is_in_host_memory(tensor: Tensor) -> bool:
+    """Whether its values lie there one after the other."""
+    is_packed = is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()
+    return is_packed and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
 
 
 def _weighted(rows: Any, weights: Any) -> Any:
@@ -284,9 +315,9 @@ def unlike_first(sketches: Sequence[Sketch]) -> list[int]:
 
 def warn_if_blind(found: Sketch) -> None:
     if not found.telling:
-        caveat(
-            "unreadable-batches",
+        warn(
             "The validation batches hold objects in which no tensor, array, number or text can be "
             "read, so the ranks cannot check that they hold the same data. Have the collate "
             "function return tensors, in tuples, dicts or dataclasses.",
+            name="unreadable-batches",
         )

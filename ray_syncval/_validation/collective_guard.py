@@ -38,13 +38,14 @@ _PLUMBING = (
     "torch.autograd",
     "typing_extensions",
     "deepspeed.comm",
+    "deepspeed.utils",
     "ray_syncval._validation",
 )
 _WRAPPERS = (
     "torch.distributed.fsdp",
     "torch.distributed._composable",
     "torch.nn.parallel.distributed",
-    "deepspeed.runtime",
+    "deepspeed.runtime.zero",
 )
 # Autograd hands torch's thread-local objects on to the threads that run a backward pass.
 _THREAD_KEY = "ray_syncval.guard"

@@ -21,11 +21,23 @@ from ray_syncval._tensors.batches import map_tensors
 
 # Which part of a tensor a rank holds: its place on, and the length of, each axis that splits it.
 Piece = tuple[tuple[int, int], ...]
+# Copies of buffers beyond this many bytes go to the host. Checksums need less than as much again.
+_SAVED_ON_DEVICE = 2**27
 
 
 def is_spread(tensor: Tensor) -> bool:
     """Whether each rank may hold only a part of the tensor."""
     return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def is_partitioned(tensor: Tensor) -> bool:
+    """Whether ZeRO-3 holds its values. What it shows may be empty or stale, so we leave it."""
+    return hasattr(tensor, "ds_id")
+
+
+def is_shard(tensor: Tensor) -> bool:
+    of_fsdp1 = hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
+    return of_fsdp1 or is_spread(tensor) or is_partitioned(tensor)
 
 
 def local_part(tensor: Any) -> Tensor:
@@ -147,8 +159,9 @@ class Model:
             )
         self.modules = list(given.modules())
         self.replicas = [m for m in self.modules if isinstance(m, DistributedDataParallel)]
-        self._fsdp2 = self._of_fsdp("FSDPModule")
-        self.fsdp1 = self._of_fsdp("FullyShardedDataParallel")
+        self._fsdp2 = self._of_kind("torch.distributed.fsdp", "FSDPModule")
+        self.fsdp1 = self._of_kind("torch.distributed.fsdp", "FullyShardedDataParallel")
+        self._engines = self._of_kind("deepspeed.runtime.engine", "DeepSpeedEngine")
         self.inner = _inside_ddp(given)
         self.reshard()
         self._tensors = list(chain(self.inner.parameters(), self.inner.buffers()))
@@ -157,13 +170,15 @@ class Model:
             self._tensors += [v for m in self.modules for v in vars(m).values() if is_spread(v)]
         self._specs = [spec for tensor in self._tensors if (spec := spec_of(tensor)) is not None]
         # A sharded model communicates inside `forward`, so all ranks must call it equally often.
-        self.sharded = bool(self.fsdp1 or self._fsdp2 or self._specs)
+        self.sharded = bool(
+            self.fsdp1 or self._fsdp2 or self._specs or any(map(is_partitioned, self._tensors))
+        )
         self.meshes = Meshes()
         self.device = self._find_device()
         self.device_type = self.device.type if self.device else "cpu"
 
-    def _of_fsdp(self, kind: str) -> list[Any]:
-        return [m for m in self.modules if is_instance(m, "torch.distributed.fsdp", kind)]
+    def _of_kind(self, package: str, kind: str) -> list[Any]:
+        return [m for m in self.modules if is_instance(m, package, kind)]
 
     def _find_device(self) -> torch.device | None:
         """Where inputs go."""
@@ -177,6 +192,7 @@ class Model:
         """The groups of ranks that this rank's model is spread or copied over."""
         groups = [module.process_group for module in chain(self.replicas, self.fsdp1)]
         groups += [g for module in self.fsdp1 if (g := getattr(module, "_inter_node_pg", None))]
+        groups += [engine.data_parallel_group for engine in self._engines]
         wrapped = set(map(ranks_of, set(groups)))
         if self.sharded:
             return self.meshes.parallel_groups(self._tensors, self.fsdp1, self._fsdp2, wrapped)
@@ -219,12 +235,7 @@ class Model:
         """Evaluation mode without gradients. Afterwards modes and buffers are as before."""
         modes = [(module, module.training) for module in self.modules if _has_mode(module)]
         syncs = [(ddp, ddp.require_forward_param_sync) for ddp in self.replicas]
-        buffers = [
-            (module, name, buffer, buffer.detach().clone())
-            for module in self.modules
-            for name, buffer in module._buffers.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer)
-        ]
+        buffers = _SavedBuffers(self.modules)
         localized = [
             (module, name, parameter)
             for module in (self.modules if self._specs else ())
@@ -251,12 +262,7 @@ class Model:
                 setattr(module, name, parameter)
             for ddp, sync in syncs:
                 ddp.require_forward_param_sync = sync
-            for module, name, buffer, saved in buffers:
-                # A module that replaced a buffer, to grow a cache, may also have noted its size.
-                current = module._buffers[name] if name in module._buffers else None  # noqa: SIM401
-                if current is not None and current.shape == saved.shape:
-                    overwrite(buffer, saved)
-                    module._buffers[name] = buffer
+            buffers.restore()
             self.reshard()
             # Autocast caches weights that it cast without gradients, and training would reuse them.
             torch.clear_autocast_cache()
@@ -271,6 +277,47 @@ class Model:
         return undo
 
 
+class _SavedBuffers:
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = [(m, dict(m._buffers.items()), dict(vars(m))) for m in modules]
+        found = {id(b): b for _, held, _ in self._modules for b in held.values() if b is not None}
+        self._values: dict[int, Tensor] = {}
+        room = _SAVED_ON_DEVICE
+        for key, buffer in found.items():
+            if not nn.parameter.is_lazy(buffer):
+                own = local_part(buffer).detach()
+                fits = (size := own.numel() * own.itemsize) <= room
+                room -= size * fits
+                self._values[key] = own.clone() if fits or own.is_meta else own.to("cpu", copy=True)
+
+    def restore(self) -> None:
+        for module, held, attributes in self._modules:
+            now = dict(module._buffers.items())
+            if any(held.get(name) is None and now[name] is not None for name in now):
+                _forget_first_forward(module, held, attributes)
+            for name, buffer in held.items():
+                saved, current = self._values.get(id(buffer)), now.get(name)
+                if buffer is None or saved is None or current is None:
+                    continue
+                # A module that replaced a buffer, to grow a cache, may also have noted its size.
+                if local_part(current).shape == saved.shape:
+                    overwrite(local_part(buffer), saved)
+                    module._buffers[name] = buffer
+
+
+def _forget_first_forward(module: nn.Module, held: dict[str, Any], before: dict[str, Any]) -> None:
+    """Take back the buffers that a module has made, and its notes of them, such as a length."""
+    for name, _ in list(module._buffers.items()):
+        if name in held:
+            module._buffers[name] = held[name]
+        else:
+            delattr(module, name)
+    attributes = vars(module)
+    for name in attributes.keys() - before.keys():
+        del attributes[name]
+    attributes.update(before)
+
+
 def _stay(mode: bool = True) -> None:
     pass
 
@@ -281,8 +328,6 @@ def _has_mode(module: nn.Module) -> bool:
 
 def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Set a tensor's values without telling autograd, as the old ones will be back in time."""
-    if is_spread(tensor) and is_spread(values):
-        tensor, values = local_part(tensor), local_part(values)
     with torch.inference_mode() if tensor.is_inference() else torch.no_grad():
         if tensor.layout != torch.strided:
             tensor.copy_(values)

@@ -130,7 +130,7 @@ def run_validation(
         exchange.all_gather(lambda: options.by_set(data))
         raise
     scores, names = {}, sorted(sets, key=str)
-    with process_warnings.ignoring(options.ignore_warnings):
+    with exchange.exclusive(), process_warnings.ignoring(options.ignore_warnings):
         for name in names:
             if sets[name].presharded:
                 exchange.require_group()
@@ -215,6 +215,7 @@ class _Pass(ExitStack):
         self.layout = Layout(exchange.rank, exchange.size)
         self.in_lockstep = False
         self.loop: Loop | None = None
+        self.enter_context(exchange.exclusive())
         _passes.append(self)
         self.callback(_passes.remove, self)
 

@@ -12,14 +12,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._distributed.groups import GROUP_ADVICE, ParallelGroups, Ranks, joined
 from ray_syncval._tensors.batches import map_tensors
-from ray_syncval._tensors.checksums import checksums
+from ray_syncval._tensors.checksums import checksums, glances, is_large, version
 from ray_syncval._validation.model import (
     Model,
     Piece,
+    is_partitioned,
     is_spread,
     local_part,
     overwrite,
@@ -29,6 +30,8 @@ from ray_syncval._validation.model import (
 
 
 class State:
+    """The parts of a model's state that another rank may hold too."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self.tensors: dict[str, Tensor] = {}
@@ -38,7 +41,8 @@ class State:
             self._add_flat_parameters()
         else:
             for name, parameter in model.inner.named_parameters():
-                self._add(name, parameter)
+                if not is_partitioned(parameter):
+                    self._add(name, parameter)
         self.parameters = set(self.tensors)
         for path, module in model.inner.named_modules():
             for name, buffer in module._buffers.items():
@@ -70,6 +74,12 @@ class State:
         # No other rank holds a piece of a tensor that is cut into one for each.
         if math.prod(length for _, length in piece) < dist.get_world_size():
             self.tensors[name], self.pieces[name] = tensor, piece
+
+    def glances(self) -> dict[str, tuple[int, int]]:
+        """For each large parameter, what shows that it was written to without reading it all."""
+        large = {n: t for n, t in self.tensors.items() if n in self.parameters and is_large(t)}
+        found = zip(map(version, large.values()), glances(large.values()), strict=True)
+        return dict(zip(large, found, strict=True))
 
     def extras(self) -> dict[str, Any]:
         """What modules save beside parameters and buffers, such as packed quantized weights."""
@@ -143,11 +153,14 @@ class Weights:
         self._state = State(model)
         self._extras: dict[str, Any] = {}
         self._start: dict[str, tuple[Any, int]] = {}
+        self._glances: dict[str, tuple[int, int]] = {}
 
     def checksums(self, parallel_groups: ParallelGroups | None = None) -> Summary:
+        """The only time in a pass that all the weights are read."""
         state = self._state
         self._extras = state.extras()
-        self._start = _marks(state, self._extras)
+        self._start = _marks(state.tensors | self._extras | state.unsaved)
+        self._glances = state.glances()
         return Summary(
             [self._start[name][1] for name in state.tensors],
             len(state.parameters),
@@ -164,9 +177,12 @@ class Weights:
         """What has changed since the ranks agreed. A cache that only grew is not counted."""
         self._model.reshard()
         state = State(self._model)
+        values = state.tensors | state.extras() | state.unsaved
+        for name, _ in state.glances().items() & self._glances.items():
+            del values[name]
         return [
             name
-            for name, (shape, checksum) in _marks(state, state.extras()).items()
+            for name, (shape, checksum) in _marks(values).items()
             if (before := self._start.get(name))
             and checksum != before[1]
             and (shape == before[0] or name not in state.unsaved)
@@ -237,7 +253,7 @@ class Weights:
         own = self._extras | dict(enumerate(self._state.tensors.values()))
         lent = exchange.all_gather(
             lambda: {
-                item: map_tensors(own[item], torch.clone)  # Sending fixes a storage's size.
+                item: map_tensors(own[item], _on_host)  # Sending fixes a storage's size.
                 for item in {loan.item for loan in loans if loan.lender == rank}
             }
         )
@@ -253,23 +269,24 @@ class Weights:
                     raise SetupError(
                         f"The model's {names[item]!r} has another shape than on rank {lender}."
                     )
-                undo.callback(overwrite, own[item], own[item].detach().to("cpu", copy=True))
+                undo.callback(overwrite, own[item], _on_host(own[item]))
                 overwrite(own[item], values)
+                self._start[names[item]] = values.shape, summaries[lender].tensors[item]
             if wanted:
                 with suppress(Exception):  # Then they still differ below.
                     self._state.load_extras(self._extras | wanted)
+                self._start |= _marks(self._state.extras())
             torch.clear_autocast_cache()
-            self._start = _marks(self._state, self._state.extras())
             expected = zip(wanted, checksums(wanted.values()), strict=True)
             return [name for name, mark in expected if self._start.get(name, (0, 0))[1] != mark]
 
         stuck = {r: found for r, found in enumerate(exchange.all_gather(borrow)) if found}
         if stuck and rank == 0:
-            caveat(
-                "state-differs",
+            warn(
                 f"The model's {next(iter(stuck.values()))[0]!r} on {name_ranks(stuck)} differs "
                 "from rank 0's, and `load_state_dict` does not set it. If the output depends on "
                 "it, the score mixes the ranks' models. Build the same model on every rank.",
+                name="state-differs",
             )
 
     def _restore(self, extras: dict[str, Any], before: Summary) -> None:
@@ -279,8 +296,11 @@ class Weights:
                 self._state.load_extras(extras)
 
 
-def _marks(state: State, extras: dict[str, Any]) -> dict[str, tuple[Any, int]]:
-    values = state.tensors | extras | state.unsaved
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _marks(values: dict[str, Any]) -> dict[str, tuple[Any, int]]:
     shapes = (getattr(value, "shape", None) for value in values.values())
     return dict(zip(values, zip(shapes, checksums(values.values()), strict=True), strict=True))
 
@@ -358,11 +378,11 @@ def _difference(loans: list[WeightCopy], name: str) -> str:
 
 def _warn_of_parts(loan: WeightCopy, name: str, rank: int) -> None:
     if rank == 0:
-        caveat(
-            "weights-differ",
+        warn(
             f"{_difference([loan], name)}. Each rank uses its own, which is right if they are "
             "different parts of the model, such as experts. If they are copies, no checkpoint "
             "reproduces the score: build them with one seed, and keep them equal.",
+            name="weights-differ",
         )
 
 
@@ -371,12 +391,12 @@ def _warn_of_drift(
 ) -> None:
     if rank == 0:
         undeclared = parallel_groups[0].tensor_parallel and parallel_groups[0].given is None
-        caveat(
-            "weights-differ",
+        warn(
             f"{_difference(drifted, name)}, though the model is wrapped. Rank "
             f"{drifted[0].lender}'s weights are scored. Check that every rank loads the same "
             "checkpoint and steps the same optimizer."
             + (f" If that layer is split by hand, pass {GROUP_ADVICE}." if undeclared else ""),
+            name="weights-differ",
         )
 
 

@@ -2,7 +2,9 @@
 
 import gc
 import os
+import pickle
 import weakref
+from argparse import Namespace
 
 import pytest
 import torch
@@ -36,6 +38,7 @@ WRITERS = {
     "wrapped": lambda state, to: torch.save(prefixed("module._orig_mod.", state), to / "a.bin"),
     "lightning": lambda state, to: torch.save({"s": prefixed("model.", state)}, to / "a.ckpt"),
     "old": lambda state, to: torch.save(state, to / "a.pt", _use_new_zipfile_serialization=False),
+    "beside an object": lambda state, to: torch.save([Namespace(a={1}), state], to / "a.pt"),
     "safetensors": in_two_files,
 }
 
@@ -56,6 +59,17 @@ def test_one_value_of_a_buffer_is_enough(tmp_path):
     model[1].running_var[5] += 1e-6
     torch.save(model.state_dict(), tmp_path / "model.pt")
     assert "'1.running_var'" in mismatch(scored, tmp_path)
+
+
+def test_a_training_step_on_a_large_layer_is_noticed_in_a_pickled_model(tmp_path):
+    model = nn.Sequential(nn.Conv2d(128, 128, 3, bias=False)).to(memory_format=torch.channels_last)
+    scored = fingerprint(model)
+    torch.save(model.to(memory_format=torch.contiguous_format), tmp_path / "model.pt")
+    assert mismatch(scored, tmp_path) is None
+    model(torch.randn(1, 128, 3, 3)).sum().backward()
+    torch.optim.SGD(model.parameters(), 1e-4).step()
+    torch.save(model, tmp_path / "model.pt")
+    assert "'0.weight'" in mismatch(scored, tmp_path)
 
 
 def test_a_moving_average_is_fine_only_beside_the_scored_weights(tmp_path):
@@ -88,8 +102,10 @@ class RunsCode:
 
 def test_it_is_quiet_about_what_it_cannot_read_or_match(tmp_path):
     other = normed(seed=1)
-    torch.save({**other.state_dict(), "code": RunsCode(tmp_path / "ran")}, tmp_path / "code.pt")
-    torch.save(other, tmp_path / "pickled.pt")
+    for is_zip in (True, False):
+        code = RunsCode(tmp_path / "ran")
+        torch.save(code, tmp_path / f"{is_zip}.pt", _use_new_zipfile_serialization=is_zip)
+    (tmp_path / "code.pkl").write_bytes(pickle.dumps(code, 2))
     torch.save({"adapter": {"0.weight": other[0].weight}}, tmp_path / "adapter.pt")
     torch.save({"half": normed(seed=1).bfloat16().state_dict()}, tmp_path / "half.pt")
     torch.save({"wider": network(nn.Linear(8, 8)).state_dict()}, tmp_path / "wider.pt")

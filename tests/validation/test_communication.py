@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torchmetrics.classification import BinaryAUROC
 
-from ray_syncval import Collect, Mean, Sum, validate
+from ray_syncval import Collect, Mean, SetupError, Sum, reduce_metrics, validate
 from tests.helpers import LOSS, class_loader, labelled, logged, loss_of, network
 from tests.validation.test_models import sharded
 
@@ -305,3 +305,23 @@ def test_a_compute_that_makes_a_group_is_refused(doomed):
     metrics = {"m": Collect(lambda output, _: output, compute=compute)}
     message = doomed.refusal(2, lambda rank: validate(network(), class_loader(9), metrics))
     assert "made a process group" in message
+
+
+@pytest.mark.parametrize(
+    "second",
+    [lambda: validate(network(seed=1), class_loader(9), LOSS), lambda: reduce_metrics({"a": 1})],
+    ids=["validate", "reduce_metrics"],
+)
+def test_a_call_from_a_second_thread_during_a_pass_is_refused(ranks, second):
+    def job(rank):
+        calls = []
+
+        def step(model, batch):
+            calls.append(pool.submit(second).exception())
+            return model(batch[0]), batch[1]
+
+        with ThreadPoolExecutor(1) as pool, pytest.raises(SetupError, match="another thread"):
+            validate(network(), class_loader(8), LOSS, step=step)
+        return "another thread" in str(calls[0]), validate(network(), class_loader(9), LOSS)
+
+    assert ranks.agreed(2, job) == (True, EXPECTED)

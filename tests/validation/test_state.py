@@ -242,3 +242,58 @@ def test_saved_state_that_begins_as_none_is_named_and_a_cache_is_not(ranks, pers
         return with_warnings(model, ONES, TOTAL, step=step)[1]
 
     assert ["'hidden'" in message for message in ranks.run(2, job)[0]] == [True] * persistent
+
+
+class Centred(nn.Module):
+    """It takes its centre from the first batch that it sees, and notes that it has."""
+
+    def __init__(self, declared):
+        super().__init__()
+        self.has_centre = False
+        if declared:
+            self.register_buffer("centre", None)
+
+    def forward(self, values):
+        if not self.has_centre:
+            self.register_buffer("centre", values.mean())
+            self.has_centre = True
+        return values - self.centre
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_buffer_that_the_first_forward_makes_keeps_no_validation_data(declared):
+    model = Centred(declared)
+    assert validate(model, ONES, TOTAL) == {"total": 0}
+    assert getattr(model, "centre", None) is None
+    assert model(torch.tensor([4.0, 6.0])).tolist() == [-1, 1]
+
+
+def test_buffers_too_large_to_copy_on_their_device_are_put_back(monkeypatch):
+    monkeypatch.setattr("ray_syncval._validation.model._SAVED_ON_DEVICE", 0)
+    assert validate(model := Counting("buffer"), ONES, TOTAL) == {"total": 42}
+    assert model.seen == 0
+
+
+def test_one_value_that_differs_in_a_large_layer_is_refused(ranks):
+    def job(rank):
+        model = nn.Embedding.from_pretrained(torch.ones(1001, 301))
+        model.weight[500, 7] += rank * 1e-6
+        return validate(model, [(torch.tensor([0]), None)] * 2, TOTAL)
+
+    assert "'weight'" in ranks.refusal(2, job)
+
+
+@pytest.mark.parametrize(
+    ("write", "is_moved"),
+    [
+        (lambda weight: weight[500, 7].add_(1), True),
+        (lambda weight: weight.data.mul_(2), True),
+        (lambda weight: weight.clamp_(max=5), False),
+    ],
+)
+def test_a_large_parameter_that_moves_is_named(ranks, write, is_moved):
+    def job(rank):
+        model = nn.Embedding.from_pretrained(torch.ones(1001, 301))
+        return with_warnings(model, ONES, TOTAL, step=lambda m, b: (write(m.weight), b)[1])[1]
+
+    assert ["'weight'" in message for message in ranks.run(2, job)[0]] == [True] * is_moved
