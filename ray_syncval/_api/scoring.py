@@ -40,7 +40,7 @@ def validate(
     Random states, module modes and buffers are left as they were.
 
     Args:
-        model: A plain, DDP, FSDP or tensor-parallel module, compiled or not.
+        model: A plain, DDP, FSDP, DeepSpeed or tensor-parallel module, compiled or not.
         data: A DataLoader, an iterable of batches, or a Ray Data shard. A loader's shuffling and
             padding are ignored. A dict of these gives a dict of scores for each set, and then
             `presharded`, `expected_rows` and `max_batches` may be dicts by set too.
@@ -135,6 +135,8 @@ def reduce_metrics(
     exchange = context.exchange(
         "reduce_metrics", timeout=timeout, max_exchange_bytes=max_exchange_bytes
     )
+    if context.session is not None:
+        return context.session.reduce(exchange, values, reduce, data_parallel)
     return reduce_over(
         exchange,
         values,

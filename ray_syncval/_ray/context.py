@@ -108,6 +108,10 @@ class LoopSession(Protocol):
 
     def observers(self, options: PassOptions, model: object) -> list[PassObserver]: ...
 
+    def reduce(
+        self, exchange: Exchange, values: Mapping[str, Any], rules: Any, data_parallel: Any = None
+    ) -> dict[str, Any]: ...
+
 
 @dataclass(frozen=True)
 class RankContext:

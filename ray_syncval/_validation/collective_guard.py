@@ -128,7 +128,7 @@ class Guard:
         self._older_threads = threading.enumerate()
         self._handling: set[int] = set()
         self.in_step: Rule = partial(self._isolate, "The model or `step`", STEP_FIX)
-        self.in_metric: Rule = partial(self._isolate, "It", _METRIC_FIX)
+        self.in_metric: Rule = partial(self._isolate, "it", _METRIC_FIX)
 
     def run(self, rule: Rule, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn`. A refusal is raised even if `fn` caught it, or raised something else."""

@@ -91,7 +91,7 @@ def test_sentence_transformers_loss_that_gathers_across_devices(patient):
         return run
 
     message = patient.refusal(2, job(True))
-    assert "Metric 'loss' communicates" in message and "all_gather" in message
+    assert "Metric 'loss': it communicates" in message and "all_gather" in message
     batches = nn.functional.normalize(network()(labelled(24).tensors[0])).split(4)
     losses = [
         nn.functional.cross_entropy(20 * b @ b.roll(1, 1).T, torch.arange(4)) for b in batches
