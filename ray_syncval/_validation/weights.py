@@ -155,7 +155,7 @@ class Weights:
         self._start: dict[str, tuple[Any, int]] = {}
         self._glances: dict[str, tuple[int, int]] = {}
 
-    def checksums(self, parallel_groups: ParallelGroups | None = None) -> Summary:
+    def checksums(self, parallel_groups: ParallelGroups) -> Summary:
         """The only time in a pass that all the weights are read."""
         state = self._state
         self._extras = state.extras()
@@ -170,7 +170,7 @@ class Weights:
                 if name in state.pieces
             },
             {name: self._start[name][1] for name in self._extras},
-            parallel_groups or self._model.parallel_groups(),
+            parallel_groups,
         )
 
     def moved(self) -> list[str]:
