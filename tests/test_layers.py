@@ -32,7 +32,6 @@ LAYERS = {
     "lightning": {*TORCH, "lightning", "pytorch_lightning", "torchmetrics"},
     "__main__": set(),
 }
-OLD_PATH = "Kept only because"
 
 
 def layer_of(module):
@@ -69,7 +68,7 @@ def modules():
     for path in sorted(PACKAGE.rglob("*.py")):
         name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
         source = path.read_text()
-        if name != "ray_syncval.__init__" and not source.startswith(f'"""{OLD_PATH}'):
+        if name != "ray_syncval.__init__":
             yield name, source
 
 

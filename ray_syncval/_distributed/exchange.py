@@ -68,11 +68,13 @@ class Exchange:
         `read_only`, ranks that sent the same bytes share one object, decoded once.
         """
         channel = self._channel
-        message = cause = None
+        message: Any = None
+        cause = None
         try:
-            if self._refusal is not None:
+            if self._refusal is None:
+                message = make()
+            if self._refusal is not None:  # It may have come while `make` ran.
                 raise self._refusal
-            message = make()
             if channel is None:
                 return [message]
             data = wire.dumps((self._call, None, message))
