@@ -1,0 +1,311 @@
+"""Lets a mutation take effect when optimizers and schedulers are resumed.
+
+Their state dicts mix settings, such as a rate, with progress, so loading a donor's would undo the
+mutation. A checkpoint therefore records what they were built with. After a load, each setting that
+is now built with another value gets that value back, and the schedule is run again up to the saved
+step. What was built alike stays as it was loaded.
+"""
+
+import copy
+import inspect
+import math
+import warnings
+import weakref
+import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from ray_syncval._base.errors import SetupError
+from ray_syncval._checkpoints.wrappers import is_scheduler, layers
+
+Values = dict[str, Any]
+
+# Where schedulers note the rates that they start from: in a group, and in themselves.
+_GROUP_RATES = ("initial_lr", "max_lr", "min_lr")
+_SCHEDULER_RATES = ("base_lrs", "max_lrs", "base_values")
+# The saved state is laid out for these, so they stay as they were saved.
+_LAYOUT = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_PROGRESS = (
+    *("last_epoch", "last_batch_iteration", "_step_count", "_last_lr", "T_cur", "T_i"),
+    *("best", "num_bad_epochs", "cooldown_counter"),
+)
+# A setting, the buffer that it needs once it is on, and a buffer of the same form.
+_BUFFERS = (
+    ("amsgrad", "max_exp_avg_sq", "exp_avg_sq"),
+    ("centered", "grad_avg", "square_avg"),
+    ("momentum", "momentum_buffer", "square_avg"),
+)
+
+_records: dict[int, Values] = {}  # By the id of each living optimizer and scheduler.
+
+
+def built_with(objects: Mapping[str, Any]) -> Values:
+    """The record to store with the objects' state. It is small, and JSON can hold it."""
+    return {name: _record(each, fresh=False) for name, each in _steered(objects).items()}
+
+
+class Resume:
+    """Make it once the objects are built, also at a first start. Call `finish` after a load."""
+
+    def __init__(self, objects: Mapping[str, Any], keep: Collection[str] = ()) -> None:
+        steered = _steered(objects)
+        self._schedulers = {n: each for n, each in steered.items() if is_scheduler(each)}
+        self._optimizers = {n: each for n, each in steered.items() if n not in self._schedulers}
+        self._built = {name: _record(each, fresh=True) for name, each in steered.items()}
+        self._groups = {n: list(map(_copied, o.param_groups)) for n, o in self._optimizers.items()}
+        self._parts = {
+            n: [_copied(vars(p)) for p in _parts(s)] for n, s in self._schedulers.items()
+        }
+        self._keep = [keep] if isinstance(keep, str) else list(keep)
+        known = {key for groups in self._groups.values() for group in groups for key in group}
+        if unknown := [name for name in self._keep if name not in known]:
+            raise SetupError(
+                f"`keep` names {unknown[0]!r}, which is no setting of an optimizer in this call. "
+                f"Their settings are {sorted(known)}."
+            )
+
+    def finish(self, record: Mapping[str, Any] | None) -> None:
+        """`record` is what `built_with` gave at the save, if the checkpoint has it."""
+        record = record or {}
+        schedules: dict[int, list[str]] = {}
+        for name, scheduler in self._schedulers.items():
+            schedules.setdefault(id(layers(scheduler.optimizer)[-1]), []).append(name)
+        for name, optimizer in self._optimizers.items():
+            moved = self._merge_groups(name, record.get(name))
+            rates = [group["lr"] for group in self._groups[name] if "lr" in group]
+            self._reschedule(schedules.pop(id(optimizer), []), record, rates, moved)
+        for names in schedules.values():  # Their optimizer is loaded by another call.
+            self._reschedule(names, record, self._parts[names[-1]][0].get("_last_lr", []), False)
+
+    def _merge_groups(self, name: str, theirs: Values | None) -> bool:
+        """Give the groups their new settings. Returns whether one that a schedule reads is new."""
+        optimizer, ours, moved = self._optimizers[name], self._built[name], False
+        groups = zip(optimizer.param_groups, self._groups[name], strict=False)
+        for index, (group, own) in enumerate(groups):
+            now, then = ours["groups"][index], _group_then(ours, theirs, index, group)
+            new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
+            moved |= not new.keys().isdisjoint(
+                ("lr", *_GROUP_RATES, "base_momentum", "max_momentum")
+            )
+            start = "initial_lr" if "initial_lr" in now and "initial_lr" in then else "lr"
+            new.pop("lr", None)
+            if not theirs and start == "lr" and "lr" in self._keep:
+                then["lr"] = _plain(group.get("max_lr", group.get("initial_lr", group["lr"])))
+            if start in then and then[start] != now[start]:
+                # What plateaus, a schedule or the loop have made of the rate holds in proportion.
+                for key in {"lr", *_GROUP_RATES} & group.keys() - new.keys():
+                    new[key] = group[key] / then[start] * now[start] if then[start] else own["lr"]
+            for key in own.keys() & self._keep:
+                # `keep` decides where no record can, and where the loop has set a value by hand.
+                by_hand = _plain(own[key]) != now.get(key) and "initial_lr" not in own
+                if by_hand or (not theirs and key != "lr"):
+                    new[key] = own[key]
+            group.update(new)
+            _add_buffers(optimizer, group, new)
+        return moved
+
+    def _reschedule(self, names: list[str], record: Values, rates: list[Any], moved: bool) -> None:
+        schedulers = [self._schedulers[name] for name in names]
+        for name in names:
+            moved |= self._merge_parts(name, record.get(name))
+        if not moved or not schedulers:
+            return
+        starts = [
+            pair
+            for n in names
+            for pair in zip(_parts(self._schedulers[n]), self._parts[n], strict=True)
+        ]
+        _run_again(schedulers, starts, rates)
+        for scheduler in schedulers:
+            if "_last_lr" in vars(scheduler):
+                scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
+
+    def _merge_parts(self, name: str, theirs: Values | None) -> bool:
+        """Give a scheduler its new settings. Returns whether it has any."""
+        scheduler, ours, moved = self._schedulers[name], self._built[name], False
+        parts = _parts(scheduler)
+        sure = theirs and theirs["fresh"] and ours["fresh"] and len(theirs["parts"]) == len(parts)
+        for index, (part, own) in enumerate(zip(parts, self._parts[name], strict=True)):
+            now = ours["parts"][index]
+            then = theirs["parts"][index] if theirs and sure else _settings_in(part)
+            new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
+            new = {key: value for key, value in new.items() if key not in _PROGRESS}
+            if isinstance(part, ReduceLROnPlateau):
+                _cut_again(part, own, self._starting_rates(part))
+            vars(part).update(copy.deepcopy(new))
+            moved |= bool(new)
+        return moved or bool(theirs and theirs["functions"] != ours["functions"])
+
+    def _starting_rates(self, scheduler: Any) -> list[float | None]:
+        """The rate that each group started from, where no schedule has moved it."""
+        groups = _records.get(id(layers(scheduler.optimizer)[-1]), {}).get("groups", [])
+        return [None if "initial_lr" in group else group["lr"] for group in groups]
+
+
+def _group_then(ours: Values, theirs: Values | None, index: int, loaded: Values) -> Values:
+    """What a saved group was built with, as far as that is known."""
+    if not theirs or index >= len(theirs["groups"]):
+        return {key: _plain(loaded[key]) for key in _GROUP_RATES if key in loaded}
+    now, then = ours["groups"][index], dict(theirs["groups"][index])
+    if not theirs["fresh"]:
+        # It was first seen after some training, which leaves the defaults as they were.
+        for key, value in theirs["defaults"].items():
+            if key in now and now[key] == ours["defaults"].get(key):
+                then[key] = value
+    if "initial_lr" in now and "initial_lr" in loaded:
+        then |= {key: _plain(loaded[key]) for key in _GROUP_RATES if key in loaded}
+        del then["lr"]
+    return then
+
+
+def _settings_in(part: Any) -> Values:
+    """What a scheduler that has run still shows of how it was built."""
+    values = _described(vars(part))
+    if type(part).__module__ == LRScheduler.__module__:
+        return values
+    named = (*inspect.signature(type(part).__init__).parameters, *_SCHEDULER_RATES)
+    return {key: value for key, value in values.items() if key in named}
+
+
+def _cut_again(plateau: Any, own: Values, starts: list[float | None]) -> None:
+    """Make as many cuts as were saved, by the new factor and down to the new floor."""
+    rows = zip(plateau.optimizer.param_groups, starts, plateau._last_lr, strict=False)
+    for index, (group, start, saved) in enumerate(rows):
+        alike = plateau.factor == own["factor"] and plateau.min_lrs == own["min_lrs"]
+        if not start or not 0 < group["lr"] < start or (alike and group["lr"] == saved):
+            continue
+        cuts = math.log(group["lr"] / start, plateau.factor)
+        if saved <= plateau.min_lrs[index]:  # The floor stopped the last cut short.
+            cuts = math.ceil(cuts - 1e-9)
+        if plateau.factor != own["factor"] or saved <= plateau.min_lrs[index]:
+            group["lr"] = start * own["factor"] ** cuts
+        group["lr"] = max(group["lr"], min(start, own["min_lrs"][index]))
+
+
+def _run_again(schedulers: list[Any], starts: list[tuple[Any, Values]], rates: list[Any]) -> None:
+    """Step the schedulers of one optimizer from where they were built to where they were saved.
+
+    Those that follow a metric, or took turns, cannot be. They keep their rate in proportion.
+    """
+    begun = {id(part): own.get("last_epoch", 0) for part, own in starts}
+    steps = {getattr(each, "last_epoch", -1) - begun[id(each)] for each in schedulers}
+    if len(steps) > 1 or min(steps) < 0 or not all(isinstance(s, LRScheduler) for s in schedulers):
+        return
+    groups, count = schedulers[0].optimizer.param_groups, min(steps)
+    loaded = [(each, _copied(each)) for each in (*groups, *(vars(part) for part, _ in starts))]
+    try:
+        for part, own in starts:
+            vars(part).update(copy.deepcopy(own))
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = copy.deepcopy(rate)
+        if count and all(type(each) is LambdaLR for each in schedulers):  # It needs no history.
+            for each in schedulers:
+                each.last_epoch += count - 1
+                each._step_count += count - 1
+            count = 1
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That the optimizer has not stepped.
+            for _ in range(count):
+                for each in schedulers:
+                    each.step()
+    except (TypeError, ValueError):  # It wants a metric, or the new schedule has already ended.
+        for target, values in loaded:
+            target.update(values)
+
+
+def _add_buffers(optimizer: Optimizer, group: Values, new: Values) -> None:
+    for setting, buffer, model in _BUFFERS:
+        for parameter in group["params"] if new.get(setting) else ():
+            if model in (state := optimizer.state.get(parameter, {})) and buffer not in state:
+                state[buffer] = torch.zeros_like(state[model])
+
+
+def _steered(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The optimizers and schedulers among the objects, without their wrappers."""
+    bare = {name: layers(each)[-1] for name, each in objects.items()}
+    return {
+        n: each for n, each in bare.items() if isinstance(each, Optimizer) or is_scheduler(each)
+    }
+
+
+def _record(given: Any, *, fresh: bool) -> Values:
+    """The object's values when we first saw it, and whether that was before any training."""
+    if id(given) not in _records:
+        weakref.finalize(given, _records.pop, id(given))
+        if is_scheduler(given):
+            parts = _parts(given)
+            functions = [_captured(f) for part in parts for f in _functions(part)]
+            _records[id(given)] = {
+                "fresh": fresh and getattr(given, "last_epoch", 0) <= 0,
+                "parts": [_described(vars(part)) for part in parts],
+                "functions": zlib.crc32(ascii(functions).encode()),
+            }
+        else:
+            defaults = _described(getattr(given, "defaults", {}))
+            _records[id(given)] = {"fresh": fresh, "defaults": defaults, "groups": []}
+    record = _records[id(given)]
+    if "groups" in record:  # A loop may add groups as it goes.
+        record["groups"] += map(_described, given.param_groups[len(record["groups"]) :])
+    return record
+
+
+def _parts(scheduler: Any) -> list[Any]:
+    """All that its state dict covers: itself, those that it chains, and objects that it calls."""
+    inner = [part for each in getattr(scheduler, "_schedulers", ()) for part in _parts(each)]
+    called = [
+        f for f in _functions(scheduler) if not inspect.isroutine(f) and hasattr(f, "__dict__")
+    ]
+    return [scheduler, *inner, *called]
+
+
+def _functions(part: Any) -> list[Any]:
+    return [*getattr(part, "lr_lambdas", ()), *filter(None, [getattr(part, "_scale_fn_custom", 0)])]
+
+
+def _captured(function: Any) -> Any:
+    """The plain values that a schedule's function holds, such as its steps of warm-up."""
+    held: list[Any] = []
+    if isinstance(function, partial):
+        held = [*function.args, *function.keywords.values()]
+    elif inspect.isfunction(function) or inspect.ismethod(function):
+        with suppress(ValueError):  # It names a variable that has no value yet.
+            seen = inspect.getclosurevars(function)
+            held = [*seen.nonlocals.values(), *(seen.globals[k] for k in sorted(seen.globals))]
+        held += [function.__defaults__, getattr(function, "__self__", None)]
+    held = [each for each in held if not inspect.ismodule(each) and not isinstance(each, type)]
+    return [_plain(each) or _plain(getattr(each, "__dict__", None)) for each in held]
+
+
+def _plain(value: Any, depth: int = 3) -> Any:
+    """A setting as JSON gives it back. None for what is too large or too odd to be one."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        return value.tolist() if math.prod(value.shape) == 1 else None
+    if isinstance(value, bool | int | float | str):
+        return value
+    if not isinstance(value, dict | list | tuple) or not depth or len(value) > 10_000:
+        return None
+    if isinstance(value, dict):
+        return {str(_plain(key)): _plain(item, depth - 1) for key, item in value.items()}
+    return [_plain(item, depth - 1) for item in value]
+
+
+def _described(values: Mapping[str, Any]) -> Values:
+    return {key: _plain(value) for key, value in _copied(values).items()}
+
+
+def _copied(values: Mapping[str, Any]) -> Values:
+    """The values that can be settings. Optimizers, functions and other objects are left out."""
+
+    def is_data(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return all(map(is_data, value.values() if isinstance(value, dict) else value))
+        return value is None or _plain(value) is not None
+
+    return {k: copy.deepcopy(v) for k, v in values.items() if k not in _LAYOUT and is_data(v)}
