@@ -194,11 +194,19 @@ def test_scikit_learn_is_left_as_it_was():
     assert cells() == before
 
 
-def test_a_program_without_scikit_learn_imports_none():
-    code = (
-        "import sys\n"
-        "from ray_syncval._ray.worker.own_scores import OwnScores\n"
-        "with OwnScores().watching():\n"
-        "    assert 'sklearn' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
+LATE_IMPORT = """
+import sys
+from ray_syncval._ray.worker.own_scores import OwnScores
+
+with (own := OwnScores()).watching():
+    assert "sklearn" not in sys.modules
+    from sklearn.metrics import f1_score
+
+    own.note_read(2)
+    f1_score([0, 1], [1, 1])
+assert len(own._calls) == 1
+"""
+
+
+def test_scikit_learn_is_left_for_the_loop_to_import():
+    subprocess.run([sys.executable, "-c", LATE_IMPORT], check=True)
