@@ -1,8 +1,8 @@
 """Tune a Lightning module on handwritten digits with two workers a trial, and check the winner.
 
-The module validates as on one device, and one call makes its values exact for EarlyStopping and
-Tune. The script reloads the best checkpoint in this process, scores it with scikit-learn, and fails
-if that is not the reported score.
+The module is written as for one device. Under SyncValTrainer its logged loss, its torchmetrics
+object and its list of outputs all cover every row once. The script reloads the best checkpoint in
+this process, scores it with scikit-learn, and fails if that is not the reported score.
 
 Needs, in a clone: pip install '.[lightning,examples]'
 """
@@ -17,11 +17,11 @@ import torch
 from ray import tune
 from ray.train import Checkpoint, ScalingConfig
 from sklearn.datasets import load_digits
-from sklearn.metrics import accuracy_score, log_loss
+from sklearn.metrics import accuracy_score, f1_score, log_loss
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from ray_syncval import SyncValTrainer, best_result
 
 try:
     import lightning.pytorch as pl
@@ -29,8 +29,6 @@ except ModuleNotFoundError:
     sys.exit("This example needs Lightning: pip install 'ray-syncval[lightning]'.")
 from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment, RayTrainReportCallback
 from torchmetrics import Accuracy
-
-from ray_syncval.lightning import with_exact_validation
 
 EPOCHS = 4
 VALIDATION_ROWS = 301
@@ -55,6 +53,7 @@ class Classifier(pl.LightningModule):
             nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10)
         )
         self.accuracy = Accuracy("multiclass", num_classes=10)
+        self.outputs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.net(x)
@@ -67,6 +66,12 @@ class Classifier(pl.LightningModule):
         self.accuracy.update(logits, batch[1])
         self.log("val_loss", nn.functional.cross_entropy(logits, batch[1]))
         self.log("val_accuracy", self.accuracy)
+        self.outputs.append((batch[1], logits.argmax(1)))
+
+    def on_validation_epoch_end(self) -> None:
+        labels, predictions = map(torch.cat, zip(*self.outputs, strict=True))
+        self.log("val_f1", f1_score(labels, predictions, average="macro"))
+        self.outputs.clear()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=self.hparams.lr, momentum=0.9)
@@ -86,16 +91,18 @@ def train_loop(config: dict) -> None:
         enable_model_summary=False,
     )
     loaders = [DataLoader(config[name], batch_size=32) for name in ("train_set", "val_set")]
-    with_exact_validation(trainer).fit(Classifier(config["lr"]), *loaders)
+    trainer.fit(Classifier(config["lr"]), *loaders)
 
 
-def score_in_one_process(checkpoint: Checkpoint, val_set: TensorDataset) -> tuple[float, float]:
+def score_in_one_process(checkpoint: Checkpoint, val_set: TensorDataset) -> list[float]:
     with checkpoint.as_directory() as directory:
         model = Classifier.load_from_checkpoint(Path(directory, "checkpoint.ckpt"), "cpu").eval()
     x, y = val_set.tensors
     with torch.no_grad():
         probabilities = model(x).double().softmax(1).numpy()
-    return log_loss(y, probabilities), accuracy_score(y, probabilities.argmax(1))
+    predictions = probabilities.argmax(1)
+    f1 = f1_score(y, predictions, average="macro")
+    return [log_loss(y, probabilities), accuracy_score(y, predictions), f1]
 
 
 def main() -> int:
@@ -110,18 +117,16 @@ def main() -> int:
             ),
             param_space={"lr": tune.grid_search([0.001, 0.1, 0.01])},
             tune_config=tune.TuneConfig(metric="val_loss", mode="min", reuse_actors=True),
-            run_config=tune.RunConfig(
-                storage_path=storage, callbacks=[SyncValCallback("val_loss", "min")]
-            ),
+            run_config=tune.RunConfig(storage_path=storage),
         ).fit()
         best = best_result(results)
         checked = score_in_one_process(best.checkpoint, val_set)
     ray.shutdown()
 
-    reported = [best.metrics["val_loss"], best.metrics["val_accuracy"]]
+    reported = [best.metrics[name] for name in ("val_loss", "val_accuracy", "val_f1")]
     print(f"\nBest: lr={best.config['lr']}, epoch {best.metrics['training_iteration']}")
-    print("  reported                  loss {:.6f}, accuracy {:.6f}".format(*reported))
-    print("  checkpoint, scikit-learn  loss {:.6f}, accuracy {:.6f}".format(*checked))
+    print("  reported                  loss {:.6f}, accuracy {:.6f}, F1 {:.6f}".format(*reported))
+    print("  checkpoint, scikit-learn  loss {:.6f}, accuracy {:.6f}, F1 {:.6f}".format(*checked))
     if results.errors or not np.allclose(reported, checked, rtol=1e-5):
         print("FAILED: a trial failed, or the checkpoint does not reproduce the reported score.")
         return 1

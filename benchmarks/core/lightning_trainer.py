@@ -2,12 +2,13 @@
 
 import logging
 import warnings
+from typing import Any
 
 import lightning
 import torch.distributed as dist
 
 
-def make_trainer() -> lightning.Trainer:
+def make_trainer(**options: Any) -> lightning.Trainer:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
@@ -19,4 +20,5 @@ def make_trainer() -> lightning.Trainer:
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )

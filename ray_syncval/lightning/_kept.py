@@ -2,22 +2,26 @@
 
 import copy
 import math
+import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
 from itertools import islice
 from numbers import Number
 from operator import is_, itemgetter
-from types import ModuleType
+from threading import Thread
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import leaves, map_tensors
-from ray_syncval.lightning._hooks import holders, is_frameworks
+from ray_syncval.lightning._hooks import holders
 
 _LIGHTNINGS = {"_current_fx_name", "_fabric", "_metric_attributes", "_trainer"}
 _NOT_THE_USERS = _LIGHTNINGS | set(vars(nn.Module())) - {"_buffers"}
@@ -52,10 +56,10 @@ class Kept:
         self.apart: set[Path] = set()
         self.totals: set[Path] = set()  # Of the latter, the module's single numbers.
         for name, holder in holders(trainer).items():
-            self._watch(vars(holder), (name,), is_object=True)
+            self._watch_object(holder, (name,))
 
     def _watch(self, value: Any, path: Path, *, is_object: bool = False) -> None:
-        if value is None or id(value) in self._seen or len(path) > _DEPTH:
+        if id(value) in self._seen or len(path) > _DEPTH:
             return
         if isinstance(value, list | dict):
             self._seen.add(id(value))
@@ -69,8 +73,14 @@ class Kept:
         elif _is_counter(value):
             own = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
             self._counters[path] = _Box(value, own)
-        elif not (callable(value) or is_frameworks(type(value)) or isinstance(value, ModuleType)):
-            self._watch(getattr(value, "__dict__", None), path, is_object=True)
+        elif _is_users(type(value)) and not isinstance(value, nn.Module | Dataset | type):
+            self._watch_object(value, path)
+
+    def _watch_object(self, value: Any, path: Path) -> None:
+        """One that has threads is left alone, as what they add is no step's."""
+        attributes = getattr(value, "__dict__", {})
+        if not any(isinstance(each, Thread | Executor) for each in attributes.values()):
+            self._watch(attributes, path, is_object=True)
 
     def note_batch(self, order: Order) -> None:
         for path in [p for p, n in self._lengths.items() if len(self._boxes[p].live) != n]:
@@ -205,6 +215,13 @@ def _emptied(container: Any) -> Any:
     empty = copy.copy(container)  # A defaultdict keeps its factory.
     empty.clear()
     return empty
+
+
+def _is_users(kind: type) -> bool:
+    """A library's object, such as a logger or a queue, keeps what is not ours to join or undo."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    return kind is SimpleNamespace or not (is_standard or "-packages" in file)
 
 
 def _is_data(value: Any) -> bool:

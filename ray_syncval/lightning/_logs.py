@@ -35,7 +35,7 @@ class _Calls:
     name: str
     options: dict[str, Any]
     reduction: str
-    metric: str | None  # The path of the torchmetrics object, if that is what was logged.
+    metric: Any  # The torchmetrics object, if that is what was logged, and then its path.
     orders: list[tuple[int, int]] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     values: Any = field(default_factory=list)  # Tensors, and then one array.
@@ -67,11 +67,8 @@ class StepLogs:
             key += f".{results.dataloader_idx}"
         is_tensor = isinstance(value, torch.Tensor)
         if key not in self._calls:
-            path = None if is_tensor else self._metrics.path_of(value)
-            if not is_tensor and path is None:
-                return  # It is out of our sight, and syncs by itself.
             reduction = results[key].meta.reduce_fx.__name__
-            self._calls[key] = _Calls(hook, name, options, reduction, path)
+            self._calls[key] = _Calls(hook, name, options, reduction, None if is_tensor else value)
         calls = self._calls[key]
         calls.orders.append(self.order)
         if is_tensor:
@@ -81,7 +78,9 @@ class StepLogs:
     def _sent(self) -> dict[str, _Calls]:
         """A device is waited for once a key, not once a batch."""
         for calls in self._calls.values():
-            if calls.values:
+            if calls.metric is not None:
+                calls.metric = self._metrics.path_of(calls.metric)
+            else:
                 dtypes = {torch.get_default_dtype(), *(value.dtype for value in calls.values)}
                 dtype = torch.float64 if torch.float64 in dtypes else torch.float32
                 calls.values = torch.stack([v.to(dtype) for v in calls.values]).numpy(force=True)
@@ -133,13 +132,14 @@ class HookLogs:
         Those are the ones that differ. If the ranks' rows `are_apart`, equal ones may be too. What
         only some ranks log has nothing to agree with, and is taken as whole if each rank `has_all`.
         """
-        logged = {e.meta.name: e for e in self._results.values() if e.meta.fx.endswith("epoch_end")}
         # A hook may also write straight into `callback_metrics`.
         own = {
             name: value
             for name, value in self._connector._callback_metrics.items()
             if value is not self._before.get(name) and getattr(value, "ndim", None) == 0
         }
+        hooks = (each for each in self._results.values() if each.meta.fx.endswith("epoch_end"))
+        logged = {each.meta.name: each for each in hooks if each.meta.name in own}
         ranks, names = exchange.all_gather(lambda: {k: (float(own[k]), rows) for k in own}), []
         for name, found in _by_key(ranks).items():
             values, weights = np.array(found).T

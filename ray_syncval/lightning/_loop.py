@@ -162,7 +162,7 @@ class ExactLoop:
         shares = (trainer.distributed_sampler_kwargs or {}).get("num_replicas")
         if self._has_strategy("DeepSpeedStrategy", "XLAStrategy") or shares != exchange.size:
             kind = type(trainer.strategy).__name__
-            raise _Inexact(f"only DDP and FSDP can take unequal shares, and this is {kind}")
+            raise _Inexact(f"under this {kind}, a rank cannot run batches of its own")
         sets = self._sets()
         with _giving_up():
             if reason := next(filter(None, exchange.all_gather(self._obstacle)), None):
@@ -225,7 +225,6 @@ class ExactLoop:
             if options.presharded or sources.origin_of(data):
                 trial, options = loop.max_batches[number], replace(options, max_batches=None)
         metrics.split(exchange.rank)
-        metrics.find(trainer)
         kept, logs = Kept(trainer), StepLogs(loop._results, metrics)
         undo.callback(kept.restore)
         undo.callback(metrics.saved())
@@ -293,8 +292,6 @@ class ExactLoop:
             )
         if mixing:
             self._doubts.add(f"a step calls {mixing}, though the ranks run different batches")
-        for path in self._metrics.find(self._loop.trainer):
-            self._doubts.add(f"a step makes {path}; make it in `__init__` or `setup`")
 
     def _read_apart(self) -> set[str]:
         """What each rank has of its own rows only, and a hook that logs reads."""

@@ -4,6 +4,7 @@ A metric's own sync would hang on a rank that has no batch, and puts rows in the
 """
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,7 +26,7 @@ from ray_syncval.lightning._hooks import holders, is_frameworks
 _Part = tuple[int, dict[str, Any]]
 
 
-class _Whole:
+class _Merged:
     """A metric's `distributed_available_fn` while it holds all ranks' rows, and must not sync."""
 
     def __init__(self, metric: Metric) -> None:
@@ -40,31 +41,29 @@ class _Whole:
 class LiveMetrics:
     """Those of one trainer, by a path that is the same on every rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
         self.by_path: dict[str, Metric] = {}
         self._collections: list[MetricCollection] = []
-        # Those that an evaluation has updated. After `merge`, also those that no rank has.
-        self.merged: set[str] = set()
-        self._empty: set[str] = set()
+        self.merged: set[str] = set()  # Those that an evaluation has updated.
+        self._empty: set[str] = set()  # Those that no rank has.
         self.are_whole = False
         # This rank's part of those whose merged states are stacks, which take no further update.
         self._stacked: dict[str, _Part] = {}
 
-    def find(self, trainer: Any) -> set[str]:
-        """Look the metrics up afresh. Returns the new ones."""
+    def _find(self) -> None:
         found: dict[str, nn.Module] = {}
         seen: set[int] = set()
-        for name, holder in holders(trainer).items():
+        for name, holder in holders(self._trainer).items():
             found.update(_search(vars(holder), name, seen))
-        known, self.by_path = (
-            self.by_path,
-            {p: m for p, m in found.items() if isinstance(m, Metric)},
-        )
+        self.by_path = {path: m for path, m in found.items() if isinstance(m, Metric)}
         self._collections = [m for m in found.values() if isinstance(m, MetricCollection)]
-        return self.by_path.keys() - known.keys()
 
-    def path_of(self, metric: Metric) -> str | None:
-        return next((path for path, known in self.by_path.items() if known is metric), None)
+    def path_of(self, metric: Metric) -> str:
+        for path, known in self.by_path.items():
+            if known is metric:
+                return path
+        raise SetupError(f"a logged {type(metric).__name__} is no attribute of the module")
 
     def _updates(self) -> dict[str, int]:
         for collection in self._collections:
@@ -75,22 +74,24 @@ class LiveMetrics:
         """Leave what was merged to rank 0 alone, as further updates and syncs expect."""
         self.are_whole = False
         for path, metric in self.by_path.items():
-            if isinstance(whole := metric.distributed_available_fn, _Whole):
+            if isinstance(whole := metric.distributed_available_fn, _Merged):
                 metric.distributed_available_fn = whole.available
                 if path in self._stacked and metric._update_count == whole.updates:
                     _load(metric, self._stacked[path])
                 elif rank and metric._update_count in (0, whole.updates):
-                    _load(metric, (0, _copied(metric._defaults, metric.device)))
+                    _load(metric, _initial(metric))
 
     def saved(self) -> Callable[[], None]:
         """A function that takes back all updates from now on."""
+        self._find()
         parts = {p: (n, _copied(_states(self.by_path[p]))) for p, n in self._updates().items()}
 
         def restore() -> None:
             self.split(0)
+            self._find()  # A step may have made one.
             self._updates()
-            for path in parts.keys() & self.by_path.keys():
-                _load(self.by_path[path], parts[path])
+            for path, metric in self.by_path.items():
+                _load(metric, parts.get(path) or _initial(metric))
 
         return restore
 
@@ -117,7 +118,7 @@ class LiveMetrics:
     def note_batch(self, order: tuple[int, int]) -> None:
         before, self._counts = self._counts, self._updates()
         for path, metric in self.by_path.items():
-            if self._counts[path] < before[path]:
+            if self._counts[path] < before.get(path, 0):
                 self._reset_early.add(path)
             for name in filter(partial(_grows, metric), metric._defaults):
                 ends, length = self._ends.setdefault((path, name), []), len(getattr(metric, name))
@@ -128,10 +129,12 @@ class LiveMetrics:
         """Give every rank the states of one device. Returns why some results may not be its."""
 
         def report() -> tuple[set[str], set[str], set[str]]:
+            self._find()
+            self.note_batch((sys.maxsize, exchange.rank))  # For those that a step has made.
             if self._reset_early:
                 raise SetupError(f"a step resets {min(self._reset_early)}")
             used = {path for path, count in self._counts.items() if count}
-            updated = {p for p in used if p in self.merged or self._counts[p] != self._start[p]}
+            updated = {p for p in used if p in self.merged or self._counts[p] != self._start.get(p)}
             return used, updated, self._read_early
 
         used, updated, early = (
@@ -184,9 +187,9 @@ class LiveMetrics:
         self.merged |= paths
         self.are_whole = bool(self.merged)
         for metric in map(self.by_path.__getitem__, paths):
-            if isinstance(whole := metric.distributed_available_fn, _Whole):
+            if isinstance(whole := metric.distributed_available_fn, _Merged):
                 metric.distributed_available_fn = whole.available
-            metric.distributed_available_fn = _Whole(metric)
+            metric.distributed_available_fn = _Merged(metric)
 
 
 def _unless(in_hook: list[bool], available: Callable[[], bool]) -> bool:
@@ -211,6 +214,10 @@ def _load(metric: Metric, part: _Part) -> None:
     metric._update_count, metric._computed = part[0], None
     for name, value in part[1].items():
         setattr(metric, name, value)
+
+
+def _initial(metric: Metric) -> _Part:
+    return 0, _copied(metric._defaults, metric.device)
 
 
 def _states(metric: Metric) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class _Exact:
     def __init__(self, trainer: Any, options: Options) -> None:
         self._training = trainer.fit_loop.epoch_loop
         earlier = getattr(self._training.advance, "__self__", None)
-        self._metrics: LiveMetrics = getattr(earlier, "_metrics", None) or LiveMetrics()
+        self._metrics: LiveMetrics = getattr(earlier, "_metrics", None) or LiveMetrics(trainer)
         for loop in (self._training.val_loop, trainer.validate_loop, trainer.test_loop):
             ExactLoop(loop, options, self._metrics)
         self._training.advance = self.advance

@@ -3,7 +3,9 @@
 import importlib
 import math
 import pickle
+import queue
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -318,6 +320,38 @@ def test_a_metric_inside_a_plain_object_with_an_idle_rank(ranks):
         return trainer_of(pl).validate(module, loader(3), verbose=False)
 
     assert as_on_one_device(ranks, 2, job) == [{"rows": 3}]
+
+
+def test_a_metric_that_a_step_makes_with_an_idle_rank(ranks):
+    def step(self, logits, target, batch_idx):
+        if not hasattr(self, "late"):
+            self.late = tm.SumMetric()
+        self.late.update(len(target))
+        self.log("rows", self.late)
+
+    def job():
+        return trainer_of(pl).validate(module_of(pl, step), loader(7), verbose=False)
+
+    assert as_on_one_device(ranks, 3, job) == [{"rows": 7}]
+
+
+def test_what_is_no_output_stays_each_ranks_own(ranks):
+    def job():
+        class Monitor(pl.Callback):
+            def __init__(self):
+                self.pool, self.futures = ThreadPoolExecutor(1), []
+
+            def on_validation_batch_start(self, trainer, module, batch, batch_idx):
+                self.futures.append(self.pool.submit(len, batch[1]))
+
+        monitor, waiting = Monitor(), queue.LifoQueue()
+        module = module_of(pl, lambda self, _, target, n: waiting.put(len(target)), waiting=waiting)
+        trainer_of(pl, callbacks=[monitor]).validate(module, loader(), verbose=False)
+        monitor.pool.shutdown()
+        return sum(each.result() for each in monitor.futures), sum(waiting.queue)
+
+    found = ranks.run(2, lambda rank: by_default(job))
+    assert sorted(found) == [((11, 11), []), ((12, 12), [])]
 
 
 def combined_in_cycles():

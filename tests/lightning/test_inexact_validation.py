@@ -164,6 +164,17 @@ def test_a_metric_that_the_first_batch_resets(ranks):
     assert count == 24 and "a step resets self.count" in message
 
 
+def test_a_step_that_fails_raises_its_own_error(ranks):
+    def job():
+        with pytest.raises(ZeroDivisionError) as caught:
+            trainer_of(pl).validate(module_of(pl, lambda *_: 1 / 0), loader())
+        return str(caught.value)
+
+    assert [found for found, _ in ranks.run(2, lambda rank: by_default(job))] == [
+        "division by zero"
+    ] * 2
+
+
 def test_the_advice_for_random_steps_counts_each_row_once(ranks):
     def change(trainer, module):
         with_exact_validation(trainer)
@@ -235,10 +246,6 @@ def log_rank_zeros_batches(self, logits, target, batch_idx):
         self.log("first", logits.mean(), rank_zero_only=True)
 
 
-def make_a_metric(self, logits, target, batch_idx):
-    self.late = tm.SumMetric()
-
-
 def gather_by_a_hidden_name(self):
     getattr(self, "_".join(["all", "gather"]))(torch.cat(self.losses))
 
@@ -251,7 +258,6 @@ def gather_by_a_hidden_name(self):
         (log_a_running_total, None, "steps update self.total from its own"),
         (log_a_running_metric, None, "computes self.count from its own"),
         (log_rank_zeros_batches, None, "['first'] are logged from rank 0's batches"),
-        (make_a_metric, None, "a step makes self.late"),
         (keep, gather_by_a_hidden_name, "an epoch-end hook calls torch.distributed's all_gather"),
     ],
 )
