@@ -83,14 +83,15 @@ class Scored:
         self._writer = RowWriter(fs, directory)
         self._waiting: queue.SimpleQueue[list[StoredScore] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._checking: threading.Thread | None = None
         self._caveat_file = CaveatFile(fs, directory, run)
         self._caveats: dict[Caveat, None] = {}
         # For each reported number, whether it has always come from a pass.
         self._exact: dict[str, bool] = {}
 
-    def observers(self, model: Any, *, keep_rows: bool = True) -> list[PassObserver]:
+    def observers(self, model: Any, *, keep_rows: bool = True, **how: Any) -> list[PassObserver]:
         """For one call of `validate`. Every rank must use them, or none."""
-        rows = [RowSumsObserver(self._tuned, self._keep)] if keep_rows else []
+        rows = [RowSumsObserver(self._tuned, self._keep, **how)] if keep_rows else []
         return [_AtFinish(partial(self.note, model)), *rows]
 
     def note(self, model: Any, scores: Mapping[str, Any] | None = None) -> None:
@@ -126,9 +127,16 @@ class Scored:
             is_exact = any(value in (each.scores or ()) for each in passes)
             self._exact[key] = is_exact and self._exact.get(key, True)
         reported = [p for p in passes if p.scores is None or p.scores & {*numbers.values()}]
-        if reported and checkpoint and isinstance(checkpoint.filesystem, LocalFileSystem):
-            self._check_weights(reported, checkpoint.path)
         self._store_caveats(caveats)
+        if reported and checkpoint and isinstance(checkpoint.filesystem, LocalFileSystem):
+            check = partial(self._check_weights, reported, checkpoint.path)
+            self._checking = threading.Thread(target=check, name="syncval-weights", daemon=True)
+            self._checking.start()
+
+    def await_check(self) -> None:
+        """A checkpoint's weights are read beside its upload. Call before its files may go."""
+        if self._checking is not None:
+            self._checking.join()
 
     def add_once(self, caveat: Caveat) -> None:
         """Store a caveat for the end of the run, unless it has one of that name."""
@@ -137,6 +145,7 @@ class Scored:
 
     def close(self) -> None:
         """Store the last caveats, and wait a little for the rows that are still being written."""
+        self.await_check()
         if self._rank == 0:
             self._store_caveats(())
         if (thread := self._thread) is not None:
@@ -153,6 +162,7 @@ class Scored:
         found = [each.weights and mismatch(each.weights, directory) for each in passes]
         if all(found):
             self.add_once(Caveat(_UNSCORED, str(found[-1])))
+            self._store_caveats(())
 
     def _store_caveats(self, given: Iterable[Caveat]) -> None:
         self._caveats.update(dict.fromkeys([*given, *process_warnings.take_caveats()]))

@@ -85,13 +85,13 @@ class Session(DistributedTrainFnUtils):
             os.chdir(settings.trial.directory)
         exchange = context.exchange("the storage check")
         self._rank = exchange.rank
-        self._uploads = Uploads(settings, exchange, gate.fail)
         storage = ray.train.get_context().get_storage()
         place = storage.storage_filesystem, storage.experiment_fs_path
         self._frameworks = FrameworkReports()
         self._reads = OwnReads(self._models.all, self._frameworks.is_evaluating)
         self._own_scores = OwnScores(context.layout)
         self._scored = Scored(*place, settings.tuned_metrics, settings.run)
+        self._uploads = Uploads(settings, exchange, gate.fail, self._scored.await_check)
         files, layout = partial(LogFiles, *place), context.layout or RunLayout()
         self._log = StepLog(exchange.rank, exchange.size, settings.rules, files, layout)
         self._unused_rules = set(settings.rules)
@@ -180,6 +180,8 @@ class Session(DistributedTrainFnUtils):
         caveats = [caveat for each in brought for caveat in each.caveats]
         caveats += split_faults([each.reads for each in brought], self._settings.dataset_rows)
         self._scored.report(metrics, reduced, name, checkpoint, caveats)
+        if mode != CheckpointUploadMode.SYNC or upload_fn:
+            self._scored.await_check()
         delete = delete_local_checkpoint_after_upload
         if parts[self._rank].source and is_temporary(checkpoint):
             delete = True

@@ -119,8 +119,13 @@ class Upload(NamedTuple):
 
 class Uploads:
     def __init__(
-        self, settings: WorkerSettings, exchange: Exchange, fail: Callable[[Exception], None]
+        self,
+        settings: WorkerSettings,
+        exchange: Exchange,
+        fail: Callable[[Exception], None],
+        await_readers: Callable[[], None],
     ) -> None:
+        self._await_readers = await_readers  # Of the reported directory, which Ray may delete.
         self._context = get_train_context()
         self._storage = ray.train.get_context().get_storage()
         self._fs = self._storage.storage_filesystem
@@ -264,6 +269,7 @@ class Uploads:
                 "Earlier checkpoints are whole. If the storage is full, free some space or lower "
                 "`num_to_keep`, then resume."
             ) from error
+        self._await_readers()
         return stored
 
     def note(self, brought: Sequence[RankCheckpoint], metrics: dict[str, Any]) -> None:

@@ -232,5 +232,6 @@ def test_a_checkpoint_of_other_weights_is_noticed_at_any_report(tmp_path, swappe
             nn.init.normal_(model.weight)
         torch.save(model.state_dict(), saved / "model.pt")
         scored.report({}, {"loss": 0.5}, None, Checkpoint.from_directory(saved))
+        scored.await_check()
     found = summarize([(FS, str(tmp_path))])
     assert ["unscored-checkpoint" in each for each in found] == [True] * (swapped_at is not None)
