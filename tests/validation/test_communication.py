@@ -320,8 +320,8 @@ def test_a_call_from_a_second_thread_during_a_pass_is_refused(ranks, second):
             calls.append(pool.submit(second).exception())
             return model(batch[0]), batch[1]
 
-        with ThreadPoolExecutor(1) as pool, suppress(SetupError):  # The first may be refused too.
-            assert validate(network(), class_loader(9), LOSS, step=step) == EXPECTED
+        with ThreadPoolExecutor(1) as pool, pytest.raises(SetupError, match="another thread"):
+            validate(network(), class_loader(8), LOSS, step=step)
         return "another thread" in str(calls[0]), validate(network(), class_loader(9), LOSS)
 
     assert ranks.agreed(2, job) == (True, EXPECTED)
