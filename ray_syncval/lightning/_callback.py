@@ -1,4 +1,7 @@
-"""The callback that a trainer has in a worker. It keeps a report's scores with their weights."""
+"""The callback that a trainer has in a worker.
+
+It keeps a report's scores with their weights, and lets a mutation take effect on a resume.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,18 +10,21 @@ from typing import Any
 
 from ray_syncval._base.libraries import is_instance, replaced
 from ray_syncval._base.warn import warn
+from ray_syncval._checkpoints.settings import Resume, built_with
 from ray_syncval._ray.context import current_context
 
 _RAYS = "ray.train.lightning", "RayTrainReportCallback"
+_KEY = "ray_syncval"  # In a checkpoint.
 
 
 class TrialHooks:
-    """One call's of `fit`, `validate` or `test`."""
+    """Those of one call of a trainer's method, such as `fit`."""
 
     def __init__(self) -> None:
         self._validated_at: int | None = None  # In training batches.
         self._reported: dict[Any, tuple[int, dict[str, Any]]] = {}  # By each callback, last.
         self._has_noted = False
+        self._resume: Resume | None = None
 
     def __reduce__(self) -> Any:
         """A process that `ddp_spawn` starts has no trial, and gets a callback that does nothing."""
@@ -30,11 +36,32 @@ class TrialHooks:
             if kind := getattr(sys.modules.get(_RAYS[0]), _RAYS[1], None):
                 report = self._with_fresh_values(kind.on_train_epoch_end, trainer)
                 undo.enter_context(replaced(kind, on_train_epoch_end=report))
+            connector = type(trainer._checkpoint_connector)
+            restore = self._with_mutation(connector.restore_training_state, trainer)
+            undo.enter_context(replaced(connector, restore_training_state=restore))
             trainer.callbacks = [*trainer.callbacks, self]
             try:
                 yield
             finally:
                 trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self._resume = Resume(_steered(trainer))
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = {"built_with": built_with(_steered(trainer)), "rates": _rates(trainer)}
+
+    def _with_mutation(self, restore: Callable[[Any], None], own: Any) -> Callable[[Any], None]:
+        """No hook comes straight after the load, and a later one may set the rates by hand."""
+
+        def restore_training_state(connector: Any) -> None:
+            restore(connector)
+            if connector.trainer is own and self._resume and connector._loaded_checkpoint:
+                saved, rates = connector._loaded_checkpoint.get(_KEY, {}), _rates(own)
+                if saved.get("rates", rates) == rates:  # Or the script has edited the checkpoint.
+                    self._resume.finish(saved.get("built_with"))
+
+        return restore_training_state
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._has_noted = False
@@ -89,6 +116,16 @@ class TrialHooks:
                     is_new = _is_current(logged, loop.batch_progress.current.completed)
                 keys[is_new].update(*(results._forked_name(logged, on) for on in (True, False)))
         return keys[False] - keys[True]
+
+
+def _steered(trainer: Any) -> dict[str, Any]:
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return {str(number): each for number, each in enumerate([*trainer.optimizers, *schedulers])}
+
+
+def _rates(trainer: Any) -> list[float]:
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    return [float(group.get("lr") or 0) for group in groups]
 
 
 def _is_current(logged: Any, batches: int) -> bool:

@@ -1,7 +1,7 @@
 """Puts exact evaluation into a trainer: one that the user passes, or all those of a worker."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextlib import nullcontext as left_alone
 from functools import wraps
 from importlib import import_module
@@ -87,7 +87,8 @@ def in_worker(package: str, exact: bool) -> Iterator[None]:
         def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
             if exact and "advance" not in vars(trainer.fit_loop.epoch_loop):
                 _Exact(trainer, Options())
-            with hooks().attached(trainer):
+            is_nested = any(isinstance(each, TrialHooks) for each in trainer.callbacks)
+            with nullcontext() if is_nested else hooks().attached(trainer):
                 return method(trainer, *args, **kwargs)
 
         return call
@@ -97,6 +98,7 @@ def in_worker(package: str, exact: bool) -> Iterator[None]:
         with left_alone():
             return predict(*args, **kwargs)
 
-    methods = {name: extended(getattr(pl.Trainer, name)) for name in ("fit", "validate", "test")}
+    names = "fit", "validate", "test", "save_checkpoint"
+    methods = {name: extended(getattr(pl.Trainer, name)) for name in names}
     with replaced(pl.Trainer, **methods, predict=predict_as_it_is):
         yield

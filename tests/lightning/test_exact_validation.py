@@ -8,6 +8,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -417,6 +418,16 @@ def test_one_device_is_left_as_it_is_and_can_be_pickled():
     trainer = pickle.loads(pickle.dumps(with_exact_validation(trainer_of(pl))))
     (found,) = trainer.validate(module_of(pl, log_loss), loader(), verbose=False)
     assert found["loss"] == pytest.approx(loss_of(network(), labelled(23)), rel=1e-6)
+
+
+def test_a_workers_trainer_keeps_its_callbacks_and_can_be_pickled_for_ddp_spawn():
+    def job():
+        module.setup = lambda stage: copies.append(pickle.loads(cloudpickle.dumps(trainer)))
+        trainer.validate(module, loader(), verbose=False)
+
+    trainer, module, copies = trainer_of(pl), module_of(pl, log_loss), []
+    by_default(job)
+    assert trainer.callbacks == [] and [*map(type, copies[0].callbacks)] == [pl.Callback]
 
 
 def test_a_lightning_that_is_too_old_is_named(monkeypatch):
