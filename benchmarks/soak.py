@@ -36,7 +36,7 @@ from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from ray_syncval import SyncValTrainer, best_result
 
 VICTIMS = ("worker", "trial actor", "node", "driver")
 TITLES = {"worker": "ray::SyncValWorker", "trial actor": "ray::ImplicitFunc"}
@@ -106,7 +106,6 @@ def drive(address: str, storage: str, index: int) -> None:
                 stop={"training_iteration": EPOCHS},
                 failure_config=tune.FailureConfig(max_failures=-1),
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
-                callbacks=[SyncValCallback("loss", "min")],
                 verbose=0,
             ),
         )
@@ -121,6 +120,9 @@ def check_checkpoints(results: tune.ResultGrid) -> None:
     for path in listed:
         if [part.stat().st_size for part in path.glob("*.ballast")] != [BALLAST] * 2:
             raise SystemExit(f"FAILED: {path} is not whole")
+    for each in results:
+        if each.checkpoint.path != f"{each.path}/{each.metrics['checkpoint_dir_name']}":
+            raise SystemExit(f"FAILED: {each.checkpoint} is not from its result's report")
     if unknown := set(Path(results.experiment_path).glob("*/checkpoint_*")) - listed:
         raise SystemExit(f"FAILED: Tune does not know {sorted(unknown)}")
 

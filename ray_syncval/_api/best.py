@@ -6,7 +6,7 @@ import ray.air
 from pyarrow.fs import FileSystem
 from ray.tune import ExperimentAnalysis, ResultGrid
 
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.contract import checked_imports
 from ray_syncval._results.caveats import summarize
 from ray_syncval._results.sweep import best_report, goal_of
@@ -48,5 +48,5 @@ def best_result(
     best = best_report(found, goal)
     others = (trial for trial in found.trials if trial is not best.trial)
     for text in summarize([(t.fs, t.path) for t in (best.trial, *others)], [goal.metric]):
-        logger.warning(text)
+        Warnings().warn(text)
     return as_result(best)

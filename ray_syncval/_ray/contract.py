@@ -333,8 +333,7 @@ TRANSFORMERS_REPORT = Frame(
 )
 TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self", "trial"))
 TUNE_BINDS = Frame("ray.tune:with_parameters", ("kwargs",))
-TUNE_RUNS = Frame("ray.tune.tune:run", ("metric", "mode", "raise_on_failed_trial"))
-TUNE_SETS_UP = Frame(f"{_TUNE}.setup_experiments", ("self",))
+TUNE_RUNS = Frame("ray.tune.tune:run", ("metric", "mode", "raise_on_failed_trial", "runner"))
 FRAMES = [value for value in globals().values() if isinstance(value, Frame)]
 
 # These import a framework, so each is checked once somebody else has imported it.

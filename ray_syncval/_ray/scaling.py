@@ -11,7 +11,7 @@ from ray.tune import PlacementGroupFactory
 from ray.tune.search.sample import Domain
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.warn import warn_once
+from ray_syncval._base.warn import warn
 from ray_syncval._ray.messages import ScalingConfig
 
 
@@ -54,9 +54,7 @@ def _updated(base: ScalingConfig, changes: Mapping[str, Any]) -> ScalingConfig:
             "`param_space`, as in {'scaling_config': {'num_workers': tune.grid_search([1, 2])}}."
         )
     if any((changes.pop("trainer_resources", None) or {}).values()):
-        warn_once(
-            "`trainer_resources` is ignored: Ray Train V2 reserves resources for workers only."
-        )
+        warn("`trainer_resources` is ignored: Ray Train V2 reserves resources for workers only.")
     return dataclasses.replace(base, **changes)
 
 

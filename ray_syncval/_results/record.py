@@ -1,4 +1,4 @@
-"""The callback's record of an experiment's best saved report.
+"""The record of an experiment's best saved report.
 
 Each write makes a new numbered file and then deletes the older ones. A reader takes the newest
 that is whole, so a kill at any moment leaves a record, on stores that cannot rename too.
@@ -19,7 +19,7 @@ from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import Warnings
 from ray_syncval._results.selection import Goal, flatten
 
 VERSION = 1
@@ -36,6 +36,7 @@ class Record:
     trial: str  # The trial's directory and the checkpoint's, relative to the experiment's.
     checkpoint: str
     metrics: dict[str, Any]
+    by_callback: bool = True  # Or else the goal is only the Tuner's, its scheduler's or searcher's.
 
     def encode(self) -> bytes:
         readable = {
@@ -47,6 +48,7 @@ class Record:
             "version": VERSION,
             "metric": self.goal.metric,
             "mode": self.goal.mode,
+            "by_callback": self.by_callback,
             "trial": self.trial,
             "checkpoint": self.checkpoint,
             "metrics": readable,
@@ -76,7 +78,9 @@ def _decode(data: bytes, path: str) -> Record | None:
         config = {k[len("config/") :]: v for k, v in metrics.items() if k.startswith("config/")}
         metrics["config"] = _nested(config)
     goal = Goal(fields["metric"], fields["mode"])
-    return Record(goal, fields["trial"], fields["checkpoint"], metrics)
+    return Record(
+        goal, fields["trial"], fields["checkpoint"], metrics, fields.get("by_callback", True)
+    )
 
 
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +101,8 @@ class Records:
     """
 
     def __init__(self, fs: FileSystem, experiment: str, run: str) -> None:
-        self._fs = fs
+        self.fs = fs
+        self.experiment = experiment
         self._root = posixpath.join(experiment, _DIRECTORY, run)
         # The last number that was read or written in each directory, as a listing may lag.
         self._known: dict[str, int] = {}
@@ -106,10 +111,10 @@ class Records:
         directory = self._directory(record.goal)
         older = self._numbers(directory)
         number = max(older, default=-1) + 1
-        storage.write(self._fs, _path(directory, number), record.encode())
+        storage.write(self.fs, _path(directory, number), record.encode())
         self._known[directory] = number
         for each in older:
-            if storage.discard(self._fs, _path(directory, each)):
+            if storage.discard(self.fs, _path(directory, each)):
                 break  # Storage that lets nobody delete would refuse all the others too.
 
     def read(self, goal: Goal) -> Record | None:
@@ -117,9 +122,12 @@ class Records:
 
     def read_all(self) -> list[Record]:
         directories = (
-            posixpath.join(self._root, name) for name in storage.names_in(self._fs, self._root)
+            posixpath.join(self._root, name) for name in storage.names_in(self.fs, self._root)
         )
         return [record for record in map(self._newest, directories) if record is not None]
+
+    def path_of(self, record: Record) -> str:
+        return posixpath.normpath(posixpath.join(self.experiment, record.checkpoint))
 
     def _directory(self, goal: Goal) -> str:
         return posixpath.join(
@@ -128,11 +136,11 @@ class Records:
 
     def _numbers(self, directory: str) -> list[int]:
         """Those of the directory's files, newest first."""
-        matches = map(_FILE.fullmatch, storage.names_in(self._fs, directory))
+        matches = map(_FILE.fullmatch, storage.names_in(self.fs, directory))
         numbers = {int(match[1]) for match in matches if match}
         if directory in self._known:
             numbers.add(self._known[directory])
-        while numbers and storage.exists(self._fs, _path(directory, max(numbers) + 1)):
+        while numbers and storage.exists(self.fs, _path(directory, max(numbers) + 1)):
             numbers.add(max(numbers) + 1)
         return sorted(numbers, reverse=True)
 
@@ -142,17 +150,16 @@ class Records:
                 return self._first_whole(directory)
             except FileNotFoundError:  # A running experiment has replaced it.
                 time.sleep(_PAUSE_S)
-        logger.warning(
-            "The listing of %s names a record that is gone, as on a network filesystem that lags. "
-            "The newest best report may be missed: try again in a minute.",
-            directory,
+        Warnings().warn(
+            f"The listing of {directory} names a record that is gone, as on a network filesystem "
+            "that lags. The newest best report may be missed: try again in a minute."
         )
         return None
 
     def _first_whole(self, directory: str) -> Record | None:
         for number in self._numbers(directory):
             path = _path(directory, number)
-            if (record := _decode(storage.read(self._fs, path), path)) is not None:
+            if (record := _decode(storage.read(self.fs, path), path)) is not None:
                 self._known[directory] = number
                 return record
         return None

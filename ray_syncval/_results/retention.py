@@ -8,13 +8,16 @@ import posixpath
 import time
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
-from typing import Generic, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
-from ray_syncval._base.warn import Warnings, logger
+from ray_syncval._base.warn import Warnings
 from ray_syncval._results import checkpoint_files as files
+from ray_syncval._results.record import Record, Records
+from ray_syncval._results.selection import Goal
 
 # A trial's evicted checkpoints wait for the next snapshot. At this many, one is forced.
 MAX_WAITING = 3
@@ -106,7 +109,9 @@ class CheckpointRetention(Generic[Trial]):
                 names = storage.names_in(self._fs, root)
             except Exception as error:
                 if self._warnings.is_first("listing"):
-                    logger.warning("Could not look for partial checkpoints in %s: %s", root, error)
+                    self._warnings.warn(
+                        f"Could not look for partial checkpoints in {root}: {error}"
+                    )
                 continue
             for name in names:
                 if files.index_of(name) is not None and name not in kept:
@@ -117,9 +122,51 @@ class CheckpointRetention(Generic[Trial]):
 
     def _delete(self, path: str) -> None:
         if (error := storage.discard(self._fs, path)) and self._warnings.is_first("deleting"):
-            logger.warning(
-                "The checkpoint %s is not needed, but could not be deleted: %s. "
-                "The sweep goes on, and leaves any that it cannot delete on storage.",
-                path,
-                error,
+            self._warnings.warn(
+                f"The checkpoint {path} is not needed, but could not be deleted: {error}. "
+                "The sweep goes on, and leaves any that it cannot delete on storage."
             )
+
+
+@dataclass(eq=False)
+class BestCheckpoint:
+    """Pins a sweep's best checkpoint by one goal, and records it at once, for a killed driver."""
+
+    goal: Goal
+    by_callback: bool
+    records: Records
+    retention: CheckpointRetention[Any]
+    warnings: Warnings
+    best: Record | None = None
+
+    def resume(self) -> Record | None:
+        """Take up the record of a restored sweep."""
+        record = self.records.read(self.goal)
+        if record and storage.exists(self.records.fs, self.records.path_of(record)):
+            self._keep(record, "best", "recorded")
+        return self.best
+
+    def offer(self, trial: str, path: str, metrics: dict[str, Any]) -> None:
+        goal, best, relative = (
+            self.goal,
+            self.best,
+            posixpath.relpath(path, self.records.experiment),
+        )
+        is_better = goal.beats(goal.score(metrics), goal.score(best.metrics) if best else None)
+        # A loop that uploads by itself may write new weights over the best ones.
+        if not (is_better or (best and best.checkpoint == relative)):
+            return
+        record = Record(goal, trial, relative, dict(metrics), self.by_callback)
+        self._keep(record, "best")
+        try:
+            self.records.write(record)
+        except Exception as error:  # The storage's own, or a config that does not pickle.
+            cause = getattr(error, "strerror", None) or error
+            self.warnings.warn(f"The record of the best report could not be written: {cause}")
+        else:  # Until now, the record on storage named the earlier best.
+            self._keep(record, "recorded")
+
+    def _keep(self, record: Record, *roles: str) -> None:
+        self.best = record
+        for role in roles:
+            self.retention.pin((self, role), self.records.path_of(record))

@@ -62,14 +62,6 @@ class Goal:
                 winner = score, item
         return winner
 
-    def unsaved_warning(self, unsaved: float, saved: float | None) -> str:
-        rest = "No score has one." if saved is None else f"The best saved score is {saved:.6g}."
-        return (
-            f"The best {self.metric}, {unsaved:.6g}, has no checkpoint. {rest} Report a checkpoint "
-            f"with every score, and let SyncValCallback({self.metric!r}, {self.mode!r}) keep the "
-            "best one from being deleted."
-        )
-
 
 def finite(value: Any) -> float | None:
     return float(value) if isinstance(value, Real) and math.isfinite(value) else None

@@ -1,5 +1,6 @@
 """What a sweep stored, as plain data, and its best saved report."""
 
+import math
 import posixpath
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import Warnings
 from ray_syncval._results.record import Record
 from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, Goal, finite, flatten
 
@@ -64,48 +65,13 @@ def reported_names(names: Collection[str], added_keys: Collection[str]) -> list[
     return sorted(name for name in names if name.partition("/")[0] not in added_keys)
 
 
-_WHEN = ("timestamp", "training_iteration")
-
-
-class Candidate(NamedTuple):
-    score: float
-    trial: TrialResults
-    report: SavedReport
-
-
-def best_report(found: Results, goal: Goal) -> Candidate:
-    """The best report whose checkpoint is on storage. It warns if a better score has none."""
-    candidates = [
-        Candidate(score, trial, report)
-        for trial in found.trials
-        for report in trial.saved
-        if (score := goal.score(report.metrics)) is not None
-    ]
-    scores = [
-        finite(value)
-        for trial in found.trials
-        if trial.history is not None and goal.metric in trial.history
-        for value in trial.history[goal.metric].tolist()
-    ]
-    top = goal.best((score, None) for score in [*scores, *(each.score for each in candidates)])
-    # The sort is stable, and a tie goes to the earlier report.
-    candidates.sort(key=lambda each: [each.report.metrics.get(key, 0) for key in _WHEN])
-    candidates.sort(key=lambda each: each.score, reverse=goal.mode == "max")
-    for each in candidates:
-        if storage.exists(each.report.fs, each.report.path):
-            if top is not None and goal.beats(top[0], each.score):
-                logger.warning(goal.unsaved_warning(top[0], each.score))
-            return each
-    if top is not None:
-        raise SyncValError(goal.unsaved_warning(top[0], None))
-    raise _no_score(found, goal)
-
-
 def goal_of(found: Results, metric: str | None, mode: str | None) -> Goal:
     known = [(found.metric, found.mode)] if found.metric else []
-    recorded = [(record.goal.metric, record.goal.mode) for record in found.records]
+    records = sorted(found.records, key=lambda record: not record.by_callback)
+    recorded = [(record.goal.metric, record.goal.mode) for record in records]
     if metric is None:
-        options = {name for name, _ in known or recorded}
+        asked = [(r.goal.metric, r.goal.mode) for r in records if r.by_callback]
+        options = {name for name, _ in known or asked or recorded}
         if len(options) != 1:
             raise SyncValError(
                 "Say what is best, as in metric='val_loss', mode='min'. "
@@ -147,6 +113,14 @@ class Report(NamedTuple):
     saved: SavedReport | None
     row: int | None  # In the trial's history.
 
+    def rank(self, goal: Goal) -> tuple[float, bool, float, int]:
+        """The one order of reports, best first. A tie goes to a saved one, then the earlier."""
+        score = self.score if goal.mode == "min" else -self.score
+        return score, self.saved is None, self.time, self.iteration or 0
+
+    def is_stored(self) -> bool:
+        return self.saved is not None and storage.exists(self.saved.fs, self.saved.path)
+
 
 @dataclass
 class ScoredTrial:
@@ -163,12 +137,14 @@ class ScoredTrial:
         trial = self.stored
         saved = {posixpath.relpath(each.path, trial.path): each for each in trial.saved}
         reports = []
-        # Read from its path, a lone run's history holds only its saved reports, without names.
-        if self._has(self.goal.metric) and (self._has(CHECKPOINT_DIR_NAME) or not saved):
+        # A history that names no checkpoints, as a lone run's from its path, repeats the saved.
+        repeats = () if self._has(CHECKPOINT_DIR_NAME) else saved.values()
+        repeated = {self.goal.score(each.metrics) for each in repeats}
+        if self._has(self.goal.metric):
             keys = (self.goal.metric, "training_iteration", "timestamp", CHECKPOINT_DIR_NAME)
             columns = zip(*map(self._column, keys), strict=True)
             for row, (value, iteration, time, name) in enumerate(columns):
-                if (score := finite(value)) is not None:
+                if (score := finite(value)) is not None and score not in repeated:
                     name = name if isinstance(name, str) else None
                     report = None
                     if name in saved and self.goal.score(saved[name].metrics) == score:
@@ -182,14 +158,12 @@ class ScoredTrial:
 
     @cached_property
     def best(self) -> Report | None:
-        """Of equal scores, the first whose checkpoint is on storage. Only then is `saved` set."""
-        top = self.goal.best((each.score, None) for each in self.reports)
-        if top is None:
-            return None
-        equal = [each for each in self.reports if each.score == top[0]]
-        equal.sort(key=lambda each: (each.time, each.iteration or 0))
-        stored = (r for r in equal if r.saved and storage.exists(r.saved.fs, r.saved.path))
-        return next(stored, equal[0]._replace(saved=None))
+        """Its `saved` is set only if the checkpoint is on storage."""
+        ranked = sorted(self.reports, key=lambda report: report.rank(self.goal))
+        equal = [each for each in ranked if each.score == ranked[0].score]
+        return (
+            next(filter(Report.is_stored, equal), equal[0]._replace(saved=None)) if equal else None
+        )
 
     def values(self, report: Report) -> dict[str, Any]:
         """Everything in a report, flat."""
@@ -227,3 +201,37 @@ def _report(
 ) -> Report:
     count = None if finite(iteration) is None else int(iteration)
     return Report(score, count, finite(time) or 0.0, checkpoint, saved, row)
+
+
+def ranked_trials(found: Results, goal: Goal) -> list[ScoredTrial]:
+    """By their best reports, and last those with no score. It raises if none has one."""
+    trials = [ScoredTrial(trial, goal) for trial in found.trials]
+    if not any(trial.best for trial in trials):
+        raise _no_score(found, goal)
+    return sorted(trials, key=lambda trial: trial.best.rank(goal) if trial.best else (math.inf,))
+
+
+class Candidate(NamedTuple):
+    score: float
+    trial: TrialResults
+    report: SavedReport
+
+
+def best_report(found: Results, goal: Goal) -> Candidate:
+    """The best report whose checkpoint is on storage. It warns if a better score has none."""
+    ranked = [(r, trial) for trial in found.trials for r in ScoredTrial(trial, goal).reports]
+    if not ranked:
+        raise _no_score(found, goal)
+    ranked.sort(key=lambda pair: pair[0].rank(goal))
+    top = ranked[0][0].score
+    unsaved = f"The best {goal.metric}, {top:.6g}, has no checkpoint."
+    advice = (
+        "Report a checkpoint with every score. Under `num_to_keep`, the best is kept by the "
+        "Tuner's metric, by `checkpoint_score_attribute`, and by that of each SyncValCallback."
+    )
+    for report, trial in ranked:
+        if report.saved and report.is_stored():
+            if report.score != top:
+                Warnings().warn(f"{unsaved} The best saved score is {report.score:.6g}. {advice}")
+            return Candidate(report.score, trial, report.saved)
+    raise SyncValError(f"{unsaved} No score has one. {advice}")

@@ -64,8 +64,8 @@ def test_the_best_report_wins_and_not_the_last(tmp_path, warnings_given):
     }
 
 
-def test_the_callback_keeps_the_best_whatever_the_retention(tmp_path, capsys):
-    run = keeping(1, "training_iteration", callbacks=[SyncValCallback("score", "max")])
+def test_the_best_is_kept_whatever_the_retention(tmp_path):
+    run = keeping(1, "training_iteration")
     space = {"scores": tune.grid_search([A, B])}
     results = sweep(tmp_path / "first", scripted_loop, space, run=run).fit()
     best = best_result(results)
@@ -73,12 +73,6 @@ def test_the_callback_keeps_the_best_whatever_the_retention(tmp_path, capsys):
     assert results[0].get_best_checkpoint("score", "max").path == best.checkpoint.path
     assert [len(scripted.on_disk(result)) for result in results] == [2, 1]
     assert_tune_knows_every_checkpoint(results)
-    printed = capsys.readouterr().out
-    assert "Ray's best, 0.8125, compares only each trial's last report." in printed
-    assert (
-        f"Best score: 0.875, from trial {best.metrics['trial_id']} at iteration 2. "
-        f"Checkpoint: {best.checkpoint.path}"
-    ) in printed
 
     moved = shutil.move(results.experiment_path, tmp_path / "moved")
     assert_second_report_of_a(best_result(moved))
@@ -119,20 +113,31 @@ def test_a_restore_gives_no_nan_as_best_and_keeps_the_latest_checkpoints(tmp_pat
     assert sorted(metrics["step"] for _, metrics in resumed.best_checkpoints) == [2, 3, 4, 5, 6]
 
 
-def test_a_best_score_without_a_checkpoint_is_never_paired_with_other_weights(
-    tmp_path, warnings_given
+def test_a_score_without_a_checkpoint_is_never_paired_with_other_weights(
+    tmp_path, warnings_given, capsys
 ):
-    space = {"scores": [0.5, 0.625, 0.875], "unsaved": [2]}
-    run = {"callbacks": [SyncValCallback("score", "max"), SyncValCallback("step", "min")]}
-    results = sweep(tmp_path, scripted_loop, space, tuning={"num_samples": 2}, run=run).fit()
-    (pairing,) = warnings_given("pairs a score with other weights")
-    assert "best_result" in pairing
-    assert len(warnings_given("0.875, has no checkpoint")) == 1
-    assert len(warnings_given("by 'step', but Tune ranks trials by 'score'")) == 1
-    assert warnings_given("not reduced") == []
+    space = {"scores": tune.grid_search([[0.5, 0.625, 0.875], [0.25, 0.75, 0.125]]), "unsaved": [2]}
+    goals = [SyncValCallback("score", "max"), SyncValCallback("step", "min")]
+    results = sweep(
+        tmp_path / "a\x1b[2J", scripted_loop, space, run=keeping(1, callbacks=goals)
+    ).fit()
+    trainer = SyncValTrainer(scripted_loop)
+    for grid in (results, tune.Tuner.restore(results.experiment_path, trainer).get_results()):
+        # The last scores pick the trial, as in plain Tune.
+        for result, score in zip((grid.get_best_result(), grid[1]), (0.625, 0.75), strict=True):
+            assert load(result.checkpoint) == {"score": score, "step": 1}
+            assert (result.metrics["score"], result.metrics["step"]) == (score, 1)
+            assert result.metrics_dataframe["score"].tolist() == result.config["scores"]
+    assert warnings_given("") == warnings_given("0.875, has no checkpoint") != []
     best = best_result(results)
-    assert best.metrics["score"] == load(best.checkpoint)["score"] == 0.625
-    assert len(warnings_given("0.875, has no checkpoint")) == 2
+    assert best.metrics["score"] == load(best.checkpoint)["score"] == 0.75
+    assert load(best_result(results, "step").checkpoint)["step"] == 0
+    printed = capsys.readouterr().out
+    assert "Ray's best, 0.875, compares only each trial's last report." in printed
+    assert (
+        f"Best score: 0.75, from trial {best.metrics['trial_id']} at iteration 2. "
+        f"Checkpoint: {best.checkpoint.path}".replace("\x1b", r"\x1b")
+    ) in printed
 
 
 def validating_loop(config):

@@ -200,7 +200,7 @@ def test_importing_the_package_changes_nothing_in_ray():
 class Probe(tune.Callback):
     def on_experiment_end(self, trials, **info):
         found = attach()
-        self.facts = found.trials == trials, found.tuned_metrics(), found.run.rpartition("_")[0]
+        self.facts = found.trials == trials, [*found.ranked_by], found.run.rpartition("_")[0]
 
 
 @pytest.mark.usefixtures("cluster")

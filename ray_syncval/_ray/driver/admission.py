@@ -47,15 +47,14 @@ class Admission:
                 "compare sizes, put `scaling_config` in `param_space`."
             )
         if summary.misplaced:
-            self._warnings.once(summary.misplaced)
+            self._warnings.warn(summary.misplaced)
         if (placement := placement_of(scaling)) not in self._placements:
             self._placements.append(placement)
             for warning in resource_warnings(scaling, summary.has_datasets):
-                self._warnings.once(warning)
+                self._warnings.warn(warning)
         if (pbt := self._pbt) is None:
             return
-        tuned = {**pbt._hyperparam_mutations, **getattr(pbt, "_hyperparam_bounds", {})}
-        if "scaling_config" in tuned or len(self._placements) > 1:
+        if "scaling_config" in pbt._hyperparam_mutations or len(self._placements) > 1:
             raise SetupError(
                 "PBT copies a config to another trial without resizing that trial, so it "
                 "cannot search over `scaling_config`. Use one for the whole population."
@@ -65,7 +64,7 @@ class Admission:
         if trial.checkpoint and self._pbt:
             self._resumes[trial, trial.checkpoint.path] += 1
             if self._resumes[trial, trial.checkpoint.path] == _FUTILE_RESUMES:
-                self._warnings.once(
+                self._warnings.warn(
                     f"PBT has sent {trial} back to the same checkpoint {_FUTILE_RESUMES} times. "
                     "Asynchronous PBT can do so for ever when scores fall and the leader waits for "
                     "resources. Pass synch=True, or make room for the whole population."
@@ -138,7 +137,7 @@ class SpareCpu:
                 self._passed.append(request)
                 room -= need
         if self._waiting and not self._passed:
-            self._warnings.once(
+            self._warnings.warn(
                 f"Other placement groups hold {others:g} CPUs, so a trial would leave none for Ray "
                 "Data to read `datasets`. The sweep waits until they end or nodes are added."
             )

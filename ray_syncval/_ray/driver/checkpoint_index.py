@@ -1,4 +1,4 @@
-"""Tune's lists of its trials' checkpoints, as the retention needs them."""
+"""Tune's lists of its trials' checkpoints, as the retention and the user need them."""
 
 from __future__ import annotations
 
@@ -17,14 +17,25 @@ from ray.train import Checkpoint
 from ray.train._internal.session import _FutureTrainingResult, _TrainingResult
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.experiment import Trial
+from ray.tune.result import AUTO_RESULT_KEYS, SHOULD_CHECKPOINT
 
 from ray_syncval._base import storage
 from ray_syncval._ray.driver.snapshots import is_uploading
 from ray_syncval._results import checkpoint_files as files
-from ray_syncval._results.selection import count_nans
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, count_nans, flatten
 
 if TYPE_CHECKING:
     from ray.train._internal.checkpoint_manager import _CheckpointManager
+
+# What a result holds beside the loop's own report.
+ADDED_KEYS = {
+    *AUTO_RESULT_KEYS,
+    CHECKPOINT_DIR_NAME,
+    SHOULD_CHECKPOINT,
+    "config",
+    "done",
+    "trial_id",
+}
 
 # Tune keeps them worst first, and the retention relies on that. But `Result.get_best_checkpoint` is
 # a bare min or max over the list, in which a leading NaN wins. So whatever a user may read, the
@@ -72,7 +83,7 @@ def checkpoints_of(trial: Trial) -> list[_TrainingResult]:
 
 def last_saved(trial: Trial) -> _TrainingResult | None:
     """The checkpoint that Tune last took from this trial itself, with its report."""
-    latest = _manager(trial).latest_checkpoint_result
+    latest = _manager(trial)._latest_checkpoint_result
     return latest if latest in checkpoints_of(trial) else None
 
 
@@ -99,13 +110,22 @@ class TuneCheckpointIndex:
             entries, path = checkpoints_of(trial), _path(latest)
             entries[:] = [entry for entry in entries if entry is latest or _path(entry) != path]
 
-    def adopt(self, trial: Trial, path: str, metrics: dict[str, Any]) -> None:
-        """Tell Tune of a checkpoint that is newer than the snapshot from which it was restored."""
+    def dropped_checkpoint(self, trial: Trial) -> str | None:
+        """That of the trial's last report, if it is on storage and Tune does not list it."""
+        path = _reported_path(trial)
+        is_dropped = path and path.startswith(f"{trial.path}/") and path not in self.paths(trial)
+        return path if path and is_dropped and storage.exists(self._fs, path) else None
+
+    def adopt(
+        self, trial: Trial, path: str, metrics: dict[str, Any], *, is_newest: bool = False
+    ) -> None:
+        """Tell Tune of a checkpoint that it dropped, or that is newer than a restored snapshot."""
         self.take_over(trial)
         manager, entries = _manager(trial), checkpoints_of(trial)
         if path not in self.paths(trial):
-            entries.insert(0, _TrainingResult(ray.tune.Checkpoint(path, self._fs), metrics))
-            if manager.checkpoint_config.checkpoint_score_attribute is not None:
+            entry = _TrainingResult(ray.tune.Checkpoint(path, self._fs), metrics)
+            entries.insert(len(entries) if is_newest else 0, entry)
+            if manager._checkpoint_config.checkpoint_score_attribute is not None:
                 entries.sort(key=manager._get_checkpoint_score)
             self._changed(trial)
         # A trainable that is not ours numbers its checkpoints, and must not write over this one.
@@ -114,6 +134,32 @@ class TuneCheckpointIndex:
         trial.storage.current_checkpoint_index = max(
             [trial.storage.current_checkpoint_index, *(i for i in used if i is not None)]
         )
+
+    def pair_result_with_checkpoint(self, trial: Trial, ranked_by: Collection[str]) -> None:
+        """Make the trial's `Result` one report, with its own config and checkpoint.
+
+        Ray builds it from the last report and the latest checkpoint. But that report may have had
+        no checkpoint, and after PBT's last exploit either may be another trial's. The scores by
+        which `get_best_result` picks a trial are kept elsewhere, and stay as they are.
+        """
+        manager, last = _manager(trial), trial.run_metadata.last_result
+        latest, own = manager._latest_checkpoint_result, checkpoints_of(trial)
+        if CHECKPOINT_DIR_NAME not in last or not (latest or own):
+            return
+        is_cloned = latest is not None and latest not in own
+        entry = next((each for each in own if _path(each) == _reported_path(trial)), None)
+        if entry is None:
+            if latest and is_cloned and not own:  # Its only weights are its donor's.
+                everyones = (e for t in self._controller.get_trials() for e in checkpoints_of(t))
+                own = [each for each in everyones if _path(each) == _path(latest)] or [latest]
+            entry = latest if latest and latest in own else max(own, key=_when_saved)
+            scores = {key for key in flatten(entry.metrics) if key.split("/")[0] not in ADDED_KEYS}
+            if is_cloned or not flatten(last).keys().isdisjoint({*ranked_by, *scores}):
+                trial.run_metadata.last_result = {**entry.metrics, "done": last.get("done")}
+        manager._latest_checkpoint_result = entry
+        if is_cloned:
+            trial.set_config(trial.last_result.get("config", trial.config))
+        self._changed(trial)
 
     def directory(self, trial: Trial) -> str:
         return str(trial.path)
@@ -136,7 +182,7 @@ class TuneCheckpointIndex:
         # PBT itself, or a scheduler of the user's that keeps its trials' states in the same way.
         for trial, state in getattr(self._controller.scheduler_alg, "_trial_state", {}).items():
             if not trial.is_finished():
-                paths.append(_offered_path(getattr(state, "last_checkpoint", None)))
+                paths.append(offered_path(getattr(state, "last_checkpoint", None)))
         return {path for path in paths if path}
 
     def take_snapshot(self) -> None:
@@ -152,10 +198,11 @@ class TuneCheckpointIndex:
     def snapshot_is_stored(self) -> bool:
         """Tune only logs a failed upload, so look."""
         controller = self._controller
-        stored = posixpath.join(controller.experiment_path, controller.experiment_state_file_name)
+        assert controller._storage is not None
+        local = Path(controller.experiment_state_path)
+        stored = posixpath.join(controller._storage.experiment_fs_path, local.name)
         try:
-            local = Path(controller.experiment_state_path).read_bytes()
-            return storage.read(self._fs, stored) == local
+            return storage.read(self._fs, stored) == local.read_bytes()
         except Exception:  # Nothing is deleted then.
             return False
 
@@ -169,7 +216,19 @@ def _path(entry: _TrainingResult) -> str:
     return str(entry.checkpoint.path)
 
 
-def _offered_path(offered: Checkpoint | _FutureTrainingResult | None) -> str | None:
+def _when_saved(entry: _TrainingResult) -> tuple[float, float]:
+    return entry.metrics.get("timestamp", 0), entry.metrics.get("training_iteration", 0)
+
+
+def _reported_path(trial: Trial) -> str | None:
+    """That of the checkpoint in the trial's last report. A PBT clone starts with its donor's."""
+    last = trial.run_metadata.last_result
+    if not (name := last.get(CHECKPOINT_DIR_NAME)) or last.get("trial_id") != trial.trial_id:
+        return None
+    return posixpath.normpath(posixpath.join(str(trial.path), name))
+
+
+def offered_path(offered: Checkpoint | _FutureTrainingResult | None) -> str | None:
     """The path of the checkpoint that a PBT leader offers, which may still be on its way."""
     if isinstance(offered, _FutureTrainingResult):
         try:

@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,24 +17,15 @@ from ray.train import Checkpoint
 from ray.train.v2._internal.constants import CHECKPOINT_MANAGER_SNAPSHOT_FILENAME
 from ray.tune import ExperimentAnalysis, ResultGrid
 from ray.tune.experiment import Trial
-from ray.tune.result import AUTO_RESULT_KEYS, DEFAULT_METRIC, SHOULD_CHECKPOINT
+from ray.tune.result import DEFAULT_METRIC
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError, SyncValError
-from ray_syncval._ray.driver.checkpoint_index import checkpoints_of
+from ray_syncval._ray.driver.checkpoint_index import ADDED_KEYS, checkpoints_of
 from ray_syncval._ray.messages import label_of
 from ray_syncval._results.record import Records, newest_run
 from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, flatten
 from ray_syncval._results.sweep import Candidate, Results, SavedReport, TrialResults
-
-ADDED_KEYS = {
-    *AUTO_RESULT_KEYS,
-    CHECKPOINT_DIR_NAME,
-    SHOULD_CHECKPOINT,
-    "config",
-    "done",
-    "trial_id",
-}
 
 
 def read_results(source: object, filesystem: FileSystem | None) -> Results:
@@ -72,28 +63,34 @@ def _from_path(uri: str, filesystem: FileSystem | None) -> Results:
     return _from_analysis(analysis)
 
 
-def _from_analysis(analysis: ExperimentAnalysis) -> Results:
-    trials = [
+def read_trials(trials: list[Trial], logs: Mapping[str, pd.DataFrame] = {}) -> Results:
+    """`logs` are the histories that Ray has read already, by trial id."""
+    found = [
         TrialResults(
             str(trial.path),
             trial.storage.storage_filesystem,
             _saved((each.checkpoint, each.metrics) for each in checkpoints_of(trial)),
-            _history(trial, analysis.trial_dataframes.get(trial.trial_id)),
+            _history(trial, logs.get(trial.trial_id)),
             trial.trial_id,
             trial.config,
         )
-        for trial in analysis.trials
+        for trial in trials
         if trial.storage and trial.storage.trial_dir_name
     ]
+    return Results(found, ADDED_KEYS)
+
+
+def _from_analysis(analysis: ExperimentAnalysis) -> Results:
+    results = read_trials(analysis.trials, analysis.trial_dataframes)
     metric = None if analysis.default_metric == DEFAULT_METRIC else analysis.default_metric
-    results = Results(trials, ADDED_KEYS, metric, analysis.default_mode)
+    results.metric, results.mode = metric, analysis.default_mode
     if not analysis.trials or (where := analysis.trials[0].storage) is None:
         return results
     label = label_of(where)
     run = label.get("run", where._timestamp)
     _with_records(results, where.storage_filesystem, analysis.experiment_path, run)
     # Ray stores no metric with the results. A path's default is its callback's, if there is one.
-    if metric is None and len({record.goal.metric for record in results.records}) != 1:
+    if metric is None and len({r.goal.metric for r in results.records if r.by_callback}) != 1:
         results.metric, results.mode = label.get("metric"), label.get("mode")
     return results
 

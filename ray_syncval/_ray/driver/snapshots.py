@@ -16,10 +16,9 @@ import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from pyarrow.fs import FileSystem
-from ray.train._internal.storage import _FilesystemSyncer
 
 from ray_syncval._base import storage
 
@@ -27,13 +26,6 @@ if TYPE_CHECKING:
     from ray.tune.execution.experiment_state import _ExperimentCheckpointManager
 
 PARTIAL_PREFIX = ".syncval_upload_"
-
-
-class _WholeFileSyncer(_FilesystemSyncer):
-    def _sync_up_command(
-        self, local_path: str, uri: str, exclude: list[str] | None = None
-    ) -> tuple[Callable[..., None], dict[str, object]]:
-        return upload_whole_files, {"source": local_path, "fs": self.storage_filesystem, "to": uri}
 
 
 def upload_whole_files(source: str, fs: FileSystem, to: str) -> None:
@@ -85,12 +77,12 @@ def store_whole_snapshots(
     shared = manager._storage
     assert shared is not None
     if shared.storage_filesystem.type_name == "local":
-        # A copy, since the controller's own is pickled, and no snapshot should name our class.
-        manager._storage = copy.copy(shared)
-        manager._storage.syncer = _WholeFileSyncer(
-            shared.storage_filesystem,
-            sync_period=shared.syncer.sync_period,
-            sync_timeout=shared.syncer.sync_timeout,
+        # Copies, since the controller's own is pickled, and no snapshot should name our code.
+        manager._storage = own = copy.copy(shared)
+        own.syncer = syncer = cast(Any, copy.copy(shared.syncer))
+        syncer._sync_up_command = lambda local_path, uri, exclude=None: (
+            upload_whole_files,
+            {"source": local_path, "fs": shared.storage_filesystem, "to": uri},
         )
     save = manager.sync_up_experiment_state
 
@@ -112,6 +104,5 @@ def store_whole_snapshots(
 
 
 def is_uploading(manager: _ExperimentCheckpointManager) -> bool:
-    syncer = manager._storage and manager._storage.syncer
-    assert isinstance(syncer, _FilesystemSyncer)
+    syncer: Any = manager._storage and manager._storage.syncer
     return bool(syncer._should_continue_existing_sync())

@@ -1,4 +1,8 @@
-"""Turns one of Ray Train V2's trainers into one that reduces its reports, alone or under Tune."""
+"""One of Ray Train V2's trainers, made to reduce its reports and to pass for a Tune trainable.
+
+Alone, `fit` runs it under our controller. Tune takes it for a function, whose `__mixins__` bring in
+our own trainable, and each trial's actor then makes a copy of the trainer its own.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,7 @@ import posixpath
 import threading
 import uuid
 from collections.abc import Callable, Collection, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import ray
@@ -19,14 +24,14 @@ from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectoryS
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.tune.impl.tuner_internal import TunerInternal
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.console import cause_of, print_late_lines
 from ray_syncval._ray.contract import callers
-from ray_syncval._ray.driver.monitor import warn_of_lone_run
 from ray_syncval._ray.driver.trainable import SyncValTrial
 from ray_syncval._ray.messages import (
     Result,
@@ -48,7 +53,9 @@ if TYPE_CHECKING:
     from ray.train.v2._internal.execution.callback import RayTrainCallback
 
 
-class ReducingTrainer(DataParallelTrainer):
+class SyncValMixin(DataParallelTrainer):
+    """Goes before the framework's trainer among the bases. Call `_adopt` after its `__init__`."""
+
     # Ray annotates these with Train V1's classes, and fills them with V2's.
     run_config: Any
     scaling_config: Any
@@ -100,10 +107,10 @@ class ReducingTrainer(DataParallelTrainer):
             if not (self._settings.trial and isinstance(callback, tunes))
         ]
 
+    # Without Tune.
 
-class LoneTrainer(ReducingTrainer):
     def fit(self) -> Result:
-        """Train without Tune. The result's `metrics` are the last report, reduced."""
+        """Train without Tune. The result's `metrics` are those of its checkpoint, reduced."""
         where = self.run_config.storage_context
         marker = posixpath.join(where.experiment_fs_path, storage.new_marker_name())
         self._settings = dataclasses.replace(
@@ -113,9 +120,8 @@ class LoneTrainer(ReducingTrainer):
         try:
             result = cast(Result, super().fit())
         except WorkerGroupError as error:
-            if (
-                error.worker_failures
-            ):  # Ray's text ends with a traceback that it may have cut short.
+            # Ray's text ends with a traceback that it may have cut short.
+            if error.worker_failures:
                 error.args = (f"{str(error).rstrip()}\n\n{cause_of(error.worker_failures)}",)
             print_late_lines()
             raise
@@ -123,13 +129,12 @@ class LoneTrainer(ReducingTrainer):
             storage.discard(where.storage_filesystem, marker)
         if result.metrics_dataframe is not None:  # Train's Result has no place for a config.
             result.metrics_dataframe.attrs["config"] = _Uncopied(self.train_loop_config or {})
-        warn_of_lone_run(result)
         warn_of_caveats([(where.storage_filesystem, where.experiment_fs_path)], self._settings.run)
         return result
 
     def _initialize_and_run_controller(self, **options: object) -> Result:
         for warning in resource_warnings(self.scaling_config, bool(self.datasets)):
-            logger.warning(warning)
+            Warnings().warn(warning)
         here = ray.get_runtime_context().get_node_id()
         remote: Any = ray.remote
         actor_class = remote(
@@ -149,15 +154,40 @@ class LoneTrainer(ReducingTrainer):
         result: Result = ray.get(controller.get_result.remote())
         return result
 
+    # As Tune's trainable.
 
-class _Uncopied(dict[str, object]):
-    """pandas deep-copies a frame's `attrs` in every operation, and a config may be large."""
+    def __bool__(self) -> bool:
+        """A Tuner asks this before it makes its directory, the last moment to give it settings."""
+        caller = next(islice(callers(), 1, None))
+        if caller.f_code is TunerInternal.__init__.__code__:
+            self._lend_run_config(caller.f_locals["self"].get_run_config())
+        return True
 
-    def __deepcopy__(self, memo: object) -> _Uncopied:
-        return self
+    def _own_settings(self) -> dict[str, Any]:
+        """What the user has set in the trainer's RunConfig, of the settings that are Tune's."""
+        own, found = self.run_config, {}
+        if not own.name.startswith("ray_train_run-"):
+            found["name"] = own.name
+        if own.storage_filesystem or own.storage_path != RunConfig().storage_path:
+            found["storage_path"] = own.storage_path
+        if (kept := own.checkpoint_config) != CheckpointConfig():
+            found["checkpoint_config"] = ray.tune.CheckpointConfig(
+                kept.num_to_keep, kept.checkpoint_score_attribute, kept.checkpoint_score_order
+            )
+        return found
 
+    def _lend_run_config(self, tuners: ray.tune.RunConfig) -> None:
+        """Fill in what a Tuner's own copy of its RunConfig leaves at the default."""
+        default = ray.tune.RunConfig()
+        for name, value in self._own_settings().items():
+            if getattr(tuners, name) != getattr(default, name):
+                continue
+            if name == "storage_path":
+                if tuners.storage_filesystem:
+                    continue
+                tuners.storage_filesystem = self.run_config.storage_filesystem
+            setattr(tuners, name, value)
 
-class TunableTrainer(ReducingTrainer):
     def __call__(self, config: object, **_: object) -> NoReturn:
         raise SetupError(
             "Pass the trainer itself to Tuner or tune.run, not wrapped in a function or in "
@@ -184,7 +214,7 @@ class TunableTrainer(ReducingTrainer):
             _InObjectStore((self, DataContext.get_current())),
             self.scaling_config,
             storage.new_marker_name(),
-            self._misplaced_settings(),
+            self._ignored_by_tune_run(),
             bool(self.datasets),
             self._reads_config(),
             self.run_config.worker_runtime_env,
@@ -204,20 +234,16 @@ class TunableTrainer(ReducingTrainer):
             or bool(validation and any(map(callable, validation.sets)))
         )
 
-    def _misplaced_settings(self) -> str | None:
-        config = self.run_config
-        given = {
-            "name": not str(config.name).startswith("ray_train_run-"),
-            "storage_path": config.storage_path != RunConfig().storage_path,
-            "storage_filesystem": config.storage_filesystem is not None,
-            "checkpoint_config": config.checkpoint_config != CheckpointConfig(),
-        }
-        if not (names := [name for name, is_set in given.items() if is_set]):
+    def _ignored_by_tune_run(self) -> str | None:
+        is_tuner = any(frame.f_code is TunerInternal.fit.__code__ for frame in callers())
+        if is_tuner or not (names := ", ".join(self._own_settings())):
             return None
         return (
-            f"The trainer's RunConfig sets {', '.join(names)}, which Tune ignores. Under a Tuner, "
-            "storage and retention belong in Tuner(run_config=ray.tune.RunConfig(...))."
+            f"The trainer's RunConfig sets {names}, which tune.run ignores. Pass them to tune.run, "
+            "or use a Tuner."
         )
+
+    # In a trial's actor.
 
     def _become_trial(
         self,
@@ -280,5 +306,8 @@ class _InObjectStore:
         return operator.getitem, ([ray.put(self._value)], 0)
 
 
-class SyncValMixin(LoneTrainer, TunableTrainer):
-    """Goes before the framework's trainer among the bases. Call `_adopt` after its `__init__`."""
+class _Uncopied(dict[str, object]):
+    """pandas deep-copies a frame's `attrs` in every operation, and a config may be large."""
+
+    def __deepcopy__(self, memo: object) -> _Uncopied:
+        return self

@@ -20,7 +20,7 @@ from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2._internal.execution.worker_group.worker_group import WorkerGroup
 from ray.train.v2._internal.util import ObjectRefWrapper
 
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.console import cause_of, quieten_train
 from ray_syncval._ray.messages import Result
 from ray_syncval._ray.trial.workers import TrialWorkers, WarmWorkers, Workers
@@ -89,7 +89,7 @@ class Controller(TrainController):
 
     def _start_worker_group(self, *args: Any, **kwargs: Any) -> Any:
         if self._failure is not None:
-            logger.warning("Restarting the workers after a failure. %s", self._failure)
+            Warnings().warn(f"Restarting the workers after a failure. {self._failure}")
         self._failure = None
         return super()._start_worker_group(*args, **kwargs)
 
@@ -131,7 +131,8 @@ class LoneController(Controller):
         ]
         return dataclasses.replace(
             result,
-            metrics=self._last,
+            # As under Ray's trainers, these are the checkpoint's. A later report only adds keys.
+            metrics={**self._last, **(result.metrics or {})},
             best_checkpoints=saved,
             metrics_dataframe=pd.DataFrame(rows),
         )
@@ -189,7 +190,7 @@ class TrialController(Controller):
         self._loop.run_until_complete(self._advance())
         if self._reports:
             return self._reports.popleft()
-        if (error := self.get_training_failed_error()) is not None:
+        if (error := self.get_result().error) is not None:
             raise error
         return None
 

@@ -12,13 +12,16 @@ import ray.air
 import ray.data
 import ray.train
 import ray.tune
+from ray import cloudpickle
 from ray.data import DataContext
 from ray.train import BackendConfig, DataConfig
 from ray.train._internal.session import _TrainingResult
 from ray.tune.result import RESULT_DUPLICATE, SHOULD_CHECKPOINT
 from ray.tune.trainable import FunctionTrainable
 
-from ray_syncval._base.errors import SetupError
+from ray_syncval._base import storage
+from ray_syncval._base.errors import SetupError, describe
+from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.messages import TrainerSummary, TrialFacts
 from ray_syncval._ray.scaling import placement_of, trial_scaling
 from ray_syncval._ray.trial.controller import TrialController
@@ -29,6 +32,8 @@ from ray_syncval._results.selection import CHECKPOINT_DIR_NAME
 if TYPE_CHECKING:
     from ray.train._internal.storage import StorageContext
 
+# In a trial's directory. Tune passes on nothing of the step in which a trainable ends.
+RETURN_VALUE_FILE = "syncval/return_value.pkl"
 _TRAINER_OBJECTS = (ray.train.RunConfig, ray.air.RunConfig, BackendConfig, DataConfig)
 
 
@@ -82,6 +87,7 @@ class TrialActor(FunctionTrainable):
         self._run = self._run or self._start_run()
         report = self._run.next_report()
         if report is None:
+            self._store_return_value(getattr(self._run.get_result(), "return_value", None))
             return {RESULT_DUPLICATE: True, SHOULD_CHECKPOINT: False}
         metrics, stored = report
         metrics = {**metrics, CHECKPOINT_DIR_NAME: None}
@@ -114,6 +120,16 @@ class TrialActor(FunctionTrainable):
         assert self._storage is not None
         return self._storage
 
+    def _store_return_value(self, value: object) -> None:
+        if value is None:
+            return
+        where = self._trial_storage
+        try:
+            path = posixpath.join(where.trial_fs_path, RETURN_VALUE_FILE)
+            storage.write(where.storage_filesystem, path, cloudpickle.dumps(value))
+        except Exception as error:
+            Warnings().warn(f"What the loop returned could not be stored: {describe(error)}")
+
     def _end_run(self) -> None:
         run, self._run, self._resume_from = self._run, None, None
         if run is not None:
@@ -135,13 +151,13 @@ class TrialActor(FunctionTrainable):
             preload(self.summary.modules)
         trainer, data_context = ray.get(self.summary.trainer)
         DataContext._set_current(data_context)
-        storage = self._trial_storage
+        where = self._trial_storage
         facts = TrialFacts(
             self.trial_name,
             self.trial_id,
-            storage.experiment_dir_name,
-            storage.trial_working_directory,
+            where.experiment_dir_name,
+            where.trial_working_directory,
             placement,
         )
-        trainer._become_trial(self.config, scaling, facts, storage, self.summary.marker)
+        trainer._become_trial(self.config, scaling, facts, where, self.summary.marker)
         return TrialController(trainer, self._warm, self._resume_from)

@@ -20,7 +20,7 @@ from ray.train.v2._internal.execution.worker_group.state import WorkerGroupState
 from ray.train.v2._internal.execution.worker_group.worker_group import WorkerGroup
 
 from ray_syncval._base.libraries import replaced
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.messages import ScalingConfig
 from ray_syncval._ray.scaling import worker_resources
 from ray_syncval._ray.worker.actor import SIDE_THREAD, SyncValWorker
@@ -193,11 +193,10 @@ class TrialWorkers(Workers):
             return
         self._unwound = ends == {"unwound"}
         if "unfit" in ends:
-            logger.warning(
-                "Tune stopped this trial, but its loop failed or did not end within %g s, so "
-                "its workers are killed. Does it have a bare `except:` around `report`, or a "
-                "slow `finally`?",
-                UNWIND_S,
+            Warnings().warn(
+                f"Tune stopped this trial, but its loop failed or did not end within {UNWIND_S:g} "
+                "s, so its workers are killed. Does it have a bare `except:` around `report`, or a "
+                "slow `finally`?"
             )
 
     def shutdown(self) -> None:

@@ -1,5 +1,7 @@
 """The driver is killed or interrupted, and the sweep is restored."""
 
+import copy
+import os
 import signal
 import subprocess
 import sys
@@ -8,8 +10,9 @@ from pathlib import Path
 import pytest
 import ray
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
 
-from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from ray_syncval import SyncValTrainer, best_result
 from tests.support import scripted
 from tests.support.scripted import assert_nothing_left, eventually, load, note_process, report
 
@@ -32,7 +35,7 @@ def drive(address, storage, pids):
     ray.init(address=address)
     space = {"level": tune.grid_search([1, 2]), "pids": pids}
     keep = tune.CheckpointConfig(num_to_keep=2, checkpoint_score_attribute="score")
-    run = {"checkpoint_config": keep, "callbacks": [SyncValCallback("score", "max")]}
+    run = {"checkpoint_config": keep}
     scripted.sweep(storage, loop, space, run=run).fit()
 
 
@@ -68,3 +71,64 @@ def test_results_from_before_the_blow_can_still_win(tmp_path, pids, monkeypatch,
     assert not list((tmp_path / "sweep").glob(".syncval*"))
     scripted.assert_tune_knows_every_checkpoint(results)
     assert_nothing_left(pids)
+
+
+class CtrlC(tune.Callback):
+    """Interrupts the sweep as its last trial starts, unless the file `done` says that it has."""
+
+    def __init__(self, done):
+        self.done = done
+
+    def on_trial_start(self, iteration, trials, trial, **info):
+        if trial.config["level"] == 1 and not self.done.exists():
+            self.done.touch()
+            os.kill(os.getpid(), signal.SIGINT)
+
+
+def steady_loop(config):
+    """The weights are the list of levels that made them."""
+    checkpoint = ray.train.get_checkpoint()
+    levels = load(checkpoint)["levels"] if checkpoint else []
+    while len(levels) < 4:
+        levels = [*levels, config["level"]]
+        report({"score": sum(levels), "levels": levels})
+
+
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize(
+    ("scheduler", "ends"),
+    [
+        (ASHAScheduler(max_t=4, grace_period=2, reduction_factor=2), [[1, 1], [9] * 4]),
+        (HyperBandScheduler(max_t=4, reduction_factor=2), None),
+        (
+            PopulationBasedTraining(
+                "training_iteration",
+                perturbation_interval=3,
+                quantile_fraction=0.5,
+                custom_explore_fn=lambda config: {"level": config["level"] + 1},
+                synch=True,
+            ),
+            [[9] * 4, [9, 9, 9, 10]],
+        ),
+    ],
+    ids=["asha", "hyperband", "pbt"],
+)
+def test_a_scheduler_remembers_after_ctrl_c(tmp_path, scheduler, ends, warnings_given):
+    def start(name, callbacks):
+        space = {"level": tune.grid_search([9, 1])}
+        tuning, run = {"scheduler": copy.deepcopy(scheduler)}, {"callbacks": callbacks}
+        return scripted.sweep(tmp_path / name, steady_loop, space, tuning=tuning, run=run).fit()
+
+    def weights(results):
+        return sorted(load(result.checkpoint)["levels"] for result in results)
+
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        interrupted = start("interrupted", [CtrlC(tmp_path / "done")])
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert sum(result.checkpoint is None for result in interrupted) == 1
+    trainer = SyncValTrainer(steady_loop, scaling_config=scripted.ONE_AT_A_TIME)
+    results = tune.Tuner.restore(interrupted.experiment_path, trainer).fit()
+    assert weights(results) == (ends or weights(start("whole", [])))
+    assert warnings_given("") == []

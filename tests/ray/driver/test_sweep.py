@@ -203,9 +203,37 @@ def test_tune_run_over_scaling_configs(tmp_path, warnings_given):
     assert [trial.last_result["ranks"] for trial in analysis.trials] == [1, 3]
     assert {trial.last_result["backend"] for trial in analysis.trials} == {"gloo"}
     assert best_result(analysis, "ranks", "max").config["scaling_config"].num_workers == 3
-    (warning,) = warnings_given("Tuner(run_config=")
+    (warning,) = warnings_given("tune.run ignores")
     assert "storage_path, checkpoint_config" in warning
     assert not (tmp_path / "unused").exists()
+
+
+def returns(config):
+    scripted.scripted_loop(config)
+    return {("rank", rank()): config["scores"]}
+
+
+def test_a_tuner_takes_the_trainers_run_config_and_keeps_what_the_loop_returns(
+    tmp_path, warnings_given
+):
+    worst = ray.train.CheckpointConfig(1, "score", "min")
+    trainer = SyncValTrainer(
+        returns,
+        scaling_config=ScalingConfig(num_workers=2),
+        run_config=ray.train.RunConfig("mine", str(tmp_path), checkpoint_config=worst),
+    )
+    (result,) = results = tune.Tuner(trainer, param_space={"scores": [2, 1, 4, 3]}).fit()
+    assert results.experiment_path == str(tmp_path / "mine")
+    assert sorted(metrics["score"] for _, metrics in result.best_checkpoints) == [1, 3]
+    assert result.metrics["return_value"] == {("rank", 0): [2, 1, 4, 3]}
+    assert (result.metrics["score"], len(result.metrics_dataframe)) == (3, 4)
+    assert warnings_given("") == []
+
+    tune.Tuner(trainer, run_config=(named := tune.RunConfig("tuners")))
+    tune.Tuner(trainer, run_config=tune.RunConfig(storage_path=str(tmp_path / "other")))
+    stored = {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("tuner.pkl")}
+    assert stored == {"mine", "tuners", "other/mine"}
+    assert named == tune.RunConfig("tuners")
 
 
 def test_a_sweep_larger_than_the_cluster_queues(tmp_path, pids):

@@ -1,7 +1,6 @@
 """`trainer.fit()` without Tune."""
 
 import json
-import logging
 import math
 import tempfile
 from pathlib import Path
@@ -47,10 +46,6 @@ def loop(config):
     import os
 
     me = rank()
-    logged = []
-    handler = logging.Handler()
-    handler.emit = lambda record: logged.append(record.getMessage())
-    logging.getLogger("ray_syncval").addHandler(handler)
 
     for spelling in (ray.train.report, imported_report, session.report, tune.report):
         spelling({"own": (1, 2, 9)[me]})
@@ -71,7 +66,6 @@ def loop(config):
         "env": os.environ["GREETING"],
         "too_large": error_of(lambda: ray.train.report({"a": 1, "words": "x" * 20_000})),
         "not_a_checkpoint": error_of(lambda: ray.train.report({}, "model.pt" if me else None)),
-        "averaged": [message for message in logged if "'own'" in message],
     }
     dist.destroy_process_group()  # Reports must stay reduced after that.
     ray.train.report({f"rank{me}": facts, "loss": me / 10})
@@ -80,10 +74,6 @@ def loop(config):
 @pytest.fixture(scope="module")
 def run(cluster, tmp_path_factory):
     storage = tmp_path_factory.mktemp("lone")
-    logged = []
-    handler = logging.Handler()
-    handler.emit = lambda record: logged.append(record.getMessage())
-    logging.getLogger("ray_syncval").addHandler(handler)
     result = SyncValTrainer(
         loop,
         train_loop_config={"lr": 0.5},
@@ -97,8 +87,7 @@ def run(cluster, tmp_path_factory):
         reduce={"mean": WeightedBy("rows"), "rows": "sum"},
         max_report_bytes=10_000,
     ).fit()
-    logging.getLogger("ray_syncval").removeHandler(handler)
-    return result, [json.loads(line) for line in (storage / "log").read_text().splitlines()], logged
+    return result, [json.loads(line) for line in (storage / "log").read_text().splitlines()]
 
 
 def test_every_spelling_of_report_is_reduced(run):
@@ -113,10 +102,9 @@ def test_rules_apply(run):
     assert run[1][5][0] == {"mean": 2.0, "rows": 4}
 
 
-def test_metrics_are_the_last_report_even_without_a_checkpoint(run):
-    result, _, logged = run
-    assert result.metrics["loss"] == pytest.approx(0.1)
-    assert len([message for message in logged if "best_result" in message]) == 1
+def test_metrics_are_the_checkpoints_with_the_keys_that_only_the_last_report_has(run):
+    assert run[0].metrics["loss"] == 0.9
+    assert set(run[0].metrics) == {"loss", "rank0", "rank1", "rank2"}
 
 
 @pytest.mark.parametrize("worker", range(3))
@@ -128,7 +116,6 @@ def test_each_worker_gets_true_answers(run, worker):
     assert (facts["resumes_from"], facts["saved"], facts["env"]) == ("mine", 3, "hello")
     assert "'words'" in facts["too_large"] and "max_report_bytes" in facts["too_large"]
     assert "ranks 1 and 2" in facts["not_a_checkpoint"]
-    assert len(facts["averaged"]) == (worker == 0)
 
 
 def test_rank_zeros_file_is_stored_and_other_names_survive(run):

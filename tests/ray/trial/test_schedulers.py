@@ -4,6 +4,7 @@ import itertools
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import ray.train
 from ray import tune
@@ -15,7 +16,7 @@ from ray.tune.schedulers import (
 )
 from ray.tune.search.optuna import OptunaSearch
 
-from ray_syncval import SyncValCallback, best_result
+from ray_syncval import SyncValTrainer, best_result
 from tests.support import scripted
 from tests.support.scripted import (
     assert_nothing_left,
@@ -120,7 +121,6 @@ def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
         run={
             "stop": {"training_iteration": steps},
             "checkpoint_config": tune.CheckpointConfig(num_to_keep=1),
-            "callbacks": [SyncValCallback("score", "max")],
         },
     ).fit()
     assert not results.errors
@@ -130,12 +130,51 @@ def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
     assert [64] * (peak - 1) + [65] in histories  # The donor's weights, with the new rate.
     assert all(len(rates) == 1 or rates[:-1] in histories for rates in histories)
 
+    logged = [rates for result in results for rates in result.metrics_dataframe["rates"]]
+    assert sorted(logged) == sorted(histories)
+    for result in results:
+        assert len(pd.read_csv(Path(result.path, "progress.csv"))) == len(result.metrics_dataframe)
+
     best = best_result(results)
     assert best.metrics["score"] == load(best.checkpoint)["score"] == 64 * peak + 1
     assert (best.config["lr"], best.metrics["training_iteration"]) == (65, peak)
     assert_tune_knows_every_checkpoint(results)
     assert all(len(scripted.on_disk(result)) <= 3 for result in results)
     assert_nothing_left(pids)
+
+
+def two_epochs(config):
+    checkpoint = ray.train.get_checkpoint()
+    rates = load(checkpoint)["rates"] if checkpoint else []
+    while len(rates) < 2:
+        rates = [*rates, config["lr"]]
+        report({"score": sum(rates), "rates": rates})
+
+
+@pytest.mark.parametrize("synch", [False, True], ids=["async", "sync"])
+def test_a_trial_that_is_replaced_after_its_last_epoch_gives_its_own_result(tmp_path, synch):
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=2 if synch else 1,  # Else the leader has offered nothing yet.
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: {"lr": config["lr"] + 1},
+        synch=synch,
+    )
+    results = sweep(
+        tmp_path,
+        two_epochs,
+        {"lr": tune.grid_search([64, 1])},
+        tuning={"scheduler": scheduler},
+        run={"checkpoint_config": tune.CheckpointConfig(num_to_keep=1)},
+    ).fit()
+    assert Path(results.experiment_path, "pbt_global.txt").exists()  # It did exploit.
+    restored = tune.Tuner.restore(results.experiment_path, SyncValTrainer(two_epochs))
+    for grid in (results, restored.get_results()):
+        for mode, lr in (("max", 64), ("min", 1)):
+            best = grid.get_best_result(mode=mode)
+            assert (best.config, best.metrics["score"]) == ({"lr": lr}, 2 * lr)
+            assert load(best.checkpoint)["rates"] == [lr, lr]
+        assert sorted(grid.get_dataframe()["config/lr"]) == [1, 64]
 
 
 def test_pbt_that_goes_in_circles_gets_a_warning(tmp_path, pids, warnings_given):
