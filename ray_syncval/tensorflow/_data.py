@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._ray.context import origin_of
@@ -47,10 +47,10 @@ def _check_dataset(dataset: Any, options: DataOptions, exchange: Exchange) -> No
             "size. Set drop_remainder=False for the validation data."
         )
     if exchange.rank == 0:
-        caveat(
-            "drop-last",
+        warn(
             "The validation dataset has drop_remainder=True, so the rows of a last short batch are "
             "not scored. Set drop_remainder=False to score all.",
+            name="drop-last",
         )
 
 

@@ -1,6 +1,5 @@
 """This rank's copy of a Keras model: it holds what a checkpoint would, and never communicates."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
@@ -10,8 +9,9 @@ import tensorflow as tf
 import tf_keras
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._tensors.checksums import checksums
 
 # A shape, and a checksum of the values.
 Checksum = tuple[tuple[int, ...], int]
@@ -104,10 +104,10 @@ class Replica:
                     "of a tf.distribute.MultiWorkerMirroredStrategy."
                 )
             if self._exchange.rank == 0:
-                caveat(
-                    "weights-differ",
+                warn(
                     f"{found}, though the model is mirrored. Rank 0's weights are scored. "
                     "Check that every rank loads the same checkpoint.",
+                    name="weights-differ",
                 )
         return set(differing)
 
@@ -115,8 +115,10 @@ class Replica:
 def require_tf_keras(value: Any) -> None:
     if any(kind.__module__.startswith("keras.") for kind in type(value).__mro__):
         raise SetupError(
-            f"{type(value).__name__} is from Keras 3, but Ray trains with Keras 2. "
-            "Write `import tf_keras as keras`."
+            f"{type(value).__name__} is from Keras 3, whose `fit` fails under "
+            "MultiWorkerMirroredStrategy. Run Keras 3 on its torch backend, where a model is a "
+            "torch module: set KERAS_BACKEND=torch, and use SyncValTrainer, `prepare_model` and "
+            "ray_syncval.validate. Or, for Keras 2, write `import tf_keras as keras`."
         )
 
 
@@ -136,8 +138,7 @@ def _copies(variable: Any) -> Sequence[Any]:
 
 def _checksum(variable: Any) -> Checksum:
     values = np.asarray(_copies(variable)[0].numpy())
-    data = repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
-    return values.shape, zlib.crc32(data)
+    return values.shape, checksums([values])[0]
 
 
 def _saved_value(variable: Any, values: list[Any]) -> Any:

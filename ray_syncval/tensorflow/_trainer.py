@@ -10,6 +10,7 @@ from ray_syncval._base.limits import Limits
 from ray_syncval._base.warn import warning_names
 from ray_syncval._distributed.rules import Rules, flatten_rules
 from ray_syncval._ray.contract import checked_imports, require_train_v2
+from ray_syncval.tensorflow._fit import in_worker
 
 with checked_imports():
     from ray_syncval._ray.driver.trainer import SyncValMixin
@@ -58,7 +59,7 @@ class SyncValTensorflowTrainer(SyncValMixin, TensorflowTrainer):
         )
         super().__init__(  # type: ignore[call-arg]  # Ray annotates the name as V1's class.
             train_loop_per_worker,
-            tensorflow_config=WithGloo(tensorflow_config or TensorflowConfig()),
+            tensorflow_config=WithGloo(tensorflow_config or TensorflowConfig(), in_worker),
             scaling_config=as_scaling(scaling_config),
             **trainer_options,
         )

@@ -1,149 +1,268 @@
 # mypy: allow-untyped-calls
-"""One pass of `validate` over a Trainer's own `prediction_step`."""
+"""A Trainer's evaluation on several ranks: one process's batches, each scored on one rank."""
 
-import math
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import pickle
+import random
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from accelerate.data_loader import BatchSamplerShard
+from torch.utils.data import BatchSampler, DataLoader
 from transformers import EvalPrediction
-from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
+from transformers.trainer_pt_utils import EvalLoopContainer
+from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from ray_syncval._api.scoring import validate
-from ray_syncval._base.errors import SetupError
+from ray_syncval._base.errors import LimitError, SetupError
 from ray_syncval._base.libraries import replaced
-from ray_syncval._metrics.collect import Collect
-from ray_syncval._metrics.means import Sum
+from ray_syncval._base.warn import process_warnings
+from ray_syncval._data.share import DataOptions, warn_of_drop_last
+from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.transformers import ray_batches_in
-from ray_syncval._tensors.batches import plain
-from ray_syncval.transformers._tokens import IGNORED, TokenCounter
+from ray_syncval._tensors.batches import count_rows, rough_bytes, to_device, to_host
+from ray_syncval._validation.model import Model, preserved_randomness
+from ray_syncval._validation.run import run_steps
+from ray_syncval.transformers._steps import (
+    IGNORED,
+    Loss,
+    Path,
+    RunningScores,
+    loss_per_token,
+    one_process,
+    watched,
+)
+
+_HIDDEN = "Its steps gather values, and keep them elsewhere than in the trainer's lists."
 
 
 class _Scored(NamedTuple):
-    loss: torch.Tensor | None
-    weight: int  # How many tokens or rows the loss is the mean of.
+    order: Any
     rows: int
+    loss: Loss | None
     kept: dict[str, Any]  # What `compute_metrics` gets, by the names of `EvalPrediction`.
+    appended: dict[Path, list[Any]]
 
 
-class _Outcome:
-    """No container, so that its arrays reach the ranks as they are, and not as lists."""
+class _NotedBatches(BatchSampler):
+    """Keeps the indices of the batches that one process would read."""
 
-    def __init__(self, scores: dict[str, Any], arrays: dict[str, Any]) -> None:
-        self.scores = scores
-        self.arrays = arrays
+    def __init__(self, given: BatchSampler) -> None:
+        super().__init__(given.sampler, given.batch_size, given.drop_last)
+        self.read: list[list[int]] = []
+
+    def __iter__(self) -> Iterator[list[int]]:
+        for indices in super().__iter__():
+            self.read.append(list(indices))
+            yield indices
 
 
 class Evaluation:
-    def __init__(
-        self, trainer: Any, loss_only: bool, ignore_keys: list[str] | None, predicts: bool
-    ) -> None:
+    def __init__(self, trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> None:
         self._trainer = trainer
-        self._predicts = predicts
-        self._loss_only = loss_only
-        self._ignore_keys = ignore_keys
-        self._counter = TokenCounter(trainer)
-        self._tokens: int | None = None
-        self.has_gathered = False  # Whether a step has asked for the other ranks' values.
+        self._loader = loader
+        self._options = loss_only, ignore_keys
+        self._model = trainer._wrap_model(trainer.model, training=False)
+        self._is_sharded = Model(trainer.model_wrapped).sharded
+        self._context = current_context()
+        self._exchange = self._context.exchange("evaluate")
+        self._running = RunningScores(trainer)
+        self._scored: list[_Scored] = []
+        self._seen: set[int] = set()
+        self._held = 0
+        self._gathers = self._draws = False
+        self._padding: list[Any] = []
 
-    def run(self, loader: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The scores, and the other fields of an `EvalLoopOutput`."""
-        trainer = self._trainer
-        metrics: dict[str, Any] = {
-            "total": Sum(lambda batch, _: _total(batch)),
-            "weight": Sum(lambda batch, _: 0 if batch.loss is None else batch.weight),
-            "with_loss": Sum(lambda batch, _: int(batch.loss is not None)),
-            "rows": Sum(lambda batch, _: batch.rows),
-        }
-        if not self._loss_only:
-            metrics["computed"] = Collect(lambda batch, _: [batch.kept], compute=self._compute)
-        model = trainer.model_wrapped
-        shard = ray_batches_in(loader)
-        with self._as_one_process():
-            found = validate(
-                trainer.model if isinstance(model, torch.nn.DataParallel) else model,
-                loader if shard is None else shard,
-                metrics,
-                step=self._step,
-                presharded=False if shard is None else None,
-                progress=not trainer.args.disable_tqdm,
-                # To return all predictions is the purpose of `predict`, whatever their size.
-                max_exchange_bytes=sys.maxsize if self._predicts else None,
+    def run(self) -> None:
+        """Every rank must make the call. After an error, the Trainer's own loop can still run."""
+        try:
+            dealer = getattr(self._loader, "batch_sampler", None)
+            is_dealt = isinstance(dealer, BatchSamplerShard) and not dealer.split_batches
+            if is_dealt and type(dealer.batch_sampler) is BatchSampler:  # type: ignore[union-attr]
+                self._score_dealt(dealer)
+            else:
+                self._score_other()
+        except BaseException:
+            self._running.reset()
+            raise
+
+    def _score_dealt(self, dealer: Any) -> None:
+        """Accelerate deals batches in turn, and pads or drops the last round, which is made good.
+
+        The loader is read as the Trainer reads it, so that training gets the same random numbers.
+        """
+        rank, size, count = self._exchange.rank, self._exchange.size, len(dealer.batch_sampler)
+        self._batches = _NotedBatches(dealer.batch_sampler)
+        with replaced(dealer, batch_sampler=self._batches), preserved_randomness(self._batches):
+            rest = iter(self._loader)
+            # Its start may be a collective, which has no place in a step.
+            self._dealt = chain([*islice(rest, 1)], rest)
+            self._states = _random_states()
+            try:
+                self._score_numbers(range(rank, count, size), count)
+            except BaseException:
+                self._loader.end()
+                raise
+            _set_random_states(self._states)
+            self._padding += self._dealt
+            states = _random_states()
+        is_hidden, numbers = self._share_results(), {}
+        if is_hidden and self._is_sharded:
+            raise SetupError(_HIDDEN)
+        _set_random_states(states)
+        if is_hidden:
+            # Gathered values went where they cannot be merged, so each rank scores every batch.
+            with process_warnings.muted():
+                self._score_numbers([n for n in range(count) if n not in self._seen], None)
+            # The ranks met the batches in different orders, and this one has ended on the last.
+            numbers = self._exchange.all_gather(self._running.changed_numbers)[count % size]
+        elif self._draws and not self._is_sharded:
+            for batch in self._padding:  # It would have drawn random numbers too.
+                self._step(None, None, batch)
+        self._running.set([each.appended for each in self._all], numbers)
+        if self._batches.drop_last and rank == 0:
+            rows = len(self._loader.dataset)
+            if (dropped := rows - sum(map(len, self._batches.read))) > 0:
+                warn_of_drop_last(dropped, rows)
+
+    def _score_numbers(self, numbers: Iterable[int], total: int | None) -> None:
+        """The pass gets only numbers, since a batch may repeat rows on purpose, as GRPO's do."""
+        tickets = [torch.tensor([[number, self._exchange.rank]]) for number in numbers]
+        options = DataOptions(presharded=True, expected_rows=total)
+        self._pass(tickets, options, lambda at, ticket: self._score(int(ticket[0, 0]), at is None))
+
+    def _score(self, number: int, is_replay: bool) -> None:
+        if number in self._seen and not self._is_sharded:
+            return
+        self._seen.add(number)
+        dealt = [] if is_replay else [*islice(self._dealt, 1)]
+        indices, loader = self._batches.read[number], self._loader
+        is_whole = dealt and len(indices) == self._batches.batch_size
+        if is_whole:
+            self._step(number, len(indices), dealt.pop())
+        if not is_replay:
+            self._states = _random_states()
+        if not is_whole:
+            self._padding += dealt
+            (batch,) = DataLoader(
+                loader.dataset, batch_sampler=[indices], collate_fn=loader.collate_fn
             )
-        outcome = found.get("computed", _Outcome({}, {}))
-        scores = dict(outcome.scores)
-        if found["with_loss"]:
-            if not found["weight"] and not self._predicts:
-                raise SetupError("The evaluation data has no token to score, so there is no loss.")
-            scores["loss"] = found["total"] / found["weight"] if found["weight"] else math.nan
-        return scores, {**outcome.arrays, "num_samples": found["rows"]}
+            batch = to_device(batch, self._trainer.args.device)
+            self._step(None if is_replay else number, len(indices), batch)
 
-    @contextmanager
-    def _as_one_process(self) -> Iterator[None]:
-        """Ranks take unequal numbers of steps, so a step must not wait for the others."""
-        trainer = self._trainer
-        names = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
-        collectives: dict[str, Any] = dict.fromkeys(names, self._own)
-        with (
-            replaced(trainer.accelerator, **collectives),
-            replaced(trainer.args, average_tokens_across_devices=False),
-            replaced(trainer, _get_num_items_in_batch=self._items),
-        ):
-            yield
+    def _score_other(self) -> None:
+        def step(position: BatchPosition | None, batch: Any) -> None:
+            self._step(position and position.order, count_rows(batch), batch)
 
-    def _own(self, value: Any, *args: Any, **kwargs: Any) -> Any:
-        self.has_gathered = True
-        return value
+        shard = ray_batches_in(self._loader)
+        if shard is None:
+            self._pass(self._loader, DataOptions(presharded=False), step)
+        else:
+            self._pass(shard, DataOptions(), step)
+        if self._share_results():
+            raise SetupError(_HIDDEN)
+        iter(DataLoader([]))  # type: ignore[arg-type]  # Draws a seed, as the loader would have.
+        self._running.set([each.appended for each in self._all], {})
 
-    def _items(self, batches: Any, device: Any) -> torch.Tensor | None:
-        return None if self._tokens is None else torch.tensor(self._tokens, device=device)
+    def _pass(self, data: Any, options: DataOptions, step: Any) -> None:
+        model = self._trainer.model_wrapped
+        if call := run_steps(self._exchange, self._context.sources, model, data, options, step):
+            raise SetupError(f"The steps exchange values between batches, through {call}.")
 
-    def _step(self, model: Any, batch: Any) -> tuple[_Scored, None]:
-        trainer = self._trainer
-        rows = find_batch_size(batch) or 1
-        self._tokens = self._counter.count(model, batch)
-        loss, logits, labels = trainer.prediction_step(
-            model, dict(batch), self._loss_only, ignore_keys=self._ignore_keys
-        )
-        if logits is not None and trainer.preprocess_logits_for_metrics is not None:
-            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+    def _step(self, order: Any, rows: int | None, batch: Any) -> None:
+        """Nothing is kept of a batch without an `order`."""
+        trainer, args = self._trainer, self._trainer.args
+        loss_only, ignore_keys = self._options
+        before = None if self._scored else pickle.dumps(_random_states())
+        with one_process(trainer) as gathers:
+            (mean, logits, labels), loss = watched(
+                trainer.prediction_step, self._model, batch, loss_only, ignore_keys=ignore_keys
+            )
+            if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+                logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        self._gathers |= bool(gathers)
+        self._draws |= before is not None and before != pickle.dumps(_random_states())
+        appended = self._running.appended()
+        if order is None:
+            return
+        rows = rows or args.eval_batch_size
         kept = {"predictions": logits, "label_ids": labels}
-        if "loss" in trainer.args.include_for_metrics and loss is not None:
-            kept["losses"] = loss.repeat(rows)
-        if "inputs" in trainer.args.include_for_metrics:
+        if "loss" in args.include_for_metrics and mean is not None:
+            kept["losses"] = mean.repeat(rows)
+        if "inputs" in args.include_for_metrics:
             main = getattr(trainer.model, "main_input_name", "input_ids")
-            kept["inputs"] = dict(batch) if trainer.args.batch_eval_metrics else batch[main]
-        return _Scored(loss, rows if self._tokens is None else self._tokens, rows, kept), None
+            kept["inputs"] = dict(batch) if args.batch_eval_metrics else batch[main]
+        self._held += rough_bytes(kept) * self._exchange.size
+        if args.batch_eval_metrics and self._held > self._exchange.limits.max_exchange_bytes:
+            raise LimitError("The predictions for batch_eval_metrics exceed max_exchange_bytes.")
+        self._scored.append(_Scored(order, rows, loss, to_host(kept), appended))
+        trainer.control = trainer.callback_handler.on_prediction_step(
+            args, trainer.state, trainer.control
+        )
 
-    def _compute(self, batches: list[dict[str, Any]]) -> _Outcome:
-        trainer = self._trainer
+    def _share_results(self) -> bool:
+        """Get all ranks' batches. Returns whether steps keep gathered values outside lists."""
+        own = self._scored, self._gathers, self._draws, bool(self._running.changed_numbers())
+        shares, gathers, draws, counts = zip(*self._exchange.all_gather(lambda: own), strict=True)
+        self._draws = any(draws)
+        self._all = sorted(chain(*shares), key=lambda each: each.order)
+        return any(gathers) and (any(counts) or not any(each.appended for each in self._all))
+
+    def output(self, predicts: bool) -> EvalLoopOutput:
+        """What one process's loop would return, with no prefix to the names of the scores."""
+        trainer, batches = self._trainer, [each.kept for each in self._all]
         by_batch = trainer.args.batch_eval_metrics
-        names = ["predictions", "label_ids"] if self._predicts else []
-        arrays = {name: self._joined(batches, name) for name in (names if by_batch else batches[0])}
-        scores = {}
+        arrays = {
+            name: self._joined(name)
+            for name in batches[0]
+            if not by_batch or (predicts and name != "inputs")
+        }
+        scores: Any = {}
         is_labelled = all(batches[0][name] is not None for name in ("predictions", "label_ids"))
         if trainer.compute_metrics is not None and is_labelled:
-            if by_batch:
-                for batch in batches:
-                    is_last = batch is batches[-1]
-                    scores = trainer.compute_metrics(
-                        EvalPrediction(**batch), compute_result=is_last
-                    )
-            else:
+            if not by_batch:
                 scores = trainer.compute_metrics(EvalPrediction(**arrays))
-        return _Outcome(plain(scores), {name: arrays[name] for name in names})
+            for batch in batches if by_batch else ():
+                scores = trainer.compute_metrics(
+                    EvalPrediction(**to_device(batch, trainer.args.device)),
+                    compute_result=batch is batches[-1],
+                )
+        scores = denumpify_detensorize(scores or {})
+        if with_loss := [each for each in self._all if each.loss is not None]:
+            scores["loss"] = self._loss(with_loss)
+        rows = sum(each.rows for each in self._all)
+        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), scores, rows)
 
-    def _joined(self, batches: list[dict[str, Any]], name: str) -> Any:
-        if batches[0][name] is None:
-            return None
+    def _loss(self, scored: list[Any]) -> float:
+        if (loss := loss_per_token(self._trainer, [each.loss for each in scored])) is not None:
+            return loss
+        means = np.repeat(
+            [float(each.loss.mean) for each in scored], [each.rows for each in scored]
+        )
+        if self._trainer.args.logging_nan_inf_filter and np.isfinite(means).any():
+            means = means[np.isfinite(means)]
+        return float(means.mean())
+
+    def _joined(self, name: str) -> Any:
         joined = EvalLoopContainer(self._trainer.args.eval_do_concat_batches, padding_index=IGNORED)
-        for batch in batches:
-            joined.add(batch[name])
+        for each in self._all:
+            if each.kept[name] is not None:
+                joined.add(each.kept[name])
         return joined.get_arrays()
 
 
-def _total(batch: _Scored) -> Any:
-    """The sum of a batch's losses. Without a token to score, its mean is NaN."""
-    return batch.loss.double() * batch.weight if batch.loss is not None and batch.weight else 0.0
+def _random_states() -> list[Any]:
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    of_torch = [state.numpy() for state in (torch.get_rng_state(), *on_gpu)]
+    return [random.getstate(), np.random.get_state(), *of_torch]
+
+
+def _set_random_states(states: list[Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    for put, state in zip(
+        (torch.set_rng_state, torch.cuda.set_rng_state), states[2:], strict=False
+    ):
+        put(torch.from_numpy(state))

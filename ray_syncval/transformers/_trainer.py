@@ -1,38 +1,44 @@
-"""`with_exact_evaluation`: puts `validate` in the place of a Trainer's evaluation loop."""
+# mypy: allow-untyped-calls
+"""Where we hook into a Trainer: its `evaluation_loop`, and in a worker its checkpoints too."""
 
+import json
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer
+from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from ray_syncval._base.errors import SetupError
+from ray_syncval._base.errors import LimitError, RankError, SetupError
 from ray_syncval._base.libraries import replaced
-from ray_syncval._base.warn import caveat, process_warnings, warning_names
-from ray_syncval._ray.worker.doubts import INEXACT
-from ray_syncval._ray.worker.transformers import TIMINGS, has_own_loop
+from ray_syncval._base.warn import process_warnings, warn, warning_names
+from ray_syncval._checkpoints.settings import Resume, built_with
+from ray_syncval._ray.worker.transformers import fresh_reports
 from ray_syncval.transformers._evaluation import Evaluation
+from ray_syncval.transformers._steps import loss_per_token, watched
 
 T = TypeVar("T", bound=Trainer)
+_RECORD = "syncval_settings.json"
 
 
 def with_exact_evaluation(trainer: T, *, ignore_warnings: Collection[str] = ()) -> T:
-    """Make `evaluate` and `predict` score every row once, with the loss weighted by token.
+    """Make `evaluate` and `predict` score every row once, as one process would.
 
-    Every rank must make the call. Evaluations during training change too, and with them what
-    `metric_for_best_model`, `EarlyStoppingCallback` and Ray's callback see.
+    `SyncValTrainer` does this by itself, so the call is for other launchers, such as `torchrun`.
+    Every rank must make it. Evaluations during training change too, and with them what
+    `metric_for_best_model` and `EarlyStoppingCallback` see.
 
     Args:
-        trainer: A `Trainer`, or a subclass such as `Seq2SeqTrainer`.
+        trainer: A `Trainer`, or a subclass such as `Seq2SeqTrainer` or TRL's.
         ignore_warnings: The names of warnings not to give.
 
     Returns:
         The same trainer, changed in place.
-
-    Raises:
-        SyncValError: If the trainer is set up in a way that would give a wrong number or hang.
 
     Example:
         >>> trainer = with_exact_evaluation(Trainer(model, arguments, eval_dataset=rows))
@@ -41,126 +47,160 @@ def with_exact_evaluation(trainer: T, *, ignore_warnings: Collection[str] = ()) 
     """
     if not isinstance(trainer, Trainer):
         raise SetupError(f"Pass a transformers.Trainer, not {type(trainer).__name__}.")
-    vars(trainer)["_ignored_warnings"] = warning_names(ignore_warnings)
-    if isinstance(trainer, _Exact):
-        return trainer
-    kind = type(trainer)
-    if has_own_loop(trainer):
-        raise SetupError(
-            f"{kind.__name__} has its own `evaluation_loop`, which exact evaluation would replace. "
-            "Call ray_syncval.validate from it instead."
-        )
-    if getattr(trainer.args, "use_legacy_prediction_loop", False):
-        raise SetupError("Exact evaluation needs use_legacy_prediction_loop=False.")
-    layout = getattr(trainer.accelerator, "parallelism_config", None)
-    shares_batches = any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp"))
-    if trainer.is_deepspeed_enabled or shares_batches:
-        raise SetupError(
-            "Exact evaluation gives each rank its own batches, so it takes plain, DDP and FSDP "
-            "models only, not DeepSpeed or tensor, context or sequence parallelism."
-        )
-    trainer.__class__ = type(kind.__name__, (_Exact, kind), {})
+    _make_exact(trainer, warning_names(ignore_warnings))
+    vars(trainer)["_get_eval_sampler"] = partial(_ungrouped_sampler, trainer)
     return trainer
-
-
-class _Exact(Trainer):
-    """Goes before the user's class among the bases."""
-
-    _syncval_exact = True
-    _ignored_warnings: frozenset[str]
-    # "evaluate" or "predict", while one of them runs.
-    _exact_call: str | None = None
-    # The names of the last pass's scores, if its steps asked for the other ranks' values.
-    _beside_gathered: set[str] | None = None
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, _exact_call="evaluate"):
-            return super().evaluate(*args, **kwargs)
-
-    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """A subclass may log a mean of what its steps gathered, as TRL's trainers do."""
-        exact, self._beside_gathered = self._beside_gathered, None
-        super().log(logs, *args, **kwargs)
-        if exact is None or not self._exact_call or self.args.process_index:
-            return
-        added = self.state.log_history[-1].keys() - exact
-        if own := sorted(k for k in added if k.startswith("eval_") and not k.endswith(TIMINGS)):
-            with process_warnings.ignoring(self._ignored_warnings):
-                caveat(
-                    INEXACT,
-                    f"The trainer's steps gather values, and get their own rank's only, so {own} "
-                    f"may not be exact. {sorted(exact)} are. Work such a value out in "
-                    "`compute_metrics`.",
-                )
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, _exact_call="predict"):
-            return super().predict(*args, **kwargs)
-
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._leaving_loaders_whole():
-            return super().get_eval_dataloader(*args, **kwargs)
-
-    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._leaving_loaders_whole():
-            return super().get_test_dataloader(*args, **kwargs)
-
-    def _get_eval_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        sampler = super()._get_eval_sampler(*args, **kwargs)
-        # It would put the predictions out of the dataset's order.
-        return None if self._exact_call and isinstance(sampler, LengthGroupedSampler) else sampler
-
-    @contextmanager
-    def _leaving_loaders_whole(self) -> Iterator[None]:
-        """During an exact call, Accelerate does not split and pad them."""
-        if not self._exact_call:
-            yield
-            return
-        unprepared: Callable[..., Any] = lambda loader, *_, **__: loader  # noqa: E731
-        with (
-            replaced(self.accelerator, prepare=unprepared, prepare_data_loader=unprepared),
-            # Loaders with persistent workers are cached, and the two kinds must not mix.
-            replaced(self, _eval_dataloaders=vars(self).setdefault("_whole_loaders", {})),
-        ):
-            yield
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        options = description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if not self._exact_call:
-            return super().evaluation_loop(dataloader, *options)
-        # Given no batches, the usual loop only readies the model and the optimizer.
-        nothing: Any = []
-        output = super().evaluation_loop(DataLoader(nothing), *options)
-        self.callback_handler.eval_dataloader = dataloader
-        if prediction_loss_only is None:
-            prediction_loss_only = self.args.prediction_loss_only
-        # A subclass that scores the predictions itself asks for them with no `compute_metrics`.
-        predicts = self._exact_call == "predict" or (
-            self.compute_metrics is None and not prediction_loss_only
-        )
-        evaluation = Evaluation(self, prediction_loss_only, ignore_keys, predicts)
-        with process_warnings.ignoring(self._ignored_warnings):
-            scores, fields = evaluation.run(dataloader)
-        prefix = f"{metric_key_prefix}_"
-        named = {prefix + name.removeprefix(prefix): score for name, score in scores.items()}
-        if evaluation.has_gathered and self.args.world_size > 1:
-            self._beside_gathered = set(named)
-        return output._replace(metrics={**named, **(output.metrics or {})}, **fields)
-
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)
-        # Next, Ray's callback copies the directory on every rank. Rank 0 may still be writing it.
-        self.accelerator.wait_for_everyone()
 
 
 @contextmanager
 def in_worker(exact: bool) -> Iterator[None]:
     """What changes for every Trainer while the loop of a `SyncValTrainer` runs."""
-    yield
+    build = Trainer.__init__
+
+    @wraps(build)
+    def build_exact(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        build(trainer, *args, **kwargs)
+        _make_exact(trainer)
+
+    with ExitStack() as undo:
+        undo.enter_context(fresh_reports())
+        undo.enter_context(_keeping_mutations())
+        if exact:
+            undo.enter_context(replaced(Trainer, __init__=build_exact))
+        yield
+
+
+@contextmanager
+def _keeping_mutations() -> Iterator[None]:
+    """A resumed optimizer and scheduler keep the settings that this run gave them anew."""
+    save, load = Trainer._save_optimizer_and_scheduler, Trainer._load_optimizer_and_scheduler
+    begin = CallbackHandler.on_train_begin
+
+    def steered(holder: Any) -> dict[str, Any]:
+        return {"optimizer": holder.optimizer, "scheduler": holder.lr_scheduler}
+
+    def noting(handler: Any, *args: Any, **kwargs: Any) -> Any:
+        Resume(steered(handler))  # Notes what they were built with, before training changes it.
+        return begin(handler, *args, **kwargs)
+
+    def saving(trainer: Any, output_dir: str) -> None:
+        save(trainer, output_dir)
+        if trainer.args.should_save:
+            Path(output_dir, _RECORD).write_text(json.dumps(built_with(steered(trainer))))
+
+    def loading(trainer: Any, checkpoint: str | None) -> None:
+        resume = Resume(steered(trainer))
+        load(trainer, checkpoint)
+        if checkpoint is not None:
+            record = Path(checkpoint, _RECORD)
+            resume.finish(json.loads(record.read_text()) if record.exists() else None)
+
+    with (
+        replaced(CallbackHandler, on_train_begin=noting),
+        replaced(
+            Trainer, _save_optimizer_and_scheduler=saving, _load_optimizer_and_scheduler=loading
+        ),
+    ):
+        yield
+
+
+def _ungrouped_sampler(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Rows that are grouped by length would put the predictions out of the dataset's order."""
+    sampler = type(trainer)._get_eval_sampler(trainer, *args, **kwargs)
+    return None if isinstance(sampler, LengthGroupedSampler) else sampler
+
+
+def _make_exact(trainer: Any, ignored: Collection[str] = ()) -> None:
+    vars(trainer)["evaluation_loop"] = partial(_outer_loop, trainer, ignored)
+    if getattr(trainer.args, "use_legacy_prediction_loop", False):
+        _doubt(trainer, "It is set to use_legacy_prediction_loop.")
+
+
+def _outer_loop(trainer: Any, ignored: Collection[str], *args: Any, **kwargs: Any) -> Any:
+    """A subclass's own loop runs, and is exact where it calls the Trainer's."""
+    usual, calls = Trainer.evaluation_loop, []
+
+    def loop(holder: Any, *args: Any, **kwargs: Any) -> Any:
+        calls.append(holder)
+        with replaced(Trainer, evaluation_loop=usual):
+            return _exact_loop(holder, *args, **kwargs)
+
+    with process_warnings.ignoring(ignored), replaced(Trainer, evaluation_loop=loop):
+        output = type(trainer).evaluation_loop(trainer, *args, **kwargs)
+        if not calls:
+            _doubt(trainer, "Its `evaluation_loop` does not call the Trainer's.")
+    return output
+
+
+def _exact_loop(
+    trainer: Any,
+    dataloader: Any,
+    description: str,
+    prediction_loss_only: bool | None = None,
+    ignore_keys: list[str] | None = None,
+    metric_key_prefix: str = "eval",
+) -> Any:
+    if prediction_loss_only is None:
+        prediction_loss_only = trainer.args.prediction_loss_only
+    prefix = f"{metric_key_prefix}_"
+
+    def usual(loader: Any) -> Any:
+        options = description, prediction_loss_only, ignore_keys, metric_key_prefix
+        return Trainer.evaluation_loop(trainer, loader, *options)
+
+    if trainer.args.world_size == 1:
+        return _alone(trainer, partial(usual, dataloader), f"{prefix}loss")
+    # While it trains, what failed once would fail again.
+    failed = vars(trainer).setdefault("_inexact_because", {}) if trainer.is_in_train else {}
+    reason = failed.get(prefix) or _unsupported(trainer)
+    if not reason:
+        # Given no batches, the usual loop only readies the model and the optimizer.
+        with replaced(trainer, gather_function=trainer.gather_function):
+            timings = usual(DataLoader([], generator=torch.Generator())).metrics  # type: ignore[arg-type]
+        trainer.callback_handler.eval_dataloader = dataloader
+        evaluation = Evaluation(trainer, dataloader, prediction_loss_only, ignore_keys)
+        try:
+            evaluation.run()
+        except (SetupError, RankError, LimitError) as error:
+            reason = failed[prefix] = str(error)
+        else:
+            output = evaluation.output(predicts=description == "Prediction")
+            named = {prefix + name.removeprefix(prefix): v for name, v in output.metrics.items()}
+            return output._replace(metrics={**named, **timings})
+    output = usual(dataloader)  # If the fault was the user's, this raises it as it is.
+    _doubt(trainer, reason)
+    return output
+
+
+def _alone(trainer: Any, usual: Callable[[], Any], loss_name: str) -> Any:
+    """In one process every row counts once. Only the loss may still depend on the batches."""
+    step, losses = trainer.prediction_step, []
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        result, loss = watched(step, *args, **kwargs)
+        losses.extend([] if loss is None else [loss])
+        return result
+
+    with replaced(trainer, prediction_step=noting):
+        output = usual()
+    if (loss := loss_per_token(trainer, losses)) is not None:
+        output.metrics[loss_name] = loss
+    return output
+
+
+def _unsupported(trainer: Any) -> str | None:
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    shares_batches = any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp"))
+    if trainer.is_deepspeed_enabled or shares_batches:
+        return "It uses DeepSpeed, or tensor, context or sequence parallelism."
+    return None
+
+
+def _doubt(trainer: Any, reason: str) -> None:
+    if trainer.args.world_size > 1 and trainer.args.process_index == 0:
+        warn(
+            f"{type(trainer).__name__} evaluates in its own way, so its scores may count padded "
+            f"rows, and its loss may be scaled by the number of ranks. {reason} For an exact "
+            "score, remove that cause, or report what ray_syncval.validate returns.",
+            name="inexact-validation",
+        )

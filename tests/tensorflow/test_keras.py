@@ -166,7 +166,7 @@ def test_refusals(model, data, metric, message):
 def test_keras_3_is_refused_by_name():
     import keras as keras_3
 
-    with pytest.raises(SyncValError, match="import tf_keras as keras"):
+    with pytest.raises(SyncValError, match="KERAS_BACKEND=torch, and use SyncValTrainer"):
         validate(keras_3.Sequential(), ROWS.batch(5), MSE)
 
 

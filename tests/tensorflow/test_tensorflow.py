@@ -175,7 +175,7 @@ def test_only_keras_own_validation_is_doubted(run, warnings_given):
     assert told.startswith(
         "In 1 of 2 trials: Keras's own validation may not be exact on 2 replicas"
     )
-    assert "2 variables" in told and "ray_syncval.tensorflow.validate(" in told
+    assert "ray_syncval.tensorflow.validate(" in told
 
 
 def test_restored_weights_do_not_get_the_last_epochs_scores(run):

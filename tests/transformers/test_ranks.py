@@ -1,50 +1,247 @@
-"""What is said of a Transformers evaluation on two gloo ranks."""
+"""Evaluation on gloo ranks, against the Trainer in one process with none of our code."""
 
 import os
+from functools import partial
+from importlib.util import find_spec
 
+import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
 import transformers as hf
 
 from ray_syncval._base.warn import process_warnings
-from ray_syncval._ray.worker.frameworks import FrameworkReports
 from ray_syncval.transformers import with_exact_evaluation
-from tests.helpers import cross_entropy
-from tests.transformers.test_quick_start import IDS, LABELS, REVIEWS, classifier_trainer
-from tests.transformers.test_transformers import reference, tiny_gpt, trainer_of
+from tests.pool import Pool, warm_up
+from tests.transformers import trainers as tiny
+from tests.transformers.trainers import ROWS, of_trl, seeded, tiny_gpt, trainer_of, untimed
+
+pytestmark = pytest.mark.slow
+COUNTING = {"compute_metrics": tiny.count_labels}
 
 
-class KeepsItsOwnScore(hf.Trainer):
-    """As TRL's `SFTTrainer` keeps its token accuracy."""
+def gpt(directory, **options):
+    return trainer_of(tiny_gpt(), directory, **options)
 
-    tokens = 0
 
+def tagger(directory, crf, **options):
+    return trainer_of(seeded(tiny.Tagger, crf), directory, **options)
+
+
+def by_batch(directory):
+    seen = []
+
+    def running(prediction, compute_result):
+        seen.extend(prediction.label_ids[:, 0].tolist())
+        return {"firsts": str(seen)} if compute_result else None
+
+    options = {"compute_metrics": running}
+    return tagger(directory, False, rows={"a": ROWS}, options=options, batch_eval_metrics=True)
+
+
+def classifier(directory):
+    model = seeded(hf.BertForSequenceClassification, hf.BertConfig(**tiny.BERT, num_labels=20))
+    options = {
+        "data_collator": lambda rows: {**(b := tiny.collate(rows)), "labels": b["labels"][:, 0]}
+    }
+    return trainer_of(model, directory, options=options)
+
+
+AS_ONE_PROCESS = {
+    "crf": partial(tagger, crf=True, options=COUNTING),
+    "mean_over_rows": partial(tagger, crf=False),
+    "one_batch": partial(tagger, crf=False, batch=8, options=COUNTING),
+    "equal_rows": partial(tagger, crf=False, rows=[ROWS[0]] * 5, options=COUNTING),
+    "drop_last": partial(tagger, crf=False, dataloader_drop_last=True),
+    "stream": partial(tagger, crf=False, rows=tiny.Stream(), options=COUNTING),
+    "count": partial(tagger, crf=False, kind=tiny.Counting),
+    "own_batches": partial(tagger, crf=False, kind=tiny.Listing),
+    "by_batch": by_batch,
+    "classifier": classifier,
+}
+TRL = {
+    f"{name}_{'lora' if lora else 'full'}": partial(of_trl, name, lora=lora)
+    for name in ("SFT", "DPO")
+    for lora in (False, True)
+    if find_spec("trl")
+}
+PREDICTING = {
+    "causal": partial(gpt, options=COUNTING),
+    "unlabelled": partial(
+        gpt, options={"data_collator": lambda rows: {"input_ids": tiny.collate(rows)["input_ids"]}}
+    ),
+    "generated": partial(tiny.generating, **COUNTING),
+}
+needs_trl = pytest.mark.skipif(not TRL, reason="needs TRL")
+
+
+def warned():
+    return [each.message for each in process_warnings.take_caveats()]
+
+
+def close_to(scores):
+    return {k: v if isinstance(v, str) else pytest.approx(v, rel=1e-5) for k, v in scores.items()}
+
+
+@pytest.fixture(scope="module")
+def on_ranks():
+    """Ranks of their own, since Accelerate keeps its state in the process."""
+
+    def run(size, job):
+        def launched(rank):
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
+            os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
+            return job(), warned()
+
+        (first, warnings), *others = pool.run(size, launched)
+        assert [repr(found) for found, _ in others] == [repr(first)] * (size - 1)
+        return first, warnings
+
+    warm_up()
+    pool = Pool(patience=150)
+    yield run
+    pool.close()
+
+
+def exact_scores(build, directory):
+    return untimed(with_exact_evaluation(build(directory)).evaluate())
+
+
+@pytest.mark.parametrize(
+    ("case", "size"),
+    [*((case, 2) for case in [*AS_ONE_PROCESS, *TRL]), *((case, 3) for case in ["count", *TRL])],
+)
+def test_scores_are_those_of_one_process(on_ranks, tmp_path, case, size):
+    build = {**AS_ONE_PROCESS, **TRL}[case]
+    scores, warnings = on_ranks(size, lambda: exact_scores(build, tmp_path))
+    assert ["drop_last" in each or each for each in warnings] == [True] * (case == "drop_last")
+    assert scores == close_to(untimed(build(tmp_path).evaluate()))
+
+
+@pytest.mark.parametrize("batch", [1, 2, 8])
+def test_a_loss_over_tokens_ignores_the_batch_size(on_ranks, tmp_path, batch):
+    scores, _ = on_ranks(2, lambda: exact_scores(partial(gpt, batch=batch), tmp_path))
+    assert scores["eval_loss"] == pytest.approx(tiny.per_token(tiny_gpt()), rel=1e-6)
+
+
+@pytest.mark.parametrize("case", PREDICTING)
+def test_predict_returns_what_one_process_does(on_ranks, tmp_path, case):
+    def predicted(trainer):
+        output = trainer.predict(ROWS)
+        return output._replace(metrics=untimed(output.metrics))
+
+    build = PREDICTING[case]
+    exact, _ = on_ranks(2, lambda: predicted(with_exact_evaluation(build(tmp_path))))
+    usual = predicted(trainer := build(tmp_path))
+    np.testing.assert_allclose(exact.predictions, usual.predictions, 1e-5, 1e-6, strict=True)
+    np.testing.assert_array_equal(exact.label_ids, usual.label_ids, strict=True)
+    if "test_loss" in usual.metrics:
+        usual.metrics["test_loss"] = trainer.model(**tiny.collate(ROWS)).loss.item()
+    assert exact.metrics == close_to(usual.metrics)
+
+
+def masking(rows):
+    batch = tiny.collate(rows)
+    return {**batch, "input_ids": batch["input_ids"] * (torch.rand(batch["labels"].shape) < 0.8)}
+
+
+STEPS = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 1, "save_strategy": "no"}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(partial(gpt, **STEPS), id="dropout"),
+        pytest.param(partial(gpt, rows=tiny.Stream(), **STEPS), id="stream"),
+        pytest.param(partial(gpt, batch=3, options={"data_collator": masking}, **STEPS), id="mask"),
+        pytest.param(partial(of_trl, "GRPO", rows=5, **STEPS), id="sampled", marks=needs_trl),
+    ],
+)
+def test_training_is_left_as_it_was(on_ranks, tmp_path, build):
+    def after_training(wrap):
+        (trainer := wrap(build(tmp_path))).train()
+        return [*trainer.model.state_dict().values(), torch.get_rng_state()]
+
+    def is_same():
+        pairs = zip(after_training(with_exact_evaluation), after_training(lambda t: t), strict=True)
+        return all(torch.equal(*pair) for pair in pairs)
+
+    assert on_ranks(2, is_same) == (True, [])
+
+
+def test_rank_0s_batch_norm_is_scored(on_ranks, tmp_path):
+    def losses():
+        trainer = trainer_of(seeded(tiny.Normed), tmp_path, **STEPS)
+        with_exact_evaluation(trainer).train()
+        true = [trainer.model.eval()(**tiny.collate(ROWS))["loss"].item()]
+        dist.broadcast_object_list(true)
+        return trainer.state.log_history[-2]["eval_loss"], *true
+
+    (reported, true), _ = on_ranks(2, losses)
+    assert reported == pytest.approx(true, rel=1e-5)
+
+
+@needs_trl
+@pytest.mark.parametrize("lora", [False, True])
+def test_grpo_counts_each_prompt_once(on_ranks, tmp_path, lora):
+    build = partial(of_trl, "GRPO", lora=lora, rows=5)
+    scores, warnings = on_ranks(2, lambda: exact_scores(build, tmp_path))
+    alone = untimed((trainer := build(tmp_path)).evaluate())
+    assert scores["eval_reward"] == pytest.approx(
+        np.mean(tiny.reward(trainer.eval_dataset["prompt"]))
+    )
+    assert (scores.keys(), warnings) == (alone.keys(), [])
+    assert exact_scores(build, tmp_path) == alone
+
+
+@needs_trl
+def test_early_stopping_on_a_gathered_metric_stops_all_ranks(on_ranks, tmp_path):
+    def steps():
+        options = {"callbacks": [hf.EarlyStoppingCallback(1)]}
+        schedule = {**STEPS, "max_steps": 9, "metric_for_best_model": "eval_rewards/margins"}
+        trainer = of_trl("DPO", tmp_path, options=options, greater_is_better=False, **schedule)
+        with_exact_evaluation(trainer).train()
+        return trainer.state.global_step
+
+    assert on_ranks(3, steps)[0] < 9
+
+
+class Contrasting(hf.Trainer):
     def compute_loss(self, model, inputs, **options):
-        self.tokens = int(self.accelerator.gather_for_metrics((inputs["labels"] >= 0).sum()).sum())
+        dist.all_reduce(torch.ones(1))
         return super().compute_loss(model, inputs, **options)
 
-    def log(self, logs, *args):
-        super().log({**logs, "eval_tokens": self.tokens}, *args)
+
+class OwnLoop(hf.Trainer):
+    def evaluation_loop(self, *args, **kwargs):
+        return hf.trainer_utils.EvalLoopOutput(None, None, {"eval_loss": 1.0}, 1)
 
 
-def evaluations(rank, directory):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    swapped = {}
-    for averages in (True, False):
-        reports, trainer = FrameworkReports(), classifier_trainer(directory)
-        trainer.args.average_tokens_across_devices = averages
-        loss = reports.fresh_metrics(trainer.evaluate(REVIEWS[:16]))["eval_loss"]
-        swapped[averages] = loss, [each.message for each in reports.caveats()]
-    trainer = with_exact_evaluation(trainer_of(tiny_gpt(), directory, kind=KeepsItsOwnScore))
-    loss = trainer.evaluate()["eval_loss"]
-    return swapped, loss, [each.message for each in process_warnings.take_caveats()]
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (partial(gpt, kind=Contrasting), "all_reduce"),
+        (partial(gpt, kind=OwnLoop), "does not call the Trainer's"),
+        pytest.param(
+            partial(of_trl, "GRPO", num_generations=4), "is invalid for input", marks=needs_trl
+        ),
+    ],
+    ids=["collective", "own_loop", "groups_span_ranks"],
+)
+def test_what_cannot_be_exact_runs_as_it_did_with_a_warning(on_ranks, tmp_path, build, reason):
+    def both():
+        return exact_scores(build, tmp_path), untimed(build(tmp_path).evaluate())
+
+    (scores, usual), (warning,) = on_ranks(2, both)
+    assert scores == usual
+    assert reason in warning
 
 
-def test_a_scaled_loss_and_a_subclasss_own_score_are_told(doomed, tmp_path):
-    (swapped, loss, (message,)), other = doomed.run(2, lambda rank: evaluations(rank, tmp_path))
-    true = cross_entropy(classifier_trainer(tmp_path).model.eval()(IDS[:16]).logits, LABELS[:16])
-    assert swapped[False] == (pytest.approx(true, rel=1e-6), [])
-    # Some versions of Transformers double it.
-    assert swapped[True][0] == pytest.approx(true, rel=1e-6) or "2 times" in swapped[True][1][0]
-    assert loss == pytest.approx(reference(tiny_gpt()), rel=1e-6)
-    assert "so ['eval_tokens'] may not be exact. ['eval_loss'] are." in message and not other[2]
+def test_a_users_error_is_raised_as_it_is(on_ranks, tmp_path):
+    def message():
+        trainer = gpt(tmp_path, options={"compute_loss_func": lambda *_, **__: 1 / 0})
+        with pytest.raises(ZeroDivisionError) as raised:
+            with_exact_evaluation(trainer).evaluate()
+        return str(raised.value)
+
+    assert on_ranks(2, message) == ("division by zero", [])

@@ -36,7 +36,7 @@ from ray_syncval._ray.worker.auto_validation import (
     replacement_note,
     with_scores,
 )
-from ray_syncval._ray.worker.frameworks import FrameworkReports, frameworks_in_worker
+from ray_syncval._ray.worker.frameworks import frameworks_in_worker
 from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
 from ray_syncval._ray.worker.log import StepLog
@@ -87,8 +87,7 @@ class Session(DistributedTrainFnUtils):
         self._rank = exchange.rank
         storage = ray.train.get_context().get_storage()
         place = storage.storage_filesystem, storage.experiment_fs_path
-        self._frameworks = FrameworkReports()
-        self._reads = OwnReads(self._models.all, self._frameworks.is_evaluating)
+        self._reads = OwnReads(self._models.all, lambda: False)
         self._own_scores = OwnScores(context.layout)
         self._scored = Scored(*place, settings.tuned_metrics, settings.run)
         self._uploads = Uploads(settings, exchange, gate.fail, self._scored.await_check)
@@ -214,12 +213,11 @@ class Session(DistributedTrainFnUtils):
         """The report as Ray will get it, and what each rank brings besides."""
 
         def bring() -> _Brought:
-            caveats = process_warnings.take_caveats() + self._frameworks.caveats()
+            caveats = process_warnings.take_caveats()
             return _Brought(describe(), caveats, self._log.has_sent, self._reads.evaluated())
 
         self._models.all()  # Lets go of `prepare_model`'s frame.
         self._log.before_report()
-        metrics = self._frameworks.fresh_metrics(metrics)
         reduced, brought, used = self._own_scores.reduce(
             exchange, metrics, self._settings.rules, bring, is_report=True
         )

@@ -4,9 +4,11 @@ import json
 import os
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import ray
@@ -72,6 +74,7 @@ def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
 @dataclass
 class WithGloo(TensorflowConfig):
     given: TensorflowConfig
+    around_loop: Callable[[Any], Any]  # Wraps the context manager that `given` has for the loop.
 
     @property
     def backend_cls(self) -> type:
@@ -79,7 +82,7 @@ class WithGloo(TensorflowConfig):
 
     @property
     def train_func_context(self) -> Any:
-        return self.given.train_func_context
+        return partial(self.around_loop, self.given.train_func_context)
 
 
 class _AlsoGloo(Backend):

@@ -1,0 +1,129 @@
+"""Trainers under `SyncValTrainer`, with no added line. One trial holds every case."""
+
+from pathlib import Path
+
+import pytest
+import ray.data
+import ray.train
+import torch
+import transformers as hf
+from ray.train import ScalingConfig
+from ray.train.huggingface.transformers import RayTrainReportCallback, prepare_trainer
+
+from ray_syncval import SyncValError, SyncValTrainer, best_result
+from ray_syncval.transformers import with_exact_evaluation
+from tests.transformers import trainers as tiny
+from tests.transformers.trainers import ROWS, per_token, tiny_gpt, trainer_of
+
+
+class Intruder(hf.TrainerCallback):
+    def on_save(self, args, state, control, **_):
+        if args.should_save:
+            path = Path(args.output_dir, "checkpoint-1", "trainer_state.json")
+            path.write_text('{"log_history": [{"step": 1, "eval_loss": 0.0}]}')
+
+
+def rates_and_weights(directory, resume=None, **settings):
+    schedule = {"max_steps": 4, "warmup_steps": 1, "save_steps": 2, "logging_steps": 1}
+    trainer = trainer_of(tiny_gpt(), directory, **schedule, **settings)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.accelerator.wait_for_everyone()
+    return {
+        "rates": [log["learning_rate"] for log in trainer.state.log_history[2:4]],
+        "decay": trainer.optimizer.param_groups[0]["weight_decay"],
+        "weights": torch.nn.utils.parameters_to_vector(trainer.model.parameters()).tolist(),
+    }
+
+
+def loop():
+    # An earlier run has left a checkpoint of a later step.
+    Path("stale/checkpoint-99").mkdir(parents=True, exist_ok=True)
+    schedule = {"max_steps": 6, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 3}
+    options = {"callbacks": [RayTrainReportCallback()]}
+    trainer_of(tiny_gpt(), "stale", options=options, **schedule).train()
+
+    options = {
+        "callbacks": [RayTrainReportCallback(), hf.EarlyStoppingCallback(2, 99.0)],
+        "compute_metrics": tiny.count_labels,
+    }
+    schedule = {**schedule, "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss"}
+    schedule["load_best_model_at_end"] = True  # Early stopping needs it in Transformers 4.
+    trainer = trainer_of(tiny_gpt(), "exact", options=options, **schedule)
+    trainer.train()
+    found = {"best": trainer.state.best_metric}
+
+    found["twice"] = with_exact_evaluation(trainer_of(tiny_gpt(), "twice")).evaluate()["eval_loss"]
+    batches = ray.train.get_dataset_shard("val").iter_torch_batches(
+        batch_size=2, collate_fn=lambda batch: tiny.collate([ROWS[n] for n in batch["id"]])
+    )
+    trainer = prepare_trainer(trainer_of(tiny_gpt(), "shard", rows=batches))
+    found["shard"] = trainer.evaluate()["eval_loss"]
+
+    mutation = {"learning_rate": 0.008, "weight_decay": 0.1}
+    found["donor"] = rates_and_weights("donor")
+    found["resumed"] = rates_and_weights("resumed", "donor/checkpoint-2")
+    found["mutated"] = rates_and_weights("mutated", "donor/checkpoint-2", **mutation)
+    found["fresh"] = rates_and_weights("fresh", **mutation)
+    ray.train.report(found)
+
+
+@pytest.fixture(scope="module")
+def run(sweep):
+    trainer = SyncValTrainer(
+        loop,
+        scaling_config=ScalingConfig(num_workers=2),
+        datasets={"val": ray.data.from_items([{"id": n} for n in range(len(ROWS))])},
+        exact_datasets=["val"],
+        timeout=100,
+    )
+    return sweep(trainer)
+
+
+@pytest.fixture(scope="module")
+def reports(run):
+    return run[1]
+
+
+def test_rays_callback_pairs_no_old_score_with_new_weights(reports):
+    assert [(r["step"], "eval_loss" in r) for r in reports[:2]] == [(3, False), (6, True)]
+    for report in reports[:2]:
+        path = report["saved"] / "checkpoint" / "trainer_state.json"
+        assert hf.TrainerState.load_from_json(path).global_step == report["step"]
+
+
+def test_exact_scores_reach_tune_and_early_stopping(reports):
+    exact = reports[2:-1]
+    assert [report["step"] for report in exact] == [1, 2, 3]
+    for report in exact:
+        model = hf.GPT2LMHeadModel.from_pretrained(report["saved"] / "checkpoint")
+        assert report["eval_loss"] == pytest.approx(per_token(model), rel=1e-6)
+        assert report["eval_tokens"] == sum(len(row["input_ids"]) for row in ROWS)
+    assert reports[-1]["best"] == min(report["eval_loss"] for report in exact)
+
+
+def test_the_winner_has_no_warning(run, warnings_given):
+    best_result(run[0], "eval_loss", "min")
+    assert warnings_given("ignore_warnings") == []
+
+
+@pytest.mark.parametrize("case", ["twice", "shard"])
+def test_every_row_is_scored_once(reports, case):
+    assert reports[-1][case] == pytest.approx(per_token(tiny_gpt()), rel=1e-6)
+
+
+def test_a_plain_resume_goes_on_exactly(reports):
+    assert reports[-1]["resumed"] == reports[-1]["donor"]
+
+
+def test_a_mutation_takes_effect_on_resuming(reports):
+    mutated, fresh = reports[-1]["mutated"], reports[-1]["fresh"]
+    assert mutated["rates"] == pytest.approx(fresh["rates"]) and max(mutated["rates"]) < 0.008
+    assert mutated["decay"] == 0.1
+
+
+def test_a_checkpoint_that_another_run_wrote_is_refused(tmp_path):
+    from ray_syncval.transformers._trainer import in_worker
+
+    options = {"callbacks": [Intruder(), RayTrainReportCallback()]}
+    with in_worker(exact=False), pytest.raises(SyncValError, match="its own `output_dir`"):
+        trainer_of(tiny_gpt(), tmp_path, options=options, max_steps=1).train()
