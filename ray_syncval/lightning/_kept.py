@@ -107,13 +107,10 @@ class Kept:
             elif attributes or path in self._lengths:
                 for key in live.keys() - before.keys():
                     del live[key]
-                for key in _assigned(live, before, keep=[*live, *before]):
+                for key in _assigned(before, live):
                     live[key] = before[key]
         for live, before in self._counters.values() if attributes else ():
-            if isinstance(live, set | deque):
-                live.clear()
-                (live.update if isinstance(live, set) else live.extend)(before)
-            elif not _same(live, before):
+            if not isinstance(live, set | deque) and not _same(live, before):
                 (live.data if isinstance(live, Tensor) else live)[...] = before
 
     def merge(self, exchange: Exchange, device: torch.device, *, is_idle: bool) -> None:
@@ -131,7 +128,11 @@ class Kept:
         grown, unjoinable, assigned = zip(*exchange.all_gather(changes), strict=True)
         counts = Counter(path for each in assigned for path in each)
         self.apart = {path for path, count in counts.items() if count > 1}.union(*unjoinable)
-        self.totals = {p for each in assigned for p in self.apart if each.get(p) and p[0] == "self"}
+        # A count that only one rank has raised must stay with the total that goes with it.
+        numbers = {path for each in assigned for path, is_number in each.items() if is_number}
+        counting = {path[0] for path in numbers & self.apart}
+        self.apart |= {path for path in numbers if path[0] in counting}
+        self.totals = {path for path in numbers & self.apart if path[0] == "self"}
         lists: set[Path] = set().union(*grown)
         for path in sorted(lists, key=str):
             if _under(path, self.apart | counts.keys()):
@@ -142,7 +143,7 @@ class Kept:
         own = [entry for entry in self._appended if entry[1] in lists]
         made = [(o, p, _emptied(self._boxes[p].live)) for p, o in self._made(values)]
         put = [(self._new_keys.get(p, (math.inf,)), p, values[p]) for p in self.merged & {*values}]
-        sent = exchange.all_gather(lambda: _packed([made + put, own], device), _by_name)
+        sent = exchange.all_gather(lambda: _packed([made + put, own], device), _as_one_part)
         journals = [_unpacked(*each, device) for each in sent]
         journals[exchange.rank] = [made + put, own]
         self._rebuild(journals, lists)
@@ -150,7 +151,7 @@ class Kept:
     def _assignments(self) -> Iterator[tuple[Path, Any]]:
         """What the steps have set or changed, other than by adding to a list or a dict."""
         for path, (live, before) in self._boxes.items():
-            for key in _assigned(live, before, keep=live) if isinstance(live, dict) else ():
+            for key in _assigned(live, before) if isinstance(live, dict) else ():
                 box = self._boxes.get(inner := (*path, key))
                 if (box is None or box.live is not live[key]) and not callable(live[key]):
                     yield inner, live[key]
@@ -206,9 +207,9 @@ def _under(path: Path, others: Any) -> bool:
     return any(path[:length] in others for length in range(2, len(path) + 1))
 
 
-def _assigned(live: Any, before: Any, keep: Any) -> list[Any]:
-    differ = (key for key in keep if live.get(key, _ABSENT) is not before.get(key, _ABSENT))
-    return [key for key in differ if key not in _NOT_THE_USERS]
+def _assigned(one: Any, other: Any) -> list[Any]:
+    """The keys under which `other` does not hold what `one` does."""
+    return [k for k, v in one.items() if v is not other.get(k, _ABSENT) and k not in _NOT_THE_USERS]
 
 
 def _emptied(container: Any) -> Any:
@@ -260,5 +261,5 @@ def _unpacked(journal: Any, moved: list[bool], device: torch.device) -> Any:
     return map_tensors(journal, lambda t: t.to(device) if next(flags) else t) if moved else journal
 
 
-def _by_name(sent: Any) -> dict[str, Any]:
+def _as_one_part(sent: Any) -> dict[str, Any]:
     return {"the outputs that the steps keep": sent}

@@ -4,14 +4,12 @@ Where a pass cannot give one device's values, what it did is taken back and Ligh
 """
 
 import math
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextlib import nullcontext as left_alone
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -38,7 +36,6 @@ from ray_syncval.lightning._metrics import LiveMetrics
 _CALL = "Lightning's evaluation"
 _LOGGING = {"log", "log_dict", "log_metrics", "callback_metrics", "report"}
 _NEEDLESS = "Remove that call: every rank gets all rows in its lists, metrics and logged values"
-_started: "WeakSet[Any]" = WeakSet()  # Loaders whose workers Lightning would have kept.
 
 
 @dataclass(frozen=True)
@@ -77,6 +74,7 @@ class ExactLoop:
         self._loop, self._options, self._metrics = loop, options, metrics
         self._is_left = False  # To Lightning, until the trainer's next call.
         self._names: dict[str, set[str]] = {}
+        self._last_read: Any = None
         loop.setup_data, loop.run = self.setup_data, self.run
         loop._combined_loader = None  # An earlier run may have left loaders that are split.
 
@@ -138,7 +136,8 @@ class ExactLoop:
             self._leave_to_lightning(str(reason).rstrip("."))
         else:
             loop.batch_progress.is_last_batch = True
-            _draw_as_lightning(loop)
+            _draw_as_lightning(loop, is_new=loop._combined_loader is not self._last_read)
+            self._last_read = loop._combined_loader
 
     def _leave_to_lightning(self, reason: str) -> None:
         loop, loaders = self._loop, self._loop._combined_loader
@@ -229,20 +228,22 @@ class ExactLoop:
         undo.callback(kept.restore)
         undo.callback(metrics.saved())
         self._kept.append(kept)
-        draws: list[bool] = []  # Whether the first step drew random numbers. Empty while idle.
+        # The generators before the first step, after it, and after loading and running a second.
+        states: list[Any] = []
 
         def step(position: BatchPosition | None, batch: Any) -> None:
             logs.order = position.order if position else None
             if position is None:
-                self._replay(batch, number, has_run=bool(draws))
+                self._replay(batch, number, has_run=bool(states))
                 return
-            before = None if draws else _random_states()
+            if not states:
+                states.append(_random_states())
             self._rows += count_rows(batch) or 1
             loop._evaluation_step(batch, position.order[1], number, None)
             kept.note_batch(position.order)
             metrics.note_batch(position.order)
-            if before:
-                draws.append(before != _random_states())
+            if len(states) < 2 + loop._is_sequential:  # A CombinedLoader may start a loader anew.
+                states.append(_random_states())
 
         model = strategy.model
         # DDP's forward would wait for all ranks, to share the buffers.
@@ -261,13 +262,14 @@ class ExactLoop:
             if self._options.raises(error):
                 raise
             raise _Inexact(error) from error
-        if not self._options.is_asked_for and any(exchange.all_gather(lambda: any(draws))):
+        draws = any(each != states[0] for each in states)
+        if not self._options.is_asked_for and any(exchange.all_gather(lambda: draws)):
             raise _Inexact(
-                "the steps draw random numbers, so other batches would change those that training "
-                "gets. If that may be, call ray_syncval.lightning.with_exact_validation(trainer)"
+                "validation draws random numbers, so other batches would change those of training. "
+                "To allow that, call ray_syncval.lightning.with_exact_validation(trainer)"
             )
         with _giving_up():
-            kept.merge(exchange, strategy.root_device, is_idle=not draws)
+            kept.merge(exchange, strategy.root_device, is_idle=not states)
             self._doubts |= metrics.merge(exchange) | logs.merge(exchange, strategy.root_device)
         self._judge(kept, logs, mixing)
 
@@ -358,10 +360,10 @@ def _random_states() -> list[Any]:
     tensors = [torch.get_rng_state()]
     tensors += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     _, keys, *place = np.random.get_state()
-    return [*(each.numpy().tobytes() for each in tensors), bytes(keys), place, random.getstate()]  # type: ignore[arg-type]
+    return [*(each.numpy().tobytes() for each in tensors), np.asarray(keys).tobytes(), place]
 
 
-def _draw_as_lightning(loop: Any) -> None:
+def _draw_as_lightning(loop: Any, *, is_new: bool) -> None:
     """Each read of a DataLoader draws a seed. Without that, training would get other numbers."""
     loaders, size = loop._combined_loader, loop.trainer.world_size
     is_cycled = loaders._mode == "max_size_cycle" and all(map(_is_indexed, loaders.flattened))
@@ -369,8 +371,7 @@ def _draw_as_lightning(loop: Any) -> None:
     steps = max(map(min, lengths, loop.max_batches))
     for given, length in zip(loaders.flattened, lengths, strict=True):
         loader = current_context().sources.unwrapped(given)
-        if isinstance(loader, DataLoader) and loader not in _started:
-            if loader.persistent_workers:
-                _started.add(loader)
-            for _ in range(1 if loader.persistent_workers else math.ceil(steps / max(length, 1))):
+        if isinstance(loader, DataLoader):
+            reads = is_new if loader.persistent_workers else math.ceil(steps / max(length, 1))
+            for _ in range(reads):
                 torch.empty((), dtype=torch.int64).random_(generator=loader.generator)

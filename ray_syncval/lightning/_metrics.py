@@ -148,9 +148,7 @@ class LiveMetrics:
         }
         if updated:
             ranks = exchange.all_gather(lambda: {p: self._sent(p) for p in updated}, dict)
-            exchange.all_gather(
-                lambda: [_merge(self.by_path[p], [each[p] for each in ranks]) for p in updated]
-            )
+            exchange.all_gather(partial(self._load_merged, ranks))
         self._mark(updated)
         return {
             f"a step computes {path} from its own rank's batches so far; log the object instead"
@@ -169,6 +167,19 @@ class LiveMetrics:
             else value
             for name, value in to_host(_states(metric)).items()
         }
+
+    def _load_merged(self, ranks: list[dict[str, _Part]]) -> None:
+        for path in ranks[0]:
+            metric, parts, whole = self.by_path[path], [each[path] for each in ranks], {}
+            for name, value in _states(metric).items():
+                grows = _grows(metric, name)
+                column = [states[name] for count, states in parts if count or grows]
+                if column and (not grows or any(column)):
+                    device = "cpu" if grows and metric.compute_on_cpu else metric.device
+                    device = value.device if isinstance(value, Tensor) else device
+                    merged = merge_state(metric, name, column)
+                    whole[name] = map_tensors(merged, partial(Tensor.to, device=device, copy=True))
+            _load(metric, (sum(count for count, _ in parts), whole))
 
     @contextmanager
     def as_one_process(self) -> Iterator[None]:
@@ -194,20 +205,6 @@ class LiveMetrics:
 
 def _unless(in_hook: list[bool], available: Callable[[], bool]) -> bool:
     return not in_hook and available()
-
-
-def _merge(metric: Metric, parts: list[_Part]) -> None:
-    whole = {}
-    for name, value in _states(metric).items():
-        grows = _grows(metric, name)
-        column = [states[name] for count, states in parts if count or grows]
-        if not column or (grows and not any(column)):
-            continue
-        device = "cpu" if grows and metric.compute_on_cpu else metric.device
-        device = value.device if isinstance(value, Tensor) else device
-        merged = merge_state(metric, name, column)
-        whole[name] = map_tensors(merged, partial(Tensor.to, device=device, copy=True))
-    _load(metric, (sum(count for count, _ in parts), whole))
 
 
 def _load(metric: Metric, part: _Part) -> None:

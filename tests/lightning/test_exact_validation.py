@@ -359,7 +359,11 @@ def combined_in_cycles():
     return pl.utilities.CombinedLoader([loader(), loader(7)], "max_size_cycle")
 
 
-@pytest.mark.parametrize("data", [loader, lambda: [loader(), loader(7)], combined_in_cycles])
+def two_loaders():
+    return [loader(), loader(7, num_workers=1, persistent_workers=True)]
+
+
+@pytest.mark.parametrize("data", [two_loaders, combined_in_cycles])
 def test_training_gives_the_weights_that_it_gives_without_us(ranks, data):
     def fit():
         def step(batch, batch_idx, dataloader_idx=0):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torchmetrics as tm
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from ray_syncval.lightning import with_exact_validation
 from tests.helpers import labelled, loss_of, network
@@ -26,7 +26,7 @@ from tests.lightning.modules import (
 
 
 def module_with_state(step, end):
-    state = {"losses": [], "total": 0, "array": np.zeros(3), "count": tm.SumMetric()}
+    state = {"losses": [], "total": 0, "firsts": 0, "array": np.zeros(3), "count": tm.SumMetric()}
     return module_of(pl, step, end, middle=[nn.Dropout()], **state)
 
 
@@ -77,6 +77,11 @@ def draw_noise(self, logits, target, batch_idx):
     keep(self, logits + torch.randn_like(logits), target, batch_idx)
 
 
+def with_noise(rows):
+    inputs, target = default_collate(rows)
+    return inputs + torch.rand_like(inputs), target
+
+
 def start_anew(start):
     def step(self, logits, target, batch_idx):
         if batch_idx == 0:
@@ -101,7 +106,8 @@ LEFT_TO_LIGHTNING = {
     "calls torch.distributed's all_reduce": (reduce_in_the_step, log_kept, loader),
     "uses `all_gather`": (keep, gather_in_the_hook, loader),
     "uses `all_gather_object`": (keep, gather_in_a_helper, loader),
-    "draw random numbers": (draw_noise, log_kept, loader),
+    "draws random numbers": (draw_noise, log_kept, loader),
+    "validation draws": (keep, log_kept, lambda: loader(collate_fn=with_noise)),
     "start it anew": (start_anew(lambda self: setattr(self, "losses", [])), log_kept, loader),
     "no attribute 'made'": (make_a_list, None, loader),
     "presharded=True": (keep, log_kept, lambda: DataLoader(Rows(range(23)), 4)),
@@ -204,6 +210,7 @@ def test_a_collective_of_the_users_under_fsdp(ranks):
 def count_in_attributes(self, logits, target, batch_idx):
     self.total += len(target)
     np.add.at(self.array, target.numpy(), 1)
+    self.firsts += batch_idx == 0
 
 
 @pytest.mark.parametrize(("size", "rows"), [(2, 19), (2, 16), (3, 7)])
@@ -211,11 +218,12 @@ def test_counters_are_joined_by_each_ranks_rows_and_told(ranks, size, rows):
     def end(self):
         self.log("rows", float(self.total), reduce_fx="sum", sync_dist=True)
         self.log("share", self.array[0] / self.total)
+        self.log("firsts", self.firsts / self.total)
 
     values, (message,) = validated(ranks, count_in_attributes, end, rows, size=size)
     share = float((labelled(rows).tensors[1] == 0).double().mean())
-    assert values == {"rows": rows, "share": pytest.approx(share)}
-    assert "steps update self.array, self.total from its own batches" in message
+    assert values == pytest.approx({"rows": rows, "share": share, "firsts": 1 / rows})
+    assert "steps update self.array, self.firsts, self.total from its own batches" in message
 
 
 def count_out_of_sight(self, logits, target, batch_idx):
