@@ -10,10 +10,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, MapDataPipe
 
+from ray_syncval._data.tracing import traced
+from ray_syncval._metrics.base import Trace
+
 # Where torchdata's StatefulDataLoader keeps its place. A copy starts from the beginning.
 _FRESH = {"next_iter_state": None, "_initial_iter_for_state_dict": False}
-# Copies of loaders with persistent workers, kept so that the workers do persist.
-_kept: "weakref.WeakKeyDictionary[Any, DataLoader[Any]]" = weakref.WeakKeyDictionary()
+# Copies of loaders with persistent workers, kept so that the workers do persist. The workers hold
+# the collate, so there is one for each kind.
+_kept: "weakref.WeakKeyDictionary[Any, dict[type, DataLoader[Any]]]" = weakref.WeakKeyDictionary()
 
 
 class Feed:
@@ -44,6 +48,21 @@ class CountingCollate:
         return len(rows), self._collate(rows)
 
 
+class TracingCollate:
+    """Gives where its rows came from beside each batch, from whichever process collates it."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, rows: list[Any]) -> tuple[Any, Trace | None]:
+        return traced(self._collate, rows)
+
+
+def yields_what_it_collates(loader: Any) -> bool:
+    """Whether no code of the loader's own would see what a collate of ours adds to a batch."""
+    return type(loader).__iter__ is DataLoader.__iter__ or keeps_its_place(loader)
+
+
 def keeps_its_place(loader: DataLoader[Any]) -> bool:
     return _FRESH.keys() <= vars(loader).keys()
 
@@ -59,17 +78,18 @@ def lasting_copy(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     """A copy, or the last pass's with its settings if the loader's workers persist."""
     if not loader.persistent_workers:
         return copy_of(loader, **settings)
-    if loader not in _kept:
-        _kept[loader] = copy_of(loader, **settings)
-    return _kept[loader]
+    kept, kind = _kept.setdefault(loader, {}), type(settings.get("collate_fn"))
+    if kind not in kept:
+        kept[kind] = copy_of(loader, **settings)
+    return kept[kind]
 
 
-def direct_fetch(loader: DataLoader[Any]) -> Callable[[Any], Any] | None:
+def direct_fetch(loader: DataLoader[Any], collate: Any) -> Callable[[Any], Any] | None:
     """What makes a batch from its indices, if the loader does nothing more than that.
 
     torch's iterator costs as much for each batch as all the rest of a pass.
     """
-    dataset, collate = loader.dataset, loader.collate_fn
+    dataset = loader.dataset
     is_plain = type(loader) is DataLoader and not isinstance(dataset, MapDataPipe)
     if not is_plain or loader.num_workers or loader.pin_memory or loader.batch_sampler is None:
         return None

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 from ray_syncval._data import share as counting
 from ray_syncval._data.copies import seeded
 from ray_syncval._data.plan import as_integers, digest, replaces
-from ray_syncval._data.share import WHOLE_LOADER, DataOptions, Gather, rows_in
+from ray_syncval._data.share import WHOLE_LOADER, DataOptions, Gather
 from ray_syncval._distributed.groups import Layout
-from ray_syncval._tensors.batches import UNREAD, contents, raw_bytes
+from ray_syncval._tensors.batches import UNREAD, contents, count_rows, raw_bytes
 from ray_syncval._tensors.checksums import Sketch, as_bytes, sketch, unlike_first
 
 # How many rows each rank loads to show that it holds the same dataset.
@@ -183,7 +183,7 @@ def _whole_rows(batch: Any) -> list[int]:
     values = list(contents(batch))
     tensors = [value for value in values if isinstance(value, Tensor)]
     loose = [value for value in values if not isinstance(value, Tensor)]
-    count = len(tensors[0]) if tensors else rows_in(batch, None) or 0
+    count = len(tensors[0]) if tensors else count_rows(batch) or 0
     in_rows = count and not len(loose) % count and all(len(each) == count for each in tensors)
     if not in_rows or not all(each.is_cpu for each in tensors) or UNREAD in loose or not values:
         return []
@@ -204,11 +204,11 @@ def warn_if_shared(samples: Sequence[list[int]]) -> None:
     within, across = rows - held, held - len(set(chain.from_iterable(counts)))
     # Rows that are equal by nature fall on one rank too, once in so many times as there are ranks.
     if across >= max(3, _SUSPECT * rows, 4 * len(samples) * within):
-        caveat(
-            "overlapping-shares",
+        warn(
             "The presharded validation data has the right total, but many rows are on more than "
             "one rank, so others are probably on none. Look for a shuffle or split that is not "
             f"seeded alike on all ranks. {WHOLE_LOADER}",
+            name="overlapping-shares",
         )
 
 

@@ -9,9 +9,18 @@ from weakref import WeakSet
 from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import SetupError, name_ranks
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 from ray_syncval._data import share as counting
-from ray_syncval._data.copies import Feed, copy_of, direct_fetch, lasting_copy, seeded
+from ray_syncval._data import tracing
+from ray_syncval._data.copies import (
+    Feed,
+    TracingCollate,
+    copy_of,
+    direct_fetch,
+    lasting_copy,
+    seeded,
+    yields_what_it_collates,
+)
 from ray_syncval._data.coverage import Account, Draw, RowSample, verify_shares, worker_options
 from ray_syncval._data.plan import digest, has_repeats, in_order, plan_of, subsets
 from ray_syncval._data.share import (
@@ -25,6 +34,7 @@ from ray_syncval._data.share import (
 )
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._tensors.batches import count_rows
 from ray_syncval._tensors.checksums import (
     Sketch,
     Sketcher,
@@ -56,13 +66,13 @@ class _LoaderShare(Share):
     def _numbers(self) -> Iterator[int]:
         """The batches of the plan that this rank loads."""
 
-    def _load(self, count: int) -> Iterator[tuple[int, Any]]:
-        if (fetch := direct_fetch(self._loader)) is None:
-            return self._load_by_copy(count)
+    def _load(self, count: int, collate: Any) -> Iterator[tuple[int, Any]]:
+        if (fetch := direct_fetch(self._loader, collate)) is None:
+            return self._load_by_copy(count, collate)
         return ((number, fetch(self._plan[number])) for number in self._numbers())
 
-    def _load_by_copy(self, count: int) -> Iterator[tuple[int, Any]]:
-        loader = lasting_copy(self._loader, **{self._slot: Feed()})
+    def _load_by_copy(self, count: int, collate: Any) -> Iterator[tuple[int, Any]]:
+        loader = lasting_copy(self._loader, collate_fn=collate, **{self._slot: Feed()})
         feed = vars(loader)[self._slot]
         feed.source, feed.count = lambda: map(self._plan.__getitem__, self._numbers()), count
         wanted = self._numbers()
@@ -73,7 +83,6 @@ class _LoaderShare(Share):
                 loaded += 1
                 if number is None or loaded > feed.taken:
                     raise self._strange_loader()
-                self._batch = batch
                 yield number, batch
         finally:
             feed.source = list  # Or a kept copy would keep the user's loader alive.
@@ -89,7 +98,7 @@ class _LoaderShare(Share):
 
     def count(self, target: Any) -> None:
         if not self._plan.batched:
-            rows = counting.rows_in(target, self._batch)
+            rows = count_rows(target, self._batch)
             self._target_rows = counting.total_of([self._target_rows, rows])
 
 
@@ -142,9 +151,15 @@ class DealtLoader(_LoaderShare):
         return chain(self._borrowed, self._owned())
 
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
-        plan, size = self._plan, self._plan.batch_size
-        rows: Sequence[Any] | None
-        for number, batch in self._load(len(self._borrowed) + (self.length or 0)):
+        plan, size, loader = self._plan, self._plan.batch_size, self._loader
+        may_reorder = loader.batch_sampler is not None and not tracing.keeps_order(
+            loader.collate_fn
+        )
+        is_traced = may_reorder and yields_what_it_collates(loader)
+        collate = TracingCollate(loader.collate_fn) if is_traced else loader.collate_fn
+        for number, loaded in self._load(len(self._borrowed) + (self.length or 0), collate):
+            batch, trace = loaded if is_traced else (loaded, None)
+            self._batch = batch
             if batch is None:
                 continue
             if self._earliest is None:
@@ -153,11 +168,13 @@ class DealtLoader(_LoaderShare):
                 self._probes[number] = Sketcher(strict=True).add(batch).result()
                 if number in self._borrowed:
                     continue
-            if size is not None:
-                rows = plan.units[number * size : (number + 1) * size]
-            else:
-                rows = plan[number] if plan.batched else None
-            yield BatchPosition((0, number), rows), batch
+            if not plan.batched:
+                yield BatchPosition((0, number)), batch
+                continue
+            rows = plan.units[number * size : (number + 1) * size] if size else plan[number]
+            if may_reorder and not is_traced:
+                trace = tracing.unseen(len(rows))
+            yield tracing.position_of((0, number), rows, trace), batch
 
     def identity(self) -> str | None:
         dataset, rows = self._loader.dataset, self._plan.rows()
@@ -223,7 +240,8 @@ class OwnLoader(_LoaderShare):
         return iter(range(len(self._plan)))
 
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
-        for number, batch in self._load(len(self._plan)):
+        for number, batch in self._load(len(self._plan), self._loader.collate_fn):
+            self._batch = batch
             if self._dp_size > 1 and number == 0:
                 self._first.add(batch)
             if self._dp_size > 1 and number + 1 == self.length:
@@ -253,9 +271,9 @@ def _length(dataset: Any) -> str:
 
 
 def _warn_of_changing_batch(detail: str) -> None:
-    caveat(
-        "changing-batches",
+    warn(
         f"A validation batch changes each time it is loaded, and {detail} even with the "
         "same seed. Unless a random transform is the only cause, the ranks hold different rows "
         "and the score is wrong. Seed the split and the transforms.",
+        name="changing-batches",
     )

@@ -1,12 +1,16 @@
-"""Finds the DataLoaders behind a stream, by seeing which are read while the stream is."""
+"""Sees the DataLoaders that are read in this process, of whichever library and however wrapped.
+
+A pass finds the loaders behind a stream in this way, and a worker the loop's own validation.
+"""
 
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +19,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import replaced
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 from ray_syncval._data.coverage import Draw, worker_options
 from ray_syncval._data.plan import (
     batches_rows,
@@ -26,9 +30,61 @@ from ray_syncval._data.plan import (
     replaces,
     samplers_in,
 )
-from ray_syncval._data.share import rows_in, total_of
-from ray_syncval._tensors.batches import UNREAD, contents, plain, raw_bytes
+from ray_syncval._data.share import total_of
+from ray_syncval._tensors.batches import UNREAD, contents, count_rows, plain, raw_bytes
 from ray_syncval._tensors.checksums import Sketch, alike, as_bytes, sketch
+
+
+class Observer(Protocol):
+    """Stands between a loader's iterator and its sampler, and between it and its reader."""
+
+    def begin(self, iterator: Any, loader: Any) -> None:
+        """A read is about to begin. Persistent workers come with the same iterator each time."""
+
+    def next_index(self, iterator: Any, draw: Callable[[], Any]) -> Any: ...
+
+    def next_batch(self, iterator: Any, fetch: Callable[[], Any]) -> Any: ...
+
+
+def observing(observer: Observer) -> AbstractContextManager[None]:
+    """Every DataLoader's iterator is built on one class, which this changes for a block."""
+    base: Any = _BaseDataLoaderIter
+
+    def beginning(method: Any) -> Any:
+        def begin(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            observer.begin(iterator, loader)
+            method(iterator, loader, *args, **kwargs)
+
+        return begin
+
+    draw, fetch = base._next_index, base.__next__
+    return replaced(
+        base,
+        __init__=beginning(base.__init__),
+        _reset=beginning(base._reset),
+        _next_index=lambda iterator: observer.next_index(iterator, partial(draw, iterator)),
+        __next__=lambda iterator: observer.next_batch(iterator, partial(fetch, iterator)),
+    )
+
+
+# For each open `left_alone`, whether it is lossless.
+blocks_left_alone: list[bool] = []
+# The batch samplers of a framework's own loaders, whose batches stay as they are in any block.
+samplers_left_alone: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+@contextmanager
+def left_alone(*, lossless: bool = False) -> Iterator[None]:
+    """A block whose reads are not the loop's own validation, and so keep their batches.
+
+    If `lossless`, the shards of a Ray Dataset hold all of its rows, as they do in a pass.
+    """
+    blocks_left_alone.append(lossless)
+    try:
+        yield
+    finally:
+        blocks_left_alone.pop()
+
 
 # So many values of each row are read: enough to tell rows apart, and quick for large ones.
 _HEAD = 2048
@@ -99,10 +155,10 @@ def replay_error(workers: int) -> SetupError:
 
 
 def warn_of_replays(total: int | None, stated: int | None) -> None:
-    caveat(
-        "repeated-rows",
+    warn(
         f"The loader's workers gave {total} rows from a dataset whose length is {stated}, so rows "
         f"may count more than once. {_FIX}",
+        name="repeated-rows",
     )
 
 
@@ -152,7 +208,7 @@ class Read:
 
     def note_batch(self, batch: Any) -> None:
         self.batches += 1
-        self.last_rows = rows_in(None, batch)
+        self.last_rows = count_rows(batch)
         if self.replays.workers > 1:
             self.replays.add(batch)
 
@@ -248,46 +304,9 @@ class InnerLoaders:
 
     @contextmanager
     def patched(self) -> Iterator[None]:
-        """Every DataLoader's iterator, of any library, is built on this class."""
         self._older = set(threading.enumerate())
-        base: Any = _BaseDataLoaderIter
-        start, reset, next_index, next_batch = (
-            vars(base)[name] for name in ("__init__", "_reset", "_next_index", "__next__")
-        )
-
-        def watched_start(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-            self._begin(iterator, loader)
-            start(iterator, loader, *args, **kwargs)
-
-        def watched_reset(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-            self._begin(iterator, loader)
-            reset(iterator, loader, *args, **kwargs)
-
-        def watched_index(iterator: Any) -> Any:
-            indices = next_index(iterator)
-            if read := self._read_of(iterator):
-                read.note_indices(indices)
-            return indices
-
-        def watched_batch(iterator: Any) -> Any:
-            if (read := self._read_of(iterator)) is None:
-                return next_batch(iterator)
-            try:
-                batch = next_batch(iterator)
-            except StopIteration:
-                read.ended = True
-                raise
-            read.note_batch(batch)
-            return batch
-
         try:
-            with replaced(
-                base,
-                __init__=watched_start,
-                _reset=watched_reset,
-                _next_index=watched_index,
-                __next__=watched_batch,
-            ):
+            with observing(self):
                 yield
         finally:
             for read in self.reads:
@@ -303,10 +322,27 @@ class InnerLoaders:
         thread = threading.current_thread()
         return self.inside if thread is self._ours else thread not in self._older
 
-    def _begin(self, iterator: Any, loader: Any) -> None:
+    def begin(self, iterator: Any, loader: Any) -> None:
         self._current.pop(iterator, None)
         if self._concerns_us():
             self._note_generators(loader)
+
+    def next_index(self, iterator: Any, draw: Callable[[], Any]) -> Any:
+        indices = draw()
+        if read := self._read_of(iterator):
+            read.note_indices(indices)
+        return indices
+
+    def next_batch(self, iterator: Any, fetch: Callable[[], Any]) -> Any:
+        if (read := self._read_of(iterator)) is None:
+            return fetch()
+        try:
+            batch = fetch()
+        except StopIteration:
+            read.ended = True
+            raise
+        read.note_batch(batch)
+        return batch
 
     def _note_generators(self, holder: Any) -> None:
         for generator in generators_of(holder):

@@ -120,7 +120,7 @@ def _bounded(sampler: Any, loader: DataLoader[Any]) -> Iterator[Any]:
     lengths = [0]
     holders: tuple[Any, Any] = sampler, loader.dataset
     for sized in holders:
-        with suppress(TypeError, NotImplementedError):
+        with suppress(Exception):  # Many have a `__len__` that only raises.
             lengths.append(len(sized))
     most = 10 * max(lengths) + 100_000 if len(lengths) > 1 else None
     items = iter(sampler)

@@ -1,21 +1,16 @@
 """What a pass needs from any kind of data, and the count of its rows against the user's."""
 
-import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Integral
 from typing import Any, Literal, Protocol
 
-import numpy as np
-from torch import Tensor
-
 from ray_syncval._base.errors import SetupError, by_rank, odd_ranks
-from ray_syncval._base.warn import caveat
+from ray_syncval._base.warn import warn
 from ray_syncval._metrics.base import BatchPosition
-from ray_syncval._tensors.batches import leaves
 
 
 @dataclass(frozen=True)
@@ -155,48 +150,6 @@ _UNCOUNTED = (
 )
 
 
-def rows_in(target: Any, batch: Any) -> int | None:
-    """A batch's rows by its target's length, or by its own if `step` gave no target."""
-    try:
-        if target is None:
-            return _common(_length(leaf, None) for leaf in leaves(batch) if _is_array(leaf))
-        return _length(target, batch)
-    except Exception:  # Other people's array types. A count must not break a pass.
-        return None
-
-
-def _length(value: Any, batch: Any) -> int | None:
-    if _is_array(value):
-        return int(value.size(0) if isinstance(value, Tensor) else len(value))
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        found = (_length(column, batch) for column in value.values())
-        return _common(length for length in found if length is not None)
-    if not isinstance(value, list | tuple):
-        return None
-    inner = _common(_length(item, None) if _is_array(item) else None for item in value)
-    if inner is None or inner == len(value):
-        return len(value)
-    # Arrays of one length are either rows or columns. The rest of the batch may tell which.
-    own = {id(item) for item in value}
-    others = (leaf for leaf in leaves(batch) if _is_array(leaf) and id(leaf) not in own)
-    hint = _length(next(others, None), None)
-    return hint if hint in (inner, len(value)) else None
-
-
-def _is_array(value: Any) -> bool:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.ndim > 0
-    shape = getattr(value, "shape", None) if hasattr(type(value), "__array__") else None
-    return shape is not None and len(shape) > 0
-
-
-def _common(lengths: Iterable[int | None]) -> int | None:
-    found = set(lengths)
-    return found.pop() if len(found) == 1 else None
-
-
 def total_of(counts: Iterable[int | None]) -> int | None:
     """The sum, unless a count is unknown."""
     total = 0
@@ -232,13 +185,13 @@ def check_total(total: int | None, doubt: str | None, options: DataOptions, dp_r
         if total != expected:
             raise _miscount(total, expected, options)
     elif dp_rank == 0 and expected is not None:
-        caveat(
-            "uncounted-rows",
+        warn(
             f"{_UNCOUNTED} So expected_rows={expected} was not checked. Have `step` return a "
             "target with one item for each row.",
+            name="uncounted-rows",
         )
     elif dp_rank == 0 and doubt:
-        caveat("unconfirmed-rows", doubt)
+        warn(doubt, name="unconfirmed-rows")
 
 
 def _miscount(total: int, expected: int, options: DataOptions) -> SetupError:
@@ -255,9 +208,9 @@ def _miscount(total: int, expected: int, options: DataOptions) -> SetupError:
 
 def warn_of_drop_last(dropped: int | None, rows: int | None) -> None:
     lost = f"the last {dropped} of its {rows} rows" if dropped else "the rows of a last short batch"
-    caveat(
-        "drop-last",
+    warn(
         f"The validation loader has drop_last=True, so {lost} are not scored. Set drop_last=False.",
+        name="drop-last",
     )
 
 
@@ -270,8 +223,8 @@ def drop_last_error() -> SetupError:
 
 def warn_of_repeats() -> None:
     # No count, which would differ from pass to pass and so be logged again.
-    caveat(
-        "repeated-rows",
+    warn(
         "The validation sampler repeats rows, as one with replacement does, and each counts as "
         "often as it is drawn. To score every row once, remove the sampler.",
+        name="repeated-rows",
     )

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import SetupError, by_rank, name_ranks, odd_ranks
 from ray_syncval._data import share as counting
-from ray_syncval._data.copies import CountingCollate, keeps_its_place, lasting_copy
+from ray_syncval._data.copies import CountingCollate, lasting_copy, yields_what_it_collates
 from ray_syncval._data.coverage import Account, RowSample, verify_shares
 from ray_syncval._data.observer import (
     InnerLoaders,
@@ -31,6 +31,7 @@ from ray_syncval._data.share import (
 )
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._tensors.batches import count_rows
 from ray_syncval._tensors.checksums import Sketch, Sketcher, sketch, unlike_first, warn_if_blind
 
 # "dealt": every rank reads all batches and scores some. "own": it scores all that it reads.
@@ -149,9 +150,7 @@ class StreamShare(Share):
 
     def _readable(self) -> Iterable[Any]:
         loader: Any = self._batches
-        if not issubclass(type(loader), DataLoader):
-            return self._batches
-        if type(loader).__iter__ is not DataLoader.__iter__ and not keeps_its_place(loader):
+        if not issubclass(type(loader), DataLoader) or not yields_what_it_collates(loader):
             return self._batches
         if loader.batch_sampler is None:
             return lasting_copy(loader)
@@ -161,7 +160,7 @@ class StreamShare(Share):
     def count(self, target: Any) -> None:
         rows = self._collated
         if rows is None and self._needs_count:
-            rows = counting.rows_in(target, self._batch)
+            rows = count_rows(target, self._batch)
         self._rows = None if rows is None or self._rows is None else self._rows + rows
 
     def evidence(self) -> Any:
@@ -195,7 +194,7 @@ class StreamShare(Share):
 
     def _cut_off(self) -> int:
         """The rows that a wrapper took from the last batch, if no others are missing."""
-        behind, last = self._behind, counting.rows_in(None, self._batch)
+        behind, last = self._behind, count_rows(self._batch)
         if behind.rows is None or self._rows is None or behind.last_rows is None or last is None:
             return 0
         missing = behind.rows - self._rows

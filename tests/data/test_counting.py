@@ -1,9 +1,7 @@
 """Rows are counted: `expected_rows`, `max_batches`, skipped batches, and the warnings' advice."""
 
-from dataclasses import dataclass
 from itertools import cycle
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import (
@@ -19,7 +17,7 @@ from torch.utils.data import (
 
 from ray_syncval import SetupError, Sum
 from ray_syncval._data.choose import check_data, share_of
-from ray_syncval._data.share import DataOptions, rows_in
+from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._ray.context import RaySources
 from tests.data.wrappers import Holder, outcome, padded, scored
@@ -230,52 +228,14 @@ def test_the_loaders_count_comes_before_the_targets_length(ranks, kind):
 @pytest.mark.parametrize("expected", [None, 23])
 def test_rows_that_cannot_be_counted_are_told_and_the_advice_works(ranks, expected):
     def job(rank, target, expected):
-        batches = list(DataLoader(DATA, 4, sampler=range(rank, 23, 2)))
-        options = {"step": lambda _, b: (b[0], target(b)), "expected_rows": expected}
+        loader = DataLoader(DATA, 4, sampler=range(rank, 23, 2))
+        batches = [{"x": x, "y": y, "table": torch.zeros(9)} for x, y in loader]
+        options = {"step": lambda _, b: (b["x"], target(b)), "expected_rows": expected}
         return scored(batches, {"n": Sum(lambda o, _: len(o))}, presharded=True, **options)
 
     scores, [warning] = outcome(ranks, 2, lambda rank: job(rank, lambda b: 0.5, expected))
     assert scores == {"n": 23} and "cannot be counted" in warning and "one item for each" in warning
-    assert outcome(ranks, 2, lambda rank: job(rank, lambda b: b[1], 23)) == ({"n": 23}, [])
-
-
-@dataclass
-class Labels:
-    values: torch.Tensor
-
-
-class Ragged:
-    shape = (3, None)
-
-    def __array__(self):
-        raise TypeError
-
-
-THREE = torch.zeros(3, 2)
-
-
-@pytest.mark.parametrize(
-    ("target", "rows"),
-    [
-        (THREE, 3),
-        (np.zeros(3), 3),
-        (["a", "b", "c"], 3),
-        ([torch.zeros(1), torch.zeros(5), torch.zeros(2)], 3),
-        ([{"boxes": torch.zeros(7, 4)}] * 3, 3),
-        ([torch.zeros(3), torch.zeros(3)], 3),
-        ([torch.zeros(8)] * 3, 3),
-        ({"a": torch.zeros(3), "b": ["x"] * 3, "scale": 2.0}, 3),
-        (Labels(torch.zeros(3)), 3),
-        (None, 3),
-        ({"a": torch.zeros(3), "b": torch.zeros(4)}, None),
-        ([torch.zeros(8)] * 2, None),
-        (torch.tensor(1.0), None),
-        ("abc", None),
-        (Ragged(), None),
-    ],
-)
-def test_a_targets_length(target, rows):
-    assert rows_in(target, (THREE, target)) == rows
+    assert outcome(ranks, 2, lambda rank: job(rank, lambda b: b["y"], 23)) == ({"n": 23}, [])
 
 
 REPLACING = {
