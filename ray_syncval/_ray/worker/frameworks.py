@@ -1,8 +1,7 @@
 """Enters a framework's block in a worker, and holds what those blocks share."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -24,32 +23,27 @@ def frameworks_in_worker(*, exact: bool) -> Iterator[None]:
     """Enter each framework's block once the loop has imported it, so that we import none."""
     with ExitStack() as undo:
         for framework, (ours, *arguments) in _FRAMEWORKS.items():
+            load = partial(_tolerantly, framework, exact, partial(_load, ours))
+            enter = partial(_tolerantly, framework, exact, partial(_block, ours, *arguments, exact))
             # Our module may be the one that imports the framework, so wait until both are whole.
-            enter = partial(_in_worker, framework, exact, ours, arguments)
             undo.enter_context(while_imported(ours, partial(while_imported, framework, enter)))
-            undo.enter_context(while_imported(framework, partial(_load, framework, exact, ours)))
+            undo.enter_context(while_imported(framework, load))
         yield
 
 
-def _load(framework: str, exact: bool, ours: str) -> ExitStack:
-    with _tolerating(framework, exact):
-        import_module(ours)
-    return ExitStack()
+def _load(ours: str) -> AbstractContextManager[object]:
+    return nullcontext(import_module(ours))
 
 
-def _in_worker(framework: str, exact: bool, ours: str, arguments: list[str]) -> ExitStack:
-    undo = ExitStack()
-    with _tolerating(framework, exact):
-        if hasattr(sys.modules[ours], "in_worker"):
-            undo.enter_context(sys.modules[ours].in_worker(*arguments, exact))
-    return undo
+def _block(ours: str, *arguments: object) -> Any:
+    return import_module(ours).in_worker(*arguments)
 
 
-@contextmanager
-def _tolerating(framework: str, exact: bool) -> Iterator[None]:
+def _tolerantly(framework: str, exact: bool, block: Callable[[], Any]) -> ExitStack:
     """A version that we do not support must run as it does under `TorchTrainer`."""
+    undo = ExitStack()
     try:
-        yield
+        undo.enter_context(block())
     except Exception as error:
         if exact:
             warn(
@@ -57,6 +51,7 @@ def _tolerating(framework: str, exact: bool) -> Iterator[None]:
                 f"rows, or be one rank's. {describe(error)}",
                 name="inexact-validation",
             )
+    return undo
 
 
 def without_stale(metrics: dict[str, Any], stale: set[str], fix: str) -> dict[str, Any]:
