@@ -18,8 +18,7 @@ import torch
 from ray import tune
 from ray.train import Checkpoint, ScalingConfig
 
-from ray_syncval import SyncValCallback, SyncValTrainer, best_result
-from ray_syncval.transformers import with_exact_evaluation
+from ray_syncval import SyncValTrainer
 
 # isort: split
 from ray.train.huggingface.transformers import RayTrainReportCallback
@@ -71,7 +70,7 @@ def train_loop(config: dict) -> None:
         eval_dataset=val_set,
         callbacks=[RayTrainReportCallback()],
     )
-    with_exact_evaluation(trainer).train()
+    trainer.train()
 
 
 def perplexity_in_one_process(checkpoint: Checkpoint) -> float:
@@ -96,10 +95,9 @@ def main() -> int:
             run_config=tune.RunConfig(
                 storage_path=storage,
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
-                callbacks=[SyncValCallback("eval_loss", "min")],
             ),
         ).fit()
-        best = best_result(results)
+        best = results.get_best_result()
         perplexity = perplexity_in_one_process(best.checkpoint)
     ray.shutdown()
 
