@@ -90,7 +90,6 @@ IMPORTED: Table = {
     "ray._private.worker": ("print_worker_logs",),
     "ray.data.iterator": ("_IterableFromIterator",),
     f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult"),
-    f"{_V1}.storage": ("_FilesystemSyncer",),
     "ray.train.huggingface.transformers._transformers_utils": ("RayTorchIterableDataset",),
     "ray.train.torch.train_loop_utils": ("_WrappedDataLoader",),
     f"{_V2}.callbacks": ("DatasetsCallback", "WorkingDirectorySetupCallback"),
@@ -107,11 +106,11 @@ IMPORTED: Table = {
     f"{_RUN}.scaling_policy": ("FixedScalingPolicy",),
     f"{_RUN}.train_fn_utils": ("DistributedTrainFnUtils", "set_train_fn_utils"),
     f"{_RUN}.worker_group.placement_group_handle": ("DefaultPlacementGroupHandle",),
-    f"{_RUN}.worker_group.state": ("WorkerGroupState", "_shutdown_workers"),
     f"{_RUN}.worker_group.worker": ("RayTrainWorker",),
     f"{_RUN}.worker_group.worker_group": ("WorkerGroup",),
     "ray.train.v2.api.data_parallel_trainer": ("DataParallelTrainer",),
     "ray.tune.execution.tune_controller": ("TuneController",),
+    "ray.tune.impl.tuner_internal": ("TunerInternal",),
     "ray.tune.result": (
         "AUTO_RESULT_KEYS",
         "DEFAULT_METRIC",
@@ -147,7 +146,6 @@ OVERRIDDEN: Table = {
         "setup",
         "step",
     ),
-    f"{_V1}.storage:_FilesystemSyncer": ("_sync_up_command",),
     f"{_V2}.callbacks:DatasetsCallback": ("before_init_train_context",),
     f"{_RUN}.callback:ReportCallback": ("after_report",),
     f"{_RUN}.callback:WorkerGroupCallback": (
@@ -167,13 +165,11 @@ OVERRIDDEN: Table = {
         "report",
     ),
     f"{_RUN}.worker_group.placement_group_handle:DefaultPlacementGroupHandle": ("shutdown",),
-    f"{_RUN}.worker_group.state:WorkerGroupState": ("shutdown",),
     f"{_RUN}.worker_group.worker:RayTrainWorker": ("run_train_fn", "shutdown"),
 }
 
 # What we set on Ray's objects, and count on Ray to read.
 PATCHED: Table = {
-    _GROUP: ("_worker_group_state",),
     _SNAPSHOTS: ("_storage", "_sync_every_n_trial_checkpoints", "sync_up_experiment_state"),
     _TRAINABLE: ("_last_result", "_last_training_result"),
     _TRAINER: (
@@ -184,7 +180,7 @@ PATCHED: Table = {
         "train_run_context",
     ),
     _TRAIN_CHECKPOINTS: ("_latest_checkpoint_result", "_write_state_to_storage"),
-    _TUNE_CHECKPOINTS: ("_checkpoint_config", "_checkpoint_results"),
+    _TUNE_CHECKPOINTS: ("_checkpoint_config", "_checkpoint_results", "_latest_checkpoint_result"),
     "ray._private.worker:Worker": ("should_capture_child_tasks_in_placement_group",),
     "ray.air.execution._internal.actor_manager:RayActorManager": (
         "_resource_manager",
@@ -194,10 +190,13 @@ PATCHED: Table = {
     "ray.data.iterator:_IterableFromIterator": ("iterator_gen",),
     "ray.train:DataConfig": ("_datasets_to_split",),
     f"{_V1}.session": ("_session",),
+    f"{_V1}.storage:_FilesystemSyncer": ("_sync_up_command",),
     f"{_V1}.storage:StorageContext": ("current_checkpoint_index", "syncer"),
     f"{_RUN}.context:TrainContext": ("_sync_checkpoint_dir_name_across_ranks", "checkpoint"),
+    f"{_RUN}.worker_group.state": ("_shutdown_sync_actor", "_shutdown_workers"),
     f"{_RUN}.worker_group.worker_group": ("SynchronizationActor",),
     "ray.tune.callback:CallbackList": ("_callbacks",),
+    "ray.tune.logger:LoggerCallback": ("_restore_from_remote",),
     "ray.tune.schedulers:PopulationBasedTraining": ("_next_perturbation_sync",),
 }
 
@@ -221,10 +220,10 @@ READ: Table = {
         "_checkpoint_manager",
         "_mark_trial_to_checkpoint",
         "_resetting_trials",
+        "_set_trial_status",
         "_storage",
         "_trial_checkpoint_config",
     ),
-    _TUNE_CHECKPOINTS: ("_get_checkpoint_score",),
     "ray.data:DataContext": ("_set_current",),
     "ray.data:DataIterator._iter_batches": ("drop_last",),
     "ray.data._internal.iterator.iterator_impl:DataIteratorImpl": ("_base_dataset",),
@@ -247,25 +246,23 @@ READ: Table = {
         "_synch",
         "_trial_state",
     ),
-    "ray.tune.schedulers.pb2:PB2": ("_hyperparam_bounds",),
+    "ray.tune.schedulers:ASHAScheduler": ("_mode",),
     "ray.tune.schedulers.pbt:_PBTTrialState": ("last_checkpoint", "last_result", "last_train_time"),
 }
 
 # What we also read or call on Ray's internal classes, under names that look public.
 MEMBERS: Table = {
-    _CONTROLLER: ("get_result", "get_state", "get_training_failed_error", "get_worker_group"),
+    _CONTROLLER: ("get_result", "get_state", "get_worker_group"),
     _GROUP: (
         "execute",
         "execute_single",
         "execute_single_async",
-        "get_latest_poll_status",
         "get_workers",
         "poll_status",
     ),
     _TRAINER: ("backend_config", "datasets", "train_loop_per_worker", "validation_config"),
     _TUNE: (
-        "experiment_path",
-        "experiment_state_file_name",
+        "add_trial",
         "experiment_state_path",
         "get_live_trials",
         "get_trials",
@@ -273,10 +270,10 @@ MEMBERS: Table = {
         "scheduler_alg",
         "search_alg",
     ),
-    _TUNE_CHECKPOINTS: ("checkpoint_config", "latest_checkpoint_result"),
     "ray.train.huggingface.transformers._transformers_utils:RayTorchIterableDataset": (
         "data_iterable",
     ),
+    "ray.tune.impl.tuner_internal:TunerInternal": ("get_run_config",),
     f"{_V1}.session:_FutureTrainingResult": ("future",),
     f"{_V1}.storage:StorageContext": (
         "experiment_dir_name",
@@ -287,7 +284,6 @@ MEMBERS: Table = {
         "trial_fs_path",
         "trial_working_directory",
     ),
-    f"{_V1}.storage:_FilesystemSyncer": ("sync_period", "sync_timeout"),
     f"{_RUN}.context:ExecutionContext": ("training_thread_runner",),
     f"{_RUN}.context:TrainContext": (
         "execution_context",
@@ -305,45 +301,21 @@ MEMBERS: Table = {
     f"{_RUN}.controller.state:FinishedState": ("is_terminal",),
     f"{_RUN}.worker_group.poll:WorkerGroupPollStatus": ("errors", "worker_statuses"),
     f"{_RUN}.worker_group.poll:WorkerStatus": ("error", "running", "training_report"),
-    f"{_RUN}.worker_group.state:WorkerGroupState": ("placement_group_handle",),
-    f"{_RUN}.worker_group.thread_runner:ThreadRunner": (
-        "get_error",
-        "get_exception_queue",
-        "is_running",
-    ),
+    f"{_RUN}.worker_group.thread_runner:ThreadRunner": ("get_exception_queue",),
     f"{_RUN}.worker_group.worker:Worker": ("actor",),
 }
 
 # Only Ray's C++ knows these, and it fails the call that names one that it does not know.
 IN_CORE = ("_ray_system",)
 
-AIR_KERAS_REPORT = Frame(
-    "ray.air.integrations.keras:ReportCheckpointCallback._handle", ("self", "when")
-)
-KERAS_REPORT = Frame(
-    "ray.train.tensorflow.keras:ReportCheckpointCallback._handle", ("self", "when")
-)
-LIGHTNING_REPORT = Frame(
-    "ray.train.lightning:RayTrainReportCallback.on_train_epoch_end", ("trainer",)
-)
 PREPARE_MODEL = Frame("ray.train.torch:prepare_model", ("model",))
-TRANSFORMERS_REPORT = Frame(
-    "ray.train.huggingface.transformers:RayTrainReportCallback.on_save",
-    ("args", "checkpoint", "source_ckpt_path", "state", "target_ckpt_path"),
-)
 TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self", "trial"))
 TUNE_BINDS = Frame("ray.tune:with_parameters", ("kwargs",))
 TUNE_RUNS = Frame("ray.tune.tune:run", ("metric", "mode", "raise_on_failed_trial", "runner"))
 FRAMES = [value for value in globals().values() if isinstance(value, Frame)]
 
-# These import a framework, so each is checked once somebody else has imported it.
-_WHEN_IMPORTED = (
-    "ray.air.integrations.keras",
-    "ray.train.huggingface.transformers",
-    "ray.train.lightning",
-    "ray.train.tensorflow.keras",
-    "ray.tune.schedulers.pb2",
-)
+# This imports a framework, so it is checked only if somebody else has imported it.
+_WHEN_IMPORTED = ("ray.train.huggingface.transformers",)
 # The oldest Ray that we support lacks these, and then we have no use for them.
 _NEWER = (f"{_V2}.callbacks.preemption_callback", f"{_RUN}.preemption")
 

@@ -26,6 +26,7 @@ PUBLIC = {
     "ray.train.torch",
     "ray.tune",
     "ray.tune.experiment",
+    "ray.tune.logger",
     "ray.tune.schedulers",
     "ray.tune.search.sample",
     "ray.util",
@@ -37,19 +38,24 @@ PUBLIC = {
 # Documented fields, which we set on our own copies of Ray's configs.
 PUBLIC_FIELDS = {"num_to_keep", "num_workers"}
 # Of the standard library and torch, whose names Ray's source also has.
-STANDARD = {"__iter__", "_current_frames", "batch_sampler", "msg"}
+STANDARD = {"__iter__", "_current_frames", "batch_sampler", "msg", "reducer_override"}
 # Internal classes have these too, but we use them on public ones, of Ray's or of others.
 ALSO_PUBLIC = {
     "batch_sampler",
+    "checkpoint_config",
     "current",
+    "experiment_path",
     "get",
     "is_finished",
     "iter_batches",
     "last_result",
     "num_workers",
+    "on_checkpoint",
+    "on_trial_result",
     "placement_group",
     "resolve",
     "storage_context",
+    "storage_path",
     "train",
 }
 _NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
@@ -160,7 +166,7 @@ def inherited(module):
             names = defined_names(inspect.getsource(kind))
             for base in filter(_is_internal_class, kind.__mro__):
                 found |= {n for n in names if not n.startswith("__") and has(base, n)}
-    return found
+    return found - STANDARD
 
 
 def members(source, classes):

@@ -87,7 +87,7 @@ def test_the_search_finds_each_kind_of_use(source, name):
 
 
 def test_the_search_finds_overrides_and_patches_on_self():
-    assert {"_get_poll_tasks", "_worker_group_state"} <= inherited("ray_syncval._ray.trial.workers")
+    assert {"step", "_last_training_result"} <= inherited("ray_syncval._ray.trial.trainable")
 
 
 def test_the_search_finds_a_member_of_an_internal_class():
@@ -125,17 +125,6 @@ def test_a_lost_attribute_of_instances_or_variable_of_a_frame_is_noticed(
     stand_in = (lambda module: module) if name == "prepare_model" else Bare
     monkeypatch.setattr(importlib.import_module(home), name, stand_in)
     assert any(lost in each for each in contract.missing_names())
-
-
-def test_a_renamed_method_of_a_framework_callback_is_noticed(monkeypatch):
-    from ray.train.huggingface.transformers import RayTrainReportCallback
-
-    monkeypatch.delattr(RayTrainReportCallback, "on_save")
-    contract._require.cache_clear()
-    with pytest.raises(
-        SetupError, match=rf"Ray {ray.__version__} lacks .*on_save.source_ckpt_path"
-    ):
-        contract.require()
 
 
 def test_our_report_takes_the_arguments_of_rays():

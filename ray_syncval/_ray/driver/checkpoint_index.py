@@ -116,17 +116,14 @@ class TuneCheckpointIndex:
         is_dropped = path and path.startswith(f"{trial.path}/") and path not in self.paths(trial)
         return path if path and is_dropped and storage.exists(self._fs, path) else None
 
-    def adopt(
-        self, trial: Trial, path: str, metrics: dict[str, Any], *, is_newest: bool = False
-    ) -> None:
+    def adopt(self, trial: Trial, path: str, metrics: dict[str, Any]) -> None:
         """Tell Tune of a checkpoint that it dropped, or that is newer than a restored snapshot."""
         self.take_over(trial)
-        manager, entries = _manager(trial), checkpoints_of(trial)
         if path not in self.paths(trial):
-            entry = _TrainingResult(ray.tune.Checkpoint(path, self._fs), metrics)
-            entries.insert(len(entries) if is_newest else 0, entry)
-            if manager._checkpoint_config.checkpoint_score_attribute is not None:
-                entries.sort(key=manager._get_checkpoint_score)
+            manager = _manager(trial)
+            resumes_from = manager._latest_checkpoint_result
+            trial.on_checkpoint(_TrainingResult(ray.tune.Checkpoint(path, self._fs), metrics))
+            manager._latest_checkpoint_result = resumes_from
             self._changed(trial)
         # A trainable that is not ours numbers its checkpoints, and must not write over this one.
         assert trial.storage is not None

@@ -209,7 +209,7 @@ class SweepMonitor(Callback):
         with self.harmless("look for a trial's last checkpoint"):
             if path := self._index.dropped_checkpoint(trial):
                 metrics = dict(trial.last_result)
-                self._index.adopt(trial, path, metrics, is_newest=True)
+                self._index.adopt(trial, path, metrics)
                 self._note_saved(trial, path, metrics)
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: object) -> None:

@@ -197,17 +197,12 @@ class TrialController(Controller):
     def close(self) -> None:
         """End the run, wherever it is."""
         if not self.get_state().is_terminal():
-            if (group := self._held()) is not None:
-                group.stop_loops()
+            if self._waiting is not None:
+                self._waiting.stop_loops()
             if not isinstance(self.get_state(), ShuttingDownState):
                 self._set_state(ShuttingDownState(next_state=FinishedState()))
             self._loop.run_until_complete(self.run())
         self._loop.close()
-
-    def _held(self) -> TrialWorkers | None:
-        """The workers, if they wait at a report and no failure came with it."""
-        status = None if self._waiting is None else self._waiting.get_latest_poll_status()
-        return self._waiting if status and not status.errors else None
 
     async def _advance(self) -> None:
         while not self._reports:

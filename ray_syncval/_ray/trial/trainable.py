@@ -146,7 +146,7 @@ class TrialActor(FunctionTrainable):
                 "`scaling_config` for the whole population."
             )
         if self._warm.is_empty():  # They import torch while this process does.
-            self._warm.keep_fresh(start_workers(scaling, self.summary.worker_runtime_env))
+            self._warm.keep(start_workers(scaling, self.summary.worker_runtime_env), used=False)
         if not all(map(sys.modules.__contains__, self.summary.modules)):
             preload(self.summary.modules)
         trainer, data_context = ray.get(self.summary.trainer)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayError
+from ray.train.v2._internal.execution.worker_group import state as ray_state
 from ray.train.v2._internal.execution.worker_group import worker_group as ray_module
 from ray.train.v2._internal.execution.worker_group.placement_group_handle import (
     DefaultPlacementGroupHandle,
 )
-from ray.train.v2._internal.execution.worker_group.state import WorkerGroupState, _shutdown_workers
 from ray.train.v2._internal.execution.worker_group.worker_group import WorkerGroup
 
 from ray_syncval._base.libraries import replaced
@@ -56,21 +55,9 @@ class Barriers:
     def remote(self, **_: object) -> Barriers:
         return self
 
-    def __bool__(self) -> bool:  # So that Ray finds no actor to kill after a failed start.
-        return False
-
 
 # After a failure, how long the other ranks get to tell theirs. The first may only be an echo.
 _ECHO_S = 0.5
-
-
-@dataclasses.dataclass(frozen=True)
-class _State(WorkerGroupState):
-    dismiss: Callable[[list[Worker]], None]
-
-    def shutdown(self) -> None:
-        self.dismiss(self.workers)
-        self.placement_group_handle.shutdown()
 
 
 class Workers(WorkerGroup):
@@ -79,14 +66,15 @@ class Workers(WorkerGroup):
     def _start_impl(self, worker_group_state_builder: WorkerGroupStateBuilder) -> None:
         self._reports: Counter[int] = Counter()  # How many each rank has delivered.
         self._polls: list[Any] = []
+        self._status: WorkerGroupPollStatus | None = None
         # This process is a trial's or a controller's own actor, so nobody else sees the swap.
         with replaced(ray_module, SynchronizationActor=Barriers()):
+            ray_state._shutdown_sync_actor = lambda sync_actor: None
             super()._start_impl(worker_group_state_builder)
-        self._worker_group_state = _State(**vars(self._worker_group_state), dismiss=self._dismiss)
 
     async def await_news(self, patience: float) -> None:
         """Send the polls that `take_news` reads. Each also lets a rank go on from its report."""
-        workers, last = self.get_workers(), self.get_latest_poll_status()
+        workers, last = self.get_workers(), self._status
         ranks = range(len(workers))
         running = [rank for rank in ranks if last is None or last.worker_statuses[rank].running]
         decided = min(self._reports[rank] for rank in ranks)
@@ -101,16 +89,13 @@ class Workers(WorkerGroup):
         await _answers(self._polls, 2 * patience)
 
     def take_news(self) -> WorkerGroupPollStatus:
-        status = self.poll_status(timeout=0)
+        self._status = status = self.poll_status(timeout=0)
         statuses = status.worker_statuses.items()
         self._reports.update(rank for rank, each in statuses if each.training_report)
         return status
 
     def _get_poll_tasks(self) -> list[Any]:
         return self._polls
-
-    def _dismiss(self, workers: list[Worker]) -> None:
-        _shutdown_workers(workers)
 
 
 async def _answers(polls: list[Any], timeout: float) -> None:
@@ -144,11 +129,8 @@ class WarmWorkers:
     def is_empty(self) -> bool:
         return not self._workers
 
-    def keep(self, workers: list[Worker]) -> None:
-        self._workers, self._used = workers, True
-
-    def keep_fresh(self, workers: list[Worker]) -> None:
-        self._workers, self._used = workers, False
+    def keep(self, workers: list[Worker], *, used: bool = True) -> None:
+        self._workers, self._used = workers, used
 
     def take(self) -> list[Worker]:
         """The workers, cleared of the last trial, or none if any of them is unfit."""
@@ -186,6 +168,9 @@ class TrialWorkers(Workers):
         return self.warm.take() or super()._create_workers(*args, **kwargs)
 
     def stop_loops(self) -> None:
+        """Unwind the loops, which wait at a report, unless a failure came with it."""
+        if self._status is None or self._status.errors:
+            return
         stops = [worker.actor.stop_loop.remote(UNWIND_S) for worker in self.get_workers()]
         try:
             ends: set[str] = set(ray.get(stops, timeout=2 * UNWIND_S))
@@ -200,15 +185,11 @@ class TrialWorkers(Workers):
             )
 
     def shutdown(self) -> None:
-        status = self.get_latest_poll_status()
+        status = self._status
         self._unwound |= bool(status and status.finished and not status.errors)
-        super().shutdown()
-
-    def _dismiss(self, workers: list[Worker]) -> None:
-        if self._unwound and self.stay_warm:
-            self.warm.keep(workers)
-        else:
-            super()._dismiss(workers)
+        stays = self._unwound and self.stay_warm
+        with replaced(ray_state, _shutdown_workers=self.warm.keep) if stays else nullcontext():
+            super().shutdown()
 
 
 def start_workers(scaling: ScalingConfig, runtime_env: object) -> list[Worker]:
