@@ -72,6 +72,8 @@ SUPPORTED = ">=2.55,<2.62"
 # Each table maps a module, a class or a function to names in it.
 Table = Mapping[str, tuple[str, ...]]
 
+# This imports a framework, so only our tests check it.
+INTEGRATION = "ray.train.huggingface.transformers"
 _V1 = "ray.train._internal"
 _V2 = "ray.train.v2._internal"
 _RUN = f"{_V2}.execution"
@@ -90,7 +92,7 @@ IMPORTED: Table = {
     "ray._private.worker": ("print_worker_logs",),
     "ray.data.iterator": ("_IterableFromIterator",),
     f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult"),
-    "ray.train.huggingface.transformers._transformers_utils": ("RayTorchIterableDataset",),
+    f"{INTEGRATION}._transformers_utils": ("RayTorchIterableDataset",),
     "ray.train.torch.train_loop_utils": ("_WrappedDataLoader",),
     f"{_V2}.callbacks": ("DatasetsCallback", "WorkingDirectorySetupCallback"),
     f"{_V2}.callbacks.placement_group_callback": ("PlacementGroupCleanerCallback",),
@@ -171,6 +173,7 @@ OVERRIDDEN: Table = {
 # What we set on Ray's objects, and count on Ray to read.
 PATCHED: Table = {
     _SNAPSHOTS: ("_storage", "_sync_every_n_trial_checkpoints", "sync_up_experiment_state"),
+    f"{INTEGRATION}:RayTrainReportCallback": ("on_save",),
     _TRAINABLE: ("_last_result", "_last_training_result"),
     _TRAINER: (
         "data_config",
@@ -270,9 +273,7 @@ MEMBERS: Table = {
         "scheduler_alg",
         "search_alg",
     ),
-    "ray.train.huggingface.transformers._transformers_utils:RayTorchIterableDataset": (
-        "data_iterable",
-    ),
+    f"{INTEGRATION}._transformers_utils:RayTorchIterableDataset": ("data_iterable",),
     "ray.tune.impl.tuner_internal:TunerInternal": ("get_run_config",),
     f"{_V1}.session:_FutureTrainingResult": ("future",),
     f"{_V1}.storage:StorageContext": (
@@ -287,14 +288,7 @@ MEMBERS: Table = {
     f"{_RUN}.context:ExecutionContext": ("training_thread_runner",),
     f"{_RUN}.context:TrainContext": (
         "execution_context",
-        "get_experiment_name",
-        "get_local_rank",
-        "get_local_world_size",
-        "get_node_rank",
         "get_result_queue",
-        "get_storage",
-        "get_world_rank",
-        "get_world_size",
     ),
     # `Barriers` stands in for this actor.
     f"{_RUN}.checkpoint.sync_actor:SynchronizationActor": ("broadcast_from_rank_zero",),
@@ -305,6 +299,8 @@ MEMBERS: Table = {
     f"{_RUN}.worker_group.worker:Worker": ("actor",),
 }
 
+TABLES = IMPORTED, OVERRIDDEN, PATCHED, READ, MEMBERS
+
 # Only Ray's C++ knows these, and it fails the call that names one that it does not know.
 IN_CORE = ("_ray_system",)
 
@@ -314,36 +310,22 @@ TUNE_BINDS = Frame("ray.tune:with_parameters", ("kwargs",))
 TUNE_RUNS = Frame("ray.tune.tune:run", ("metric", "mode", "raise_on_failed_trial", "runner"))
 FRAMES = [value for value in globals().values() if isinstance(value, Frame)]
 
-# This imports a framework, so it is checked only if somebody else has imported it.
-_WHEN_IMPORTED = ("ray.train.huggingface.transformers",)
 # The oldest Ray that we support lacks these, and then we have no use for them.
 _NEWER = (f"{_V2}.callbacks.preemption_callback", f"{_RUN}.preemption")
 
 
-def missing_names(part: str | None = None) -> list[str]:
-    """What Ray lacks in one of the `_WHEN_IMPORTED`, or by default in all its other modules."""
-    tables = (IMPORTED, OVERRIDDEN, PATCHED, READ, MEMBERS)
+@cache
+def missing_names(*, in_integration: bool = False) -> list[str]:
+    """What this Ray lacks."""
     missing = []
-    for home, names in [*(entry for table in tables for entry in table.items()), *FRAMES]:
-        if next(filter(home.startswith, _WHEN_IMPORTED), None) != part:
+    for home, names in [*(entry for table in TABLES for entry in table.items()), *FRAMES]:
+        if home.startswith(INTEGRATION) != in_integration:
             continue
         if (owner := find(home)) is not None:
             missing += [f"{home}.{name}" for name in names if not has(owner, name)]
         elif module_of(home) not in _NEWER:
             missing.append(home)
     return missing
-
-
-def require() -> None:
-    """Refuse a Ray that lacks anything that the modules imported so far could need."""
-    for part in (None, *filter(sys.modules.__contains__, _WHEN_IMPORTED)):
-        _require(part)
-
-
-@cache
-def _require(part: str | None) -> None:
-    if missing := missing_names(part):
-        raise _unsupported(", ".join(missing))
 
 
 def require_train_v2() -> None:
@@ -367,7 +349,8 @@ def checked_imports() -> Iterator[None]:
     """Wraps the imports of `_ray`'s modules."""
     try:
         require_train_v2()
-        require()
+        if missing := missing_names():
+            raise _unsupported(", ".join(missing))
         yield
     except ImportError as error:
         if (error.name or "").partition(".")[0] != "ray":

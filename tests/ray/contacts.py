@@ -37,8 +37,15 @@ PUBLIC = {
 }
 # Documented fields, which we set on our own copies of Ray's configs.
 PUBLIC_FIELDS = {"num_to_keep", "num_workers"}
-# Of the standard library and torch, whose names Ray's source also has.
-STANDARD = {"__iter__", "_current_frames", "batch_sampler", "msg", "reducer_override"}
+# Of the standard library and the frameworks, whose names Ray's source also has.
+STANDARD = {
+    "__iter__",
+    "_current_frames",
+    "batch_sampler",
+    "get_last_checkpoint",
+    "msg",
+    "reducer_override",
+}
 # Internal classes have these too, but we use them on public ones, of Ray's or of others.
 ALSO_PUBLIC = {
     "batch_sampler",

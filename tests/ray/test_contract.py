@@ -15,27 +15,25 @@ from packaging.specifiers import SpecifierSet
 from ray import tune
 
 import ray_syncval._ray
-from ray_syncval import SetupError
 from ray_syncval._ray import contract
-from ray_syncval._ray.contract import find
+from ray_syncval._ray.contract import TABLES, find
 from ray_syncval._ray.driver.monitor import attach
 from tests.ray.contacts import contacts, defined_names, inherited, members, rays_words
 
 pytestmark = pytest.mark.contract
 ROOT = Path(ray_syncval._ray.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
-TABLES = contract.IMPORTED, contract.OVERRIDDEN, contract.PATCHED, contract.READ, contract.MEMBERS
 LISTED = {name for table in TABLES for names in table.values() for name in names}
 LISTED |= {name for frame in contract.FRAMES for name in frame.variables} | {*contract.IN_CORE}
 # Beside the frameworks' own names, these files can reach only what is in Ray's modules for them.
-INTEGRATIONS = "train/lightning/*.py", "train/huggingface/**/*.py", "*/*/keras.py"
+INTEGRATIONS = "train/lightning/*.py", "train/huggingface/**/*.py"
 
 
 def used_names():
     ours = {name for path in ROOT.parent.rglob("*.py") for name in defined_names(path.read_text())}
     homes = [home for table in TABLES for home in table if ":" in home]
     homes += [f"{module}:{name}" for module, names in contract.IMPORTED.items() for name in names]
-    classes = [find(home) for home in homes if not home.startswith(contract._WHEN_IMPORTED)]
+    classes = [find(home) for home in homes if not home.startswith(contract.INTEGRATION)]
     used = {}
     for path in SOURCES:
         if path.name != "contract.py":
@@ -95,14 +93,9 @@ def test_the_search_finds_a_member_of_an_internal_class():
     assert members(source, [find(contract._TUNE)]) == {"get_live_trials"}
 
 
-def test_ray_has_all_that_is_listed():
-    assert contract.missing_names() == []
-
-
-@pytest.mark.parametrize("part", contract._WHEN_IMPORTED)
-def test_rays_integrations_have_all_that_is_listed(part):
-    importlib.import_module(part)
-    assert contract.missing_names(part) == []
+@pytest.mark.parametrize("in_integration", [False, True])
+def test_ray_has_all_that_is_listed(in_integration):
+    assert contract.missing_names(in_integration=in_integration) == []
 
 
 class Bare:
@@ -124,7 +117,7 @@ def test_a_lost_attribute_of_instances_or_variable_of_a_frame_is_noticed(
 ):
     stand_in = (lambda module: module) if name == "prepare_model" else Bare
     monkeypatch.setattr(importlib.import_module(home), name, stand_in)
-    assert any(lost in each for each in contract.missing_names())
+    assert any(lost in each for each in contract.missing_names.__wrapped__())
 
 
 def test_our_report_takes_the_arguments_of_rays():
