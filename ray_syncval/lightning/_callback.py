@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ray_syncval._base.libraries import is_instance, replaced
-from ray_syncval._base.warn import warn
 from ray_syncval._checkpoints.settings import Resume, built_with
 from ray_syncval._ray.context import current_context
+from ray_syncval._ray.worker.frameworks import without_stale
 
 _RAYS = "ray.train.lightning", "RayTrainReportCallback"
 _KEY = "ray_syncval"  # In a checkpoint.
@@ -94,15 +94,13 @@ class TrialHooks:
         stale = self._logged_too_early(trainer)
         if step != trainer.global_step:  # Logging makes a new tensor.
             stale |= {key for key in values if values[key] is earlier.get(key)}
-        if stale := stale & values.keys() - {"epoch", "step"}:
-            warn(
-                f"{sorted(stale)} may come from other weights than the checkpoint's, and are left "
-                "out of such reports. Log a score at the end of every reported epoch: in the "
-                "validation loop, or in a callback before RayTrainReportCallback. The module's own "
-                "`on_train_epoch_end` runs after it. Tune stops at a report that lacks its metric, "
-                "unless TUNE_DISABLE_STRICT_METRIC_CHECKING=1 is set on the driver."
-            )
-        return {key: value for key, value in values.items() if key not in stale}
+        return without_stale(
+            values,
+            stale - {"epoch", "step"},
+            "Log a score at the end of every reported epoch: in the validation loop, or in a "
+            "callback before RayTrainReportCallback. The module's own `on_train_epoch_end` runs "
+            "after it.",
+        )
 
     def _logged_too_early(self, trainer: Any) -> set[str]:
         """Worked out from where each key was logged. In doubt a value counts as old."""

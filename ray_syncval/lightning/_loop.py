@@ -6,7 +6,6 @@ Where a pass cannot give one device's values, what it did is taken back and Ligh
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from contextlib import nullcontext as left_alone
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -19,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ray_syncval._base.errors import LimitError, RankError, SetupError, SyncValError
 from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn
+from ray_syncval._data.observer import left_alone
 from ray_syncval._data.plan import plan_of, splits_itself
 from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.exchange import Exchange

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from contextlib import nullcontext as left_alone
 from functools import wraps
 from importlib import import_module
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import replaced, require_version
 from ray_syncval._base.warn import warning_names
+from ray_syncval._data.observer import left_alone
 from ray_syncval.lightning._callback import TrialHooks
 from ray_syncval.lightning._loop import ExactLoop, Options
 from ray_syncval.lightning._metrics import LiveMetrics
