@@ -22,7 +22,6 @@ with checked_imports():
     from ray_syncval._ray.driver.trainer import SyncValMixin
     from ray_syncval._ray.messages import WorkerSettings
     from ray_syncval._ray.scaling import as_scaling
-    from ray_syncval._ray.trial.datasets import known_rows
 
 
 class SyncValTrainer(SyncValMixin, TorchTrainer):
@@ -114,7 +113,6 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
             keep_rows=keep_rows,
             exact_validation=exact_validation,
             data_parallel=data_parallel,
-            dataset_rows=known_rows(trainer_options.get("datasets") or {}),
         )
         self._picks_backend = not (torch_config and torch_config.backend)
         super().__init__(  # type: ignore[call-arg]  # Ray annotates the name as V1's class.

@@ -1,23 +1,37 @@
 """Picks the way to share out whatever the user passed as data."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from ray_syncval._base.errors import SetupError
+from ray_syncval._base.libraries import is_instance
+from ray_syncval._data.copies import copy_of
 from ray_syncval._data.loaders import DealtLoader, OwnLoader
 from ray_syncval._data.plan import EndlessSampler, batches_rows, dropped_by, splits_itself
 from ray_syncval._data.share import DataOptions, Origin, Share, Sources, drop_last_error
-from ray_syncval._data.streams import Mode, StreamShare, refuse_loss
+from ray_syncval._data.streams import Mode, StreamShare
 from ray_syncval._distributed.groups import Layout
+
+_ACCELERATE = "accelerate.data_loader"
+# Where in a loader Accelerate puts which class, and where that holds what was there before.
+_SHARDS = [
+    ("batch_sampler", "BatchSamplerShard", "batch_sampler"),
+    ("sampler", "BatchSamplerShard", "batch_sampler"),
+    ("dataset", "IterableDatasetShard", "dataset"),
+]
+# One for each prepared loader, so that its persistent workers persist.
+_wholes: "WeakKeyDictionary[Any, DataLoader[Any]]" = WeakKeyDictionary()
 
 
 def share_of(data: Any, layout: Layout, sources: Sources, options: DataOptions) -> Share:
     options.check()
-    data = sources.unwrapped(data)
+    data, options = _unprepared(sources.unwrapped(data), options)
     if _is_indexed(data):
         try:
             return _indexed_share(data, layout, options)
@@ -45,7 +59,8 @@ def share_of(data: Any, layout: Layout, sources: Sources, options: DataOptions) 
 
 def check_data(data: Any, layout: Layout, sources: Sources, options: DataOptions) -> None:
     """Refuse what `share_of` would, as far as shows without running a sampler."""
-    if not _is_indexed(data := sources.unwrapped(data)):
+    data, options = _unprepared(sources.unwrapped(data), options)
+    if not _is_indexed(data):
         share_of(data, layout, sources, options)
         return
     options.check()
@@ -53,6 +68,28 @@ def check_data(data: Any, layout: Layout, sources: Sources, options: DataOptions
         _check_max_batches(layout, options)
         if batches_rows(data.batch_sampler) and dropped_by(data.batch_sampler):
             raise drop_last_error()
+
+
+def _unprepared(data: Any, options: DataOptions) -> tuple[Any, DataOptions]:
+    """The loader over the whole set that Accelerate has split and padded, or else `data`."""
+    if not is_instance(data, _ACCELERATE, "DataLoaderShard", "DataLoaderDispatcher"):
+        return data, options
+    loader = getattr(data, "base_dataloader", None)
+    if loader is None or data.skip_batches:
+        return data, options
+    whole = {
+        slot: getattr(getattr(loader, slot), inner)
+        for slot, kind, inner in _SHARDS
+        if is_instance(getattr(loader, slot), _ACCELERATE, kind)
+    }
+    if "dataset" in whole and loader.batch_sampler is not None and loader.dataset.split_batches:
+        size = loader.dataset.batch_size
+        whole["batch_sampler"] = BatchSampler(loader.sampler, size, loader.drop_last)
+    if whole:
+        loader = _wholes.setdefault(data, copy_of(loader, **whole))
+    elif not is_instance(data, _ACCELERATE, "DataLoaderDispatcher"):
+        return loader, options  # It was not split, or its dataset splits itself.
+    return loader, replace(options, presharded=False)
 
 
 def _is_indexed(data: Any) -> bool:
@@ -85,7 +122,8 @@ def _which_error() -> SetupError:
 
 
 def _ray_mode(origin: Origin, layout: Layout, options: DataOptions) -> Mode:
-    refuse_loss(origin, layout.dp_size)
+    if origin.drop_last:
+        raise drop_last_error()
     if options.max_batches is not None:
         raise SetupError(
             "Ray Data gives its rows in no fixed order, so max_batches would score other rows "

@@ -21,6 +21,7 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
     SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from ray_syncval._base.errors import SetupError
@@ -70,7 +71,7 @@ def plan_of(loader: DataLoader[Any]) -> Plan:
     batches = _batch_sampler(loader)
     if batches is None:
         return Plan(_rows(loader.sampler, loader), batched=False)
-    if not _iterates_as(batches, BatchSampler):
+    if not iterates_as(batches, BatchSampler):
         with place_kept(batches):
             return Plan([plain(list(batch)) for batch in _bounded(batches, loader)])
     rows = _rows(batches.sampler, loader)
@@ -80,18 +81,18 @@ def plan_of(loader: DataLoader[Any]) -> Plan:
 def splits_itself(loader: DataLoader[Any]) -> bool:
     """Whether the loader has torch's DistributedSampler, and so the whole dataset behind it."""
     batches = _batch_sampler(loader)
-    sampler: Any = batches.sampler if _iterates_as(batches, BatchSampler) else loader.sampler
-    return _iterates_as(sampler, DistributedSampler) and sampler.num_replicas > 1
+    sampler: Any = batches.sampler if iterates_as(batches, BatchSampler) else loader.sampler
+    return iterates_as(sampler, DistributedSampler) and sampler.num_replicas > 1
 
 
 def _batch_sampler(loader: DataLoader[Any]) -> Any:
     """With batch_size=None, a BatchSampler in the sampler's place has the dataset batch itself."""
-    if loader.batch_sampler is None and _iterates_as(loader.sampler, BatchSampler):
+    if loader.batch_sampler is None and iterates_as(loader.sampler, BatchSampler):
         return loader.sampler
     return loader.batch_sampler
 
 
-def _iterates_as(sampler: Any, kind: Any) -> bool:
+def iterates_as(sampler: Any, kind: Any) -> bool:
     if not isinstance(sampler, kind):
         return False
     iterate = getattr(type(sampler), "__iter__", None)
@@ -102,7 +103,7 @@ def _iterates_as(sampler: Any, kind: Any) -> bool:
 
 
 def batches_rows(sampler: Any) -> bool:
-    return _iterates_as(sampler, BatchSampler)
+    return iterates_as(sampler, BatchSampler)
 
 
 @contextmanager
@@ -133,15 +134,15 @@ def _bounded(sampler: Any, loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def _rows(sampler: Any, loader: DataLoader[Any]) -> Sequence[Any]:
-    if _iterates_as(sampler, DistributedSampler):
+    if iterates_as(sampler, DistributedSampler):
         return range(len(sampler.dataset))
-    if _iterates_as(sampler, SequentialSampler) or (
-        _iterates_as(sampler, RandomSampler)
+    if iterates_as(sampler, SequentialSampler) or (
+        iterates_as(sampler, RandomSampler)
         and not sampler.replacement
         and len(sampler) == len(sampler.data_source)
     ):
         return range(len(sampler.data_source))
-    if _iterates_as(sampler, SubsetRandomSampler):
+    if iterates_as(sampler, SubsetRandomSampler):
         return in_order(plain(sampler.indices))
     # Any other sampler keeps its order, unless a second look shows that it shuffles.
     with place_kept(sampler):
@@ -207,6 +208,14 @@ def samplers_in(sampler: Any) -> list[Any]:
     return found
 
 
+def shuffles(loader: DataLoader[Any]) -> bool:
+    return any(
+        isinstance(each, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        or getattr(each, "shuffle", None) is True
+        for each in samplers_in(loader)
+    )
+
+
 def replaces(sampler: Any) -> bool:
     return any(getattr(each, "replacement", None) is True for each in samplers_in(sampler))
 
@@ -222,7 +231,7 @@ def dropped_by(sampler: Any) -> int | None:
     for each in samplers_in(sampler):
         if getattr(each, "drop_last", None) is not True:
             continue
-        if _iterates_as(each, DistributedSampler):
+        if iterates_as(each, DistributedSampler):
             dropped += len(each.dataset) - each.total_size
         elif batches_rows(each) and hasattr(each.sampler, "__len__"):
             dropped += len(each.sampler) % each.batch_size

@@ -68,7 +68,8 @@ class StreamShare(Share):
         self._mode = mode
         self._sources = sources
         self._options = options
-        self._origins = [origin] if origin else []
+        # A shard that our trainer split tells how, once its read begins.
+        self._origins = [origin] if origin and origin.split != "equal" else []
         self._watch = InnerLoaders()
         self._values = Sketcher()  # Of all batches if they are dealt, and else of the first.
         self._behind = LoaderFacts()
@@ -142,7 +143,7 @@ class StreamShare(Share):
                 watch.inside = False  # A loader that `step` reads is not the data.
                 while origins:
                     self._origins.append(origins.pop())
-                    refuse_loss(self._origins[-1], self._layout.dp_size)
+                    _refuse_loss(self._origins[-1], self._layout.dp_size)
                 if item is _END:
                     return
                 yield item if self._counted_by_loader else (None, item)
@@ -261,12 +262,13 @@ def _require_same_batches(readings: Sequence[_Reading]) -> None:
         raise disagreement(topic, detail, others)
 
 
-def refuse_loss(origin: Origin, size: int) -> None:
+def _refuse_loss(origin: Origin, size: int) -> None:
     """Refuse a Ray Dataset shard from which rows are missing."""
     if origin.drop_last:
         raise counting.drop_last_error()
     if origin.split == "equal" and size > 1:
         raise SetupError(
-            f"Ray split the dataset {origin.name!r} into equal shards, which drops up to "
-            f"{size - 1} of its rows. Pass exact_datasets=[{origin.name!r}] to SyncValTrainer."
+            f"The dataset {origin.name!r} is too large to be held for a pass, and Ray's equal "
+            f"shards drop up to {size - 1} of its rows. To stream all of them, pass "
+            f"exact_datasets=[{origin.name!r}] to SyncValTrainer."
         )

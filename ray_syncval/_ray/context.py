@@ -4,9 +4,9 @@
 on what is in it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,9 +21,9 @@ from ray_syncval._distributed.groups import RunLayout
 from ray_syncval._validation.loop import PassObserver
 from ray_syncval._validation.run import PassOptions
 
-_MARK = "_syncval_origin"
+# The attributes of a shard that hold its `Origin`, and a reference to the dataset behind it.
+ORIGIN_MARK, DATASET_MARK = "_syncval_origin", "_syncval_dataset"
 _BATCH_SIZE = 256
-Watch = Callable[[Origin, Iterator[Any]], Iterator[Any]]
 
 
 class RaySources:
@@ -49,33 +49,14 @@ class RaySources:
         finally:
             self._reads = None
 
-    def mark(self, shard: Any, origin: Origin, watch: Watch | None = None) -> None:
-        """Make a shard and its batch iterables tell their origin, and pass through `watch`."""
-        if _MARK in vars(shard):
-            return
-        setattr(shard, _MARK, origin)
-        make_batches = shard._iter_batches
-
-        def marked_batches(**options: Any) -> Any:
-            batches = make_batches(**options)
-            own = replace(origin, drop_last=bool(options.get("drop_last")))
-            start = batches.iterator_gen
-
-            def read() -> Iterator[Any]:
-                if self._reads is not None:
-                    self._reads.append(own)
-                yield from watch(own, start()) if watch else start()
-
-            batches.iterator_gen = read
-            setattr(batches, _MARK, own)
-            return batches
-
-        shard._iter_batches = marked_batches
+    def note_read(self, origin: Origin) -> None:
+        if self._reads is not None:
+            self._reads.append(origin)
 
 
 def origin_of(data: Any) -> Origin | None:
     """Where `data` comes from, or None if that is not Ray Data."""
-    marked: Origin | None = getattr(data, "__dict__", {}).get(_MARK)
+    marked: Origin | None = getattr(data, "__dict__", {}).get(ORIGIN_MARK)
     if marked is not None:
         return marked
     if is_instance(data, "ray.data", "Dataset"):
@@ -107,6 +88,8 @@ class LoopSession(Protocol):
     def log(self, values: Mapping[str, Any]) -> None: ...
 
     def observers(self, options: PassOptions, model: object) -> list[PassObserver]: ...
+
+    def note_scored(self, model: object) -> None: ...
 
     def reduce(
         self, exchange: Exchange, values: Mapping[str, Any], rules: Any, data_parallel: Any = None

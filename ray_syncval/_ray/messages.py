@@ -93,8 +93,6 @@ class WorkerSettings:
     keep_rows: bool = True
     exact_validation: bool = True
     data_parallel: Callable[[dict[str, Any]], Any] | None = None
-    # The rows of each Ray Dataset, where Ray knows them without reading it.
-    dataset_rows: Mapping[str, int] = field(default_factory=dict)
     # None for a lone `fit()`.
     trial: TrialFacts | None = None
 

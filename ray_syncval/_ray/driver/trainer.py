@@ -43,7 +43,7 @@ from ray_syncval._ray.messages import (
 )
 from ray_syncval._ray.scaling import resource_warnings
 from ray_syncval._ray.trial.controller import LoneController
-from ray_syncval._ray.trial.datasets import NoDatasets, origins, with_exact_splits
+from ray_syncval._ray.trial.datasets import LosslessSplits, NoDatasets, origins
 from ray_syncval._ray.trial.trainable import loop_config
 from ray_syncval._ray.worker.loop import WrappedLoop
 from ray_syncval._results.caveats import warn_of_caveats
@@ -79,8 +79,8 @@ class SyncValMixin(DataParallelTrainer):
             )
         shards = origins(self.data_config, self.datasets, exact_datasets)
         self._settings = dataclasses.replace(settings, shards=shards)
-        if exact := frozenset(name for name, origin in shards.items() if origin.split == "exact"):
-            self.data_config = with_exact_splits(self.data_config, exact)
+        if any(origin.split in ("equal", "exact") for origin in shards.values()):
+            self.data_config = LosslessSplits(self.data_config, shards)
             self._refresh_context()
 
     def _refresh_context(self) -> None:

@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from typing import Any
 
+import ray
 from ray.actor import ActorHandle
 from ray.data import DataIterator, Dataset
 from ray.train import DataConfig
 from ray.train.v2._internal.callbacks import DatasetsCallback
 
 from ray_syncval._data.share import Origin
+from ray_syncval._ray.context import DATASET_MARK
 
 
-def known_rows(datasets: Mapping[str, object]) -> dict[str, int]:
-    """Only for those whose count Ray knows without reading them."""
-    found = {}
-    for name, dataset in datasets.items():
-        with suppress(Exception):  # The figure only sharpens a warning.
-            if isinstance(dataset, Dataset) and (rows := dataset._meta_count()) is not None:
-                found[name] = rows
-    return found
+class LosslessSplits(DataConfig):
+    """Stands in front of the user's DataConfig, which still splits what the loop trains on.
 
+    A shard gets a reference to its dataset, so that a read for validation can have all the rows.
+    """
 
-class _Splits(DataConfig):
-    """Goes in front of the user's DataConfig class, and leaves all other datasets to it."""
-
-    exact: frozenset[str] = frozenset()
+    def __init__(self, config: DataConfig, shards: Mapping[str, Origin]) -> None:
+        super().__init__()
+        vars(self).update(vars(config))  # Ray reads its settings here.
+        self._config = copy.copy(config)
+        vars(self._config).update({**vars(DataConfig()), **vars(config)})  # It may skip __init__.
+        self._shards = shards
 
     def configure(
         self,
@@ -38,26 +37,30 @@ class _Splits(DataConfig):
         worker_node_ids: list[str] | None,
         **kwargs: Any,
     ) -> list[dict[str, DataIterator]]:
-        others = {name: each for name, each in datasets.items() if name not in self.exact}
+        splits = {name: self._shards[name].split for name in datasets}
+        usual = {name: each for name, each in datasets.items() if splits[name] != "exact"}
         shards: list[dict[str, DataIterator]] = [{} for _ in range(world_size)]
-        if others:
-            shards = super().configure(
-                others, world_size, worker_handles, worker_node_ids, **kwargs
-            )
-        for name in datasets.keys() - others.keys():
-            # Ray's own code applies the execution options, if it is asked not to split.
-            unsplit = copy.copy(self)
-            unsplit._datasets_to_split = []
-            whole: Any = DataConfig.configure(unsplit, {name: datasets[name]}, 1, None, None)[0][
-                name
-            ]
-            hints = worker_node_ids if self._enable_shard_locality else None
-            parts = whole._base_dataset.streaming_split(
-                world_size, equal=False, locality_hints=hints
-            )
-            for shard, part in zip(shards, parts, strict=True):
-                shard[name] = part
+        if usual:
+            arguments = world_size, worker_handles, worker_node_ids
+            shards = self._config.configure(usual, *arguments, **kwargs)
+        for name in (name for name in datasets if splits[name] in ("equal", "exact")):
+            whole = self._with_options(name, datasets[name])
+            reference = ray.put(whole)
+            if splits[name] == "exact":
+                hints = worker_node_ids if self._enable_shard_locality else None
+                parts = whole.streaming_split(world_size, equal=False, locality_hints=hints)
+                for shard, part in zip(shards, parts, strict=True):
+                    shard[name] = part
+            for shard in shards:
+                setattr(shard[name], DATASET_MARK, reference)
         return shards
+
+    def _with_options(self, name: str, dataset: Dataset) -> Any:
+        """Ray's own code applies the execution options, if it is asked not to split."""
+        unsplit = copy.copy(self._config)
+        unsplit._datasets_to_split = []
+        whole: Any = DataConfig.configure(unsplit, {name: dataset}, 1, None, None)[0][name]
+        return whole._base_dataset
 
 
 def origins(
@@ -75,15 +78,6 @@ def origins(
         return Origin(name, "unknown" if custom else "equal")
 
     return {name: origin(name) for name in names}
-
-
-def with_exact_splits(config: DataConfig, exact: frozenset[str]) -> DataConfig:
-    """A copy of `config` that splits the datasets named in `exact` without loss."""
-    result = copy.copy(config)
-    bases = (_Splits,) if type(config) is DataConfig else (_Splits, type(config))
-    result.__class__ = type(type(config).__name__, bases, {"exact": exact})
-    vars(result).update({**vars(DataConfig()), **vars(config)})  # A subclass may skip __init__.
-    return result
 
 
 class NoDatasets(DatasetsCallback):

@@ -1,334 +1,367 @@
-"""Notices where a loop evaluates on its own share of the data."""
+"""Tells which of a loop's reads validate, and has those split evenly.
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from copy import copy
-from dataclasses import dataclass
-from functools import cache, wraps
-from itertools import islice
+Training must never change, so a read keeps its usual batches until something shows that it
+validates: gradients that are off when it begins, or a batch that a model ran on without them.
+"""
+
+import re
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
+import ray.train
 import torch
+from ray.data import DataIterator
+from ray.train.torch.train_loop_utils import _WrappedDataLoader
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import BatchSampler, DataLoader
 
-from ray_syncval._base.libraries import is_instance, replaced
+from ray_syncval._base.libraries import replaced, while_imported
 from ray_syncval._base.warn import Caveat
+from ray_syncval._data.observer import blocks_left_alone, observing, samplers_left_alone
+from ray_syncval._data.plan import shuffles
 from ray_syncval._data.share import Origin
-from ray_syncval._ray.contract import callers, variables
+from ray_syncval._ray.context import ORIGIN_MARK, RaySources
+from ray_syncval._ray.worker.shards import Shard, ShardSplit
+from ray_syncval._ray.worker.splits import PaddedGathers, Split, split_of
+from ray_syncval._validation.run import in_pass
 
-_METRICS = '{"val_loss": nn.CrossEntropyLoss()}'
-_WRONG = (
-    "Its scores are not exact, whatever it does with all_reduce or WeightedBy, and may rank "
-    "trials and epochs wrongly."
-)
-_UNLESS_TRIMMED = (
-    "A score is not exact unless it is worked out from one value for each row, passed through "
-    "Accelerate's gather_for_metrics."
-)
-_LOADER_FIX = (
-    "For exact scores, leave the loop as it is and give the trainer the data and your metrics:\n"
-    f"    SyncValTrainer(..., val_data=val_loader, val_metrics={_METRICS})\n"
-    "or report what this returns in the loop:\n"
-    f"    ray_syncval.validate(model, val_loader, {_METRICS})\n"
-)
-_ACCELERATE_FIX = (
-    "For exact scores, report what this returns, on a loader that Accelerate has not prepared:\n"
-    f"    ray_syncval.validate(model, val_loader, {_METRICS})\n"
-)
+# A loop may validate many times between two reports. Only the last reads are judged.
+_MOST_READS = 16
+_HELD_OUT = re.compile(r"(?<![a-z])(e?val|test|dev(?![a-z])|h[eo]ld)", re.IGNORECASE)
 
 
-class LoaderRead(NamedTuple):
-    """One rank's part of a distributed loader."""
+class Read(NamedTuple):
+    """A validation read that one rank has finished."""
 
-    whole: int  # The rows in the dataset.
-    batch_size: int
-    dp_rank: int  # The sampler's rank.
-    named: int  # The rows that the sampler names, and those that reach the loop.
-    rows: int
-    by_accelerate: bool = False
+    rank: int  # The sampler's, which may count only the data-parallel ranks.
+    ranks: int
+    fault: str | None
 
 
-class ShardRead(NamedTuple):
-    """A shard of a Ray Dataset."""
-
-    name: str
-    split: str
-    drop_last: bool
-
-
-Read = LoaderRead | ShardRead
-
-
-def split_faults(reads: Sequence[Sequence[Read]], dataset_rows: Mapping[str, int]) -> list[Caveat]:
+def split_faults(reads: Sequence[Sequence[Read]]) -> list[Caveat]:
     """`reads` has one entry for each rank."""
-    loaders: dict[tuple[int, int], dict[int, LoaderRead]] = defaultdict(dict)
-    shards: dict[ShardRead, None] = {}
-    for read in (read for own in reads for read in own):
-        if isinstance(read, LoaderRead):
-            loaders[read.whole, read.batch_size][read.dp_rank] = read
-        else:
-            shards[read] = None
-    faults = [fault for dp_size in loaders.values() for fault in _of_loader([*dp_size.values()])]
-    for shard in shards if len(reads) > 1 else ():
-        faults += _of_shard(shard, dataset_rows.get(shard.name), len(reads))
-    return faults
-
-
-def _of_loader(parts: Sequence[LoaderRead]) -> Iterator[Caveat]:
-    whole, size = parts[0].whole, parts[0].batch_size
-    fix = _ACCELERATE_FIX if parts[0].by_accelerate else _LOADER_FIX
-    rows, named = sum(part.rows for part in parts), sum(part.named for part in parts)
-    last = min(part.rows % size or size for part in parts)
-    # Batches of one size have one weight, even if that is not the size asked for.
-    is_short = last < size and any(part.rows != last for part in parts)
-    found = f"{rows} rows read, {whole} in the set"
-    found += f", and a last batch of {last} where the others have up to {size}" if is_short else ""
-    if rows != whole or named != whole:
-        causes = ["counts some rows twice"] * (named > whole) + ["leaves rows out"] * (
-            rows < max(named, whole)
+    every = [read for own in reads for read in own]
+    faults = [read.fault for read in every if read.fault]
+    if every and len({read.rank for read in every}) < min(read.ranks for read in every):
+        faults.append(
+            "The loop validates on some ranks only, with a loader that gives each rank a part of "
+            "the rows. Validate on all ranks, or leave that loader unprepared."
         )
-        drop = "Set drop_last=False on that loader. " if rows < named else ""
-        verdict = _UNLESS_TRIMMED if parts[0].by_accelerate and rows > whole else _WRONG
-        yield Caveat(
-            "inexact-validation",
-            f"The loop validates on a distributed loader that {' and '.join(causes)}: {found}. "
-            f"{verdict} {drop}{fix}",
-        )
-    elif is_short:
-        yield Caveat(
-            "short-batch",
-            f"The loop validates on a distributed loader that ends in a short batch: {found}. "
-            "If it takes a mean of batch means, which ray_syncval cannot see, those rows "
-            f"count too much and its scores are not exact. {fix}",
-        )
-
-
-def _of_shard(shard: ShardRead, whole: int | None, ranks: int) -> Iterator[Caveat]:
-    if shard.split == "equal" and whole is None:
-        found = f"Ray splits into equal shards by dropping up to {ranks - 1} of its rows"
-        verdict = f"Unless its rows divide by {ranks}, the loop's scores are not exact."
-    elif shard.split == "equal" and whole and whole % ranks:
-        found = (
-            f"Ray splits into equal shards: {whole - whole % ranks} rows read, {whole} in the set"
-        )
-        verdict = _WRONG
-    elif shard.drop_last and shard.split != "whole":
-        found, verdict = "it reads with drop_last=True", "That leaves out each rank's last rows."
-    else:
-        return
-    yield Caveat(
-        "inexact-validation",
-        f"The loop validates on the dataset {shard.name!r}, which {found}. {verdict} For exact "
-        "scores, leave the loop as it is and give the trainer that name and your metrics:\n"
-        f"    SyncValTrainer(..., val_data={shard.name!r}, val_metrics={_METRICS},\n"
-        '                   val_step=lambda model, batch: (model(batch["x"]), batch["y"]))\n',
-    )
-
-
-_READING = "_syncval_reading"
-# Models are looked for among the variables of this many frames above a read.
-_DEPTH = 12
+    return [Caveat("inexact-validation", fault) for fault in dict.fromkeys(faults)]
 
 
 @dataclass
 class _Use:
-    """What the loop has done with one loader or shard."""
+    """What the loop has done with one loader or dataset."""
 
-    read: Read
+    looks_held_out: bool  # It is not shuffled, or is not named for training.
     trains: bool = False
+    # For the reads that began with gradients on and validated: were the models in eval mode?
+    validated_in: set[bool] = field(default_factory=set)
 
 
+@dataclass(eq=False)
 class _Reading:
     """One run through it."""
 
-    def __init__(self, owner: "OwnReads", use: _Use, batches: int | None) -> None:
-        self.use = use
-        self.batches = batches
-        self.taken = 0
-        self.with_gradients = False
-        self._owner = owner
-
-    def before_batch(self) -> None:
-        if not self.use.trains:
-            self._owner.look_at(self)
-
-    def after_batch(self) -> None:
-        self.taken += 1
-        if self.taken == self.batches:  # A loop that looks at a few batches computes no score.
-            self._owner.finished(self.use)
+    use: _Use
+    split: Split
+    steps: int  # The optimizer steps before it.
+    in_eval_mode: bool
+    validates: bool = False
+    fetched: int = 0
+    model: nn.Module | None = None  # The first that ran.
+    thread: int = field(default_factory=threading.get_ident)
+    # Counts this thread's autograd nodes, so it stands still while nothing can be trained.
+    nodes: int = field(default_factory=lambda: torch.autograd._get_sequence_nr())
 
 
 class OwnReads:
-    """Data is evaluated on if it is read to its end with gradients off or a model in eval mode.
-
-    It is training data for good once it is read in any other way, or an optimizer steps meanwhile.
-    """
+    """`on_read` gets the rows, the padding and the model of each validation read at its end."""
 
     def __init__(
-        self, models: Callable[[], Iterable[nn.Module]], in_framework: Callable[[], bool]
+        self,
+        models: Callable[[], Iterable[nn.Module]],
+        sources: RaySources,
+        on_read: Callable[[int, int, nn.Module | None], None],
+        *,
+        exact: bool,
     ) -> None:
+        self.epochs: Counter[str] = Counter()  # The reads of each split dataset that have begun.
         self._models = models
-        self._in_framework = in_framework
-        self._loaders: WeakKeyDictionary[object, _Use] = WeakKeyDictionary()
-        self._shards: dict[Origin, _Use] = {}
-        self._evaluated: dict[Read, _Use] = {}
-        self._latest: _Reading | None = None
-
-    def evaluated(self) -> list[Read]:
-        self._latest = None
-        return [read for read, use in self._evaluated.items() if not use.trains]
+        self._sources = sources
+        self._on_read = on_read
+        self._exact = exact
+        self._accelerates_models: WeakSet[nn.Module] = WeakSet()
+        self._prepared: WeakSet[Any] = WeakSet()
+        self._loaders: WeakKeyDictionary[Any, _Use] = WeakKeyDictionary()
+        self._shards: dict[str, tuple[Shard, _Use]] = {}
+        self._readings: WeakKeyDictionary[Any, _Reading] = WeakKeyDictionary()
+        self._latest: _Reading | None = None  # What a model runs on is put down to this one.
+        self._hook: Any = None
+        self._is_compiled = False
+        self._gathers = PaddedGathers()
+        self._finished: deque[Split] = deque(maxlen=_MOST_READS)
+        self._steps = 0
+        self._trains_on_shuffled = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as undo:
+            undo.callback(self._unhook)
             undo.enter_context(register_optimizer_step_post_hook(self._on_step))
-            for kind in _loader_classes(DataLoader):
-                undo.enter_context(replaced(kind, __iter__=self._noticing(kind.__iter__)))
+            undo.enter_context(observing(self))
+            undo.enter_context(self._in_rays_loader())
+            undo.enter_context(self._in_rays_shards())
+            undo.enter_context(self._gathers.watching())
+            undo.enter_context(while_imported("accelerate", self._gathers.in_accelerate))
+            undo.enter_context(while_imported("accelerate", self._in_accelerate))
             yield
 
-    def watch_shard(self, origin: Origin, batches: Iterator[Any]) -> Iterator[Any]:
-        self._latest = None
-        if self._is_checked_elsewhere():
-            yield from batches
-            return
-        read = ShardRead(origin.name, origin.split, origin.drop_last)
-        reading = _Reading(self, self._shards.setdefault(origin, _Use(read)), None)
-        for batch in batches:
-            reading.before_batch()
-            reading.after_batch()
-            yield batch
-        reading.batches = reading.taken
-        self.finished(reading.use)
+    def take(self) -> list[Read]:
+        """The validation reads that this rank has finished since the last call."""
+        self._turn_away()
+        taken = [Read(each.rank, each.ranks, each.fault()) for each in self._finished]
+        self._finished.clear()
+        return taken
 
-    def look_at(self, reading: _Reading) -> None:
-        self._latest = reading
+    # Which reads validate.
+
+    def _start(self, use: _Use, split: Split, *, is_named: bool = False) -> _Reading:
+        models = self._known_models()
+        modes = [m.training for model in models for m in model.modules() if _is_trainable(m)]
+        reading = _Reading(use, split, self._steps, bool(modes) and not any(modes))
         if torch.is_grad_enabled():
-            # A loop may switch to eval mode only once it has a batch, and Ray's loader reads one
-            # ahead, so look at the third.
-            is_time = reading.taken == min(2, (reading.batches or 1) - 1)
-            if is_time and not self._has_model_in_eval_mode():
-                reading.use.trains = True
-            reading.with_gradients = True
+            # Models are trained in eval mode too, so the data must also stand out from the rest.
+            stands_out = is_named or (use.looks_held_out and self._trains_on_shuffled)
+            has_validated = reading.in_eval_mode in use.validated_in
+            validates = has_validated or (reading.in_eval_mode and stands_out)
+        else:
+            # Before any step, shuffled data is read for its statistics or its features.
+            is_harmless = self._steps > 0 and not any(map(_changes_by_running, models))
+            validates = use.looks_held_out or reading.in_eval_mode or is_harmless
+        if validates:
+            self._accept(reading, done=0)
+        if validates or self._steps or use.looks_held_out or reading.in_eval_mode:
+            self._listen(reading)
+        self._latest = reading
+        return reading
 
-    def finished(self, use: _Use) -> None:
-        if not use.trains:
-            self._evaluated[use.read] = use
+    def _known_models(self) -> list[nn.Module]:
+        return [*self._models(), *self._accelerates_models]
+
+    def _has_validated(self, reading: _Reading, *, is_over: bool = False) -> bool:
+        """Whether the batches so far show that a read validates, which its start did not."""
+        model = reading.model
+        if reading.validates or model is None or reading.thread != threading.get_ident():
+            return False
+        if torch.autograd._get_sequence_nr() != reading.nodes:
+            # Some loops never turn gradients off. Only a whole read without a step shows that.
+            return is_over and reading.steps > 0 and not model.training
+        if not reading.steps:
+            return not model.training
+        return reading.use.looks_held_out or not _changes_by_running(model)
+
+    def _accept(self, reading: _Reading, done: int) -> bool:
+        """Returns whether the batches after the first `done` have changed."""
+        reading.validates = True
+        if done and reading.steps:
+            reading.use.validated_in.add(reading.in_eval_mode)
+        if not self._exact:
+            reading.split.obstacle = "Leave `exact_validation` on."
+        is_changed = self._exact and reading.split.make_even(done)
+        if is_changed:
+            reading.fetched = done
+        elif reading.fetched == reading.split.batches:
+            self._finish(reading)
+        return is_changed
+
+    def _before_batch(self, reading: _Reading | None) -> None:
+        if reading is not self._latest:
+            self._turn_away()
+        elif reading and reading.fetched and self._has_validated(reading):
+            self._accept(reading, reading.fetched)
+        if reading and reading.steps != self._steps and torch.is_grad_enabled():
+            self._mark_training(reading)
+
+    def _after_batch(self, reading: _Reading) -> None:
+        reading.fetched += 1
+        if reading.fetched == reading.split.batches:
+            self._at_end(reading)
+
+    def _at_end(self, reading: _Reading) -> None:
+        self._gathers.follow(reading.split)
+        if reading.validates:
+            self._finish(reading)
+
+    def _finish(self, reading: _Reading) -> None:
+        split = reading.split
+        if not reading.use.trains:
+            self._finished.append(split)
+            if split.rows is not None:
+                self._on_read(split.rows, split.padding, reading.model)
+
+    def _turn_away(self) -> None:
+        """The loop has gone on from the latest read to something else."""
+        reading, self._latest = self._latest, None
+        self._unhook()
+        is_over = reading is not None and reading.fetched == reading.split.batches
+        if reading and is_over and self._has_validated(reading, is_over=True):
+            self._accept(reading, reading.fetched)
 
     def _on_step(self, *_: object) -> None:
-        reading = self._latest
-        # After a reading's end the step is another loader's, unless its only batch was prefetched.
-        if (
-            reading
-            and reading.with_gradients
-            and (reading.batches == 1 or reading.taken != reading.batches)
-        ):
-            reading.use.trains = True
+        self._steps += 1
+        self._gathers.after.clear()
+        if (reading := self._latest) is not None:
+            self._latest = None
+            self._unhook()
+            if not reading.validates:
+                self._mark_training(reading)
 
-    def _has_model_in_eval_mode(self) -> bool:
-        nearby: list[Any] = []
-        for frame in islice(callers(), _DEPTH):
-            values = variables(frame)
-            nearby += values
-            if values and frame.f_code.co_varnames[:1] == ("self",):
-                nearby += _attributes(values[0])
-        models = [*self._models(), *(v for v in nearby if issubclass(type(v), nn.Module))]
-        return any(map(_is_in_eval_mode, models))
+    def _mark_training(self, reading: _Reading) -> None:
+        reading.use.trains = True
+        self._trains_on_shuffled |= not (reading.use.looks_held_out or reading.in_eval_mode)
 
-    def _is_checked_elsewhere(self) -> bool:
-        modules = (str(frame.f_globals.get("__name__")) for frame in callers())
-        return (
-            any(name.startswith("ray_syncval._validation.") for name in modules)
-            or self._in_framework()
-        )
+    def _listen(self, reading: _Reading) -> None:
+        """Note the first model that runs. A module without parameters may be a transform."""
 
-    def _noticing(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @wraps(original)
-        def __iter__(loader: Any) -> Any:
-            iterator = original(loader)
-            with suppress(Exception):  # Somebody's loader may be anything, and must still work.
-                self._watch_loader(loader, iterator)
-            return iterator
+        def note(module: nn.Module, _: object) -> None:
+            if torch.compiler.is_compiling():
+                self._is_compiled = True  # The code would be compiled anew for each later hook.
+            elif next(module.parameters(), None) is not None:
+                reading.model = module
+                self._unhook()
 
-        return __iter__
+        if not self._is_compiled:
+            self._hook = register_module_forward_pre_hook(note)
 
-    def _watch_loader(self, loader: Any, iterator: Any) -> None:
-        self._latest = None
-        is_elsewhere = self._is_checked_elsewhere()
-        if (read := _read_of(loader)) is None:
+    def _unhook(self) -> None:
+        hook, self._hook = self._hook, None
+        if hook is not None:
+            hook.remove()
+
+    # DataLoaders. The first three methods are an `Observer`'s.
+
+    def begin(self, iterator: Any, loader: Any) -> None:
+        self._readings.pop(iterator, None)
+        self._turn_away()
+        if blocks_left_alone or in_pass():
             return
-        use = self._loaders.setdefault(loader, _Use(read))
-        use.read = read
-        is_watched = not (use.trains or is_elsewhere)
-        if is_watched and not hasattr(iterator, _READING):
-            iterator.__class__ = _watched(iterator.__class__)
-        if hasattr(iterator, _READING):  # Persistent workers come with the same iterator each time.
-            batches = -(-read.rows // read.batch_size)
-            setattr(iterator, _READING, _Reading(self, use, batches) if is_watched else None)
+        split = None
+        with suppress(Exception):  # Somebody's loader may be anything, and must still work.
+            use = self._loaders.setdefault(loader, _Use(not shuffles(loader)))
+            if not (use.trains or loader.batch_sampler in samplers_left_alone):
+                split = split_of(loader, is_prepared=loader in self._prepared)
+        if split is not None:
+            self._readings[iterator] = self._start(use, split)
 
+    def next_index(self, iterator: Any, draw: Callable[[], Any]) -> Any:
+        reading = self._readings.get(iterator)
+        return reading.split.next_index(iterator._sampler_iter) if reading else draw()
 
-def _read_of(loader: Any) -> LoaderRead | None:
-    """What this rank will read, or None if the loader is not distributed."""
-    batcher = loader.batch_sampler
-    if is_instance(batcher, "accelerate.data_loader", "BatchSamplerShard"):
-        return _accelerates_read(batcher)
-    sampler = loader.sampler if batcher is None else batcher.sampler
-    if getattr(sampler, "num_replicas", 1) < 2:
-        return None
-    size = 1 if batcher is None else batcher.batch_size
-    rows = len(sampler) - (len(sampler) % size if batcher and batcher.drop_last else 0)
-    # A sampler that wraps another has that one's rows for its dataset.
-    whole = len(getattr(sampler, "dataset", loader.dataset))
-    return LoaderRead(whole, size, sampler.rank, len(sampler), rows)
-
-
-def _accelerates_read(shard: Any) -> LoaderRead:
-    """Its batches are counted on a copy, since reading the sampler itself may draw numbers."""
-    whole, stand_in = len(shard.batch_sampler.sampler), copy(shard)
-    stand_in.batch_sampler = BatchSampler(range(whole), shard.batch_size, shard.drop_last)
-    size = shard.batch_size // (shard.num_processes if shard.split_batches else 1)
-    rows = sum(map(len, stand_in))
-    named = whole // shard.num_processes if shard.drop_last else rows
-    return LoaderRead(whole, size, shard.process_index, named, rows, by_accelerate=True)
-
-
-def _attributes(value: object) -> list[Any]:
-    try:
-        return list(object.__getattribute__(value, "__dict__").values())
-    except AttributeError:
-        return []
-
-
-def _loader_classes(kind: Any) -> set[Any]:
-    """`kind` and those of its subclasses that iterate in their own way."""
-    below = {found for child in kind.__subclasses__() for found in _loader_classes(child)}
-    return below | {kind} if "__iter__" in vars(kind) else below
-
-
-@cache
-def _watched(kind: Any) -> type:
-    """A subclass, so that the iterator keeps its type and attributes."""
-
-    def __next__(self: Any) -> Any:
-        reading = getattr(self, _READING)
+    def next_batch(self, iterator: Any, fetch: Callable[[], Any]) -> Any:
+        reading = self._readings.get(iterator)
+        self._before_batch(reading)
         if reading is None:
-            return kind.__next__(self)
-        reading.before_batch()
-        batch = kind.__next__(self)
-        reading.after_batch()
+            return fetch()
+        batch = reading.split.next_batch(fetch)
+        self._after_batch(reading)
         return batch
 
-    return type(kind.__name__, (kind,), {"__next__": __next__, _READING: None})
+    def _in_rays_loader(self) -> AbstractContextManager[None]:
+        """What `prepare_data_loader` returns holds one batch that the loop has yet to see."""
+        start, advance = _WrappedDataLoader.__init__, _WrappedDataLoader.__next__
+
+        def __init__(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+            start(wrapper, *args, **kwargs)
+            self._prepared.add(wrapper._dataloader)
+
+        def __next__(wrapper: Any) -> Any:
+            reading = self._latest
+            is_own = reading and reading.split.batcher is getattr(wrapper, "batch_sampler", False)
+            if reading and is_own and self._has_validated(reading):
+                done = reading.fetched - (wrapper.next_batch is not None)
+                if done and self._accept(reading, done):
+                    wrapper._prefetch_next_batch()
+            return advance(wrapper)  # type: ignore[no-untyped-call]
+
+        return replaced(_WrappedDataLoader, __init__=__init__, __next__=__next__)
+
+    def _in_accelerate(self) -> AbstractContextManager[None]:
+        accelerator = import_module("accelerate").Accelerator
+        original = accelerator.prepare_model
+
+        def prepare_model(*args: Any, **kwargs: Any) -> Any:
+            self._accelerates_models.add(model := original(*args, **kwargs))
+            return model
+
+        return replaced(accelerator, prepare_model=prepare_model)
+
+    # Ray Datasets.
+
+    def mark(self, shard: Any, origin: Origin) -> None:
+        """Make a shard and its batches tell their origin."""
+        setattr(shard, ORIGIN_MARK, origin)
+        use = _Use("train" not in origin.name.lower())
+        self._shards.setdefault(origin.name, (Shard(shard, origin), use))
+
+    def _in_rays_shards(self) -> AbstractContextManager[None]:
+        original = DataIterator._iter_batches
+
+        def _iter_batches(shard: Any, **options: Any) -> Any:
+            batches: Any = original(shard, **options)
+            if (origin := vars(shard).get(ORIGIN_MARK)) is not None:
+                origin = replace(origin, drop_last=bool(options.get("drop_last")))
+                context = ray.train.get_context()
+                place = context.get_world_rank(), context.get_world_size()
+                calls = batches.iterator_gen, original
+                new = partial(ShardSplit, self._shards[origin.name][0], options, *calls, *place)
+                batches.iterator_gen = lambda: self._read_shard(origin, new())
+                setattr(batches, ORIGIN_MARK, origin)
+            return batches
+
+        return replaced(DataIterator, _iter_batches=_iter_batches)
+
+    def _read_shard(self, origin: Origin, split: ShardSplit) -> Iterator[Any]:
+        self._turn_away()
+        use = self._shards[origin.name][1]
+        self.epochs[origin.name] += origin.split != "whole"
+        if in_pass() or blocks_left_alone:
+            is_lossless = in_pass() or blocks_left_alone[-1]
+            if is_lossless and origin.split == "equal" and not origin.drop_last:
+                is_whole = split.divides or split.make_lossless()
+                origin = replace(origin, split="exact") if is_whole else origin
+            self._sources.note_read(origin)
+            yield from split.read()
+            return
+        if use.trains or origin.split == "whole":
+            yield from split.usual()
+            return
+        reading = self._start(use, split, is_named=bool(_HELD_OUT.search(origin.name)))
+        if split.is_even:  # From the start, as a stream does not tell which batch is its last.
+            self._gathers.follow(split)
+        for batch in split.read():
+            reading.fetched += 1
+            yield batch
+            self._before_batch(reading)
+        split.batches = reading.fetched
+        self._at_end(reading)
 
 
-def _is_in_eval_mode(model: nn.Module) -> bool:
-    """A wrapper keeps its own mode if the loop switches the module inside it, so ask the layers."""
-    if "_modules" not in vars(model):  # Its constructor has yet to call Module's.
-        return False
-    modes = [
-        m.training for m in model.modules() if any(p.requires_grad for p in m.parameters(False))
-    ]
-    return bool(modes) and not any(modes)
+def _is_trainable(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in module.parameters(recurse=False))
+
+
+def _changes_by_running(model: nn.Module) -> bool:
+    """Whether other batches would leave it other statistics, or training other random numbers."""
+    return any(m.training and isinstance(m, _BatchNorm | _DropoutNd) for m in model.modules())

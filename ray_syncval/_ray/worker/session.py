@@ -41,7 +41,7 @@ from ray_syncval._ray.worker.gate import ReportGate
 from ray_syncval._ray.worker.legacy_session import install_legacy_session
 from ray_syncval._ray.worker.log import StepLog
 from ray_syncval._ray.worker.own_scores import OwnScores
-from ray_syncval._ray.worker.reads import OwnReads, split_faults
+from ray_syncval._ray.worker.reads import OwnReads, Read, split_faults
 from ray_syncval._ray.worker.scores import Scored
 from ray_syncval._ray.worker.together import Together
 from ray_syncval._ray.worker.uploads import RankCheckpoint, Uploads
@@ -56,7 +56,7 @@ class _Brought(NamedTuple):
     checkpoint: RankCheckpoint
     caveats: list[Caveat]  # Those that it has given since the last report.
     has_logged: bool
-    reads: Any
+    reads: list[Read]
 
 
 class Session(DistributedTrainFnUtils):
@@ -87,7 +87,9 @@ class Session(DistributedTrainFnUtils):
         self._rank = exchange.rank
         storage = ray.train.get_context().get_storage()
         place = storage.storage_filesystem, storage.experiment_fs_path
-        self._reads = OwnReads(self._models.all, lambda: False)
+        self._reads = OwnReads(
+            self._models.all, context.sources, self.note_read, exact=settings.exact_validation
+        )
         self._own_scores = OwnScores(context.layout)
         self._scored = Scored(*place, settings.tuned_metrics, settings.run)
         self._uploads = Uploads(settings, exchange, gate.fail, self._scored.await_check)
@@ -177,7 +179,7 @@ class Session(DistributedTrainFnUtils):
             raise
         name = parts[0].name if any(each.source for each in parts) else None
         caveats = [caveat for each in brought for caveat in each.caveats]
-        caveats += split_faults([each.reads for each in brought], self._settings.dataset_rows)
+        caveats += split_faults([each.reads for each in brought])
         self._scored.report(metrics, reduced, name, checkpoint, caveats)
         if mode != CheckpointUploadMode.SYNC or upload_fn:
             self._scored.await_check()
@@ -214,9 +216,10 @@ class Session(DistributedTrainFnUtils):
 
         def bring() -> _Brought:
             caveats = process_warnings.take_caveats()
-            return _Brought(describe(), caveats, self._log.has_sent, self._reads.evaluated())
+            return _Brought(describe(), caveats, self._log.has_sent, reads)
 
         self._models.all()  # Lets go of `prepare_model`'s frame.
+        reads = self._reads.take()
         self._log.before_report()
         reduced, brought, used = self._own_scores.reduce(
             exchange, metrics, self._settings.rules, bring, is_report=True
@@ -250,7 +253,7 @@ class Session(DistributedTrainFnUtils):
                 f"Its `datasets` are {sorted(self._settings.shards)}."
             )
         shard = super().get_dataset_shard(dataset_info)
-        self.context.sources.mark(shard, origin, self._reads.watch_shard)
+        self._reads.mark(shard, origin)
         return shard
 
     def get_all_reported_checkpoints(self, *args: Any, **kwargs: Any) -> list[ReportedCheckpoint]:

@@ -1,4 +1,4 @@
-"""A loop of the user's own: its scores are exact, or the sweep says that they are not."""
+"""A sweep over a loop of the user's own: the swap alone picks the right trial."""
 
 import copy
 import tempfile
@@ -10,21 +10,21 @@ import ray.data
 import ray.train
 import torch
 from ray import tune
-from ray.train import Checkpoint, RunConfig, ScalingConfig
+from ray.train import Checkpoint
 from ray.train.torch import prepare_data_loader, prepare_model
 from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import Mean, SyncValCallback, SyncValTrainer, WeightedBy, best_result, validate
+from ray_syncval import SyncValCallback, best_result, validate
 from tests.helpers import logged
 from tests.support.scripted import sweep
 
 pytestmark = pytest.mark.slow
 
 METRICS = {"val_loss": nn.CrossEntropyLoss()}
-BEST, BEST_BY_ITS_OWN_NUMBER = 1.5, 2.5  # Learning rates.
+BEST, BEST_BY_PADDED_BATCHES = 1.5, 2.5  # Learning rates.
 
 
 @cache
@@ -94,33 +94,26 @@ def warnings_of(*arguments):
     return warnings
 
 
-RATES = {"lr": tune.grid_search([BEST, BEST_BY_ITS_OWN_NUMBER])}
+RATES = {"lr": tune.grid_search([BEST, BEST_BY_PADDED_BATCHES])}
 
 
 @pytest.fixture(scope="module")
 def swapped(cluster, tmp_path_factory):
-    storage = tmp_path_factory.mktemp("swapped")
-    return run(storage, tutorial_loop, RATES, reduce={"val_loss": WeightedBy("rows")})
+    return run(tmp_path_factory.mktemp("swapped"), tutorial_loop, RATES)
 
 
 @pytest.fixture(scope="module")
 def fixed(cluster, tmp_path_factory):
-    storage = tmp_path_factory.mktemp("fixed")
-    return run(storage, tutorial_loop, RATES, val_data=val_loader(), val_metrics=METRICS)
+    """The loop's own validation is left as it is, and the trainer's gives one of its keys."""
+    options = {"val_data": val_loader(), "val_metrics": METRICS, "exact_validation": False}
+    return run(tmp_path_factory.mktemp("fixed"), tutorial_loop, RATES, **options)
 
 
-def test_the_loops_own_numbers_pick_the_wrong_trial_and_the_driver_says_so_once(swapped):
-    picked, other = sorted(swapped.results, key=lambda result: result.metrics["val_loss"])
-    assert true_loss(other.checkpoint) < true_loss(picked.checkpoint) - 0.01
-    (warning,) = swapped.warnings
-    for part in ("In 2 of 2 trials", "198 rows read, 197 in the set", "a last batch of 3 "):
-        assert part in warning
-    assert "val_data=" in warning and "ignore_warnings=['inexact-validation']" in warning
-
-
-def test_best_result_says_so_too_also_from_a_path(swapped):
-    assert warnings_of(swapped.results) == swapped.warnings
-    assert warnings_of(swapped.results.experiment_path) == swapped.warnings
+def test_the_swap_alone_picks_the_right_trial_and_gives_no_warning(swapped):
+    for result in swapped.results:
+        assert result.metrics["val_loss"] == pytest.approx(true_loss(result.checkpoint), rel=5e-3)
+    assert swapped.results.get_best_result().config["lr"] == BEST
+    assert swapped.warnings == warnings_of(swapped.results) == []
 
 
 def test_two_arguments_give_the_true_losses_and_the_right_trial(fixed):
@@ -130,15 +123,17 @@ def test_two_arguments_give_the_true_losses_and_the_right_trial(fixed):
     assert warnings_of(fixed.results) == []
 
 
-def test_one_message_shows_the_exact_score_beside_the_loops(swapped, fixed):
+def test_one_message_shows_the_exact_score_beside_the_loops(fixed):
     (message,) = fixed.warnings
-    exact, own = (each.results[0].metrics["val_loss"] for each in (fixed, swapped))
-    assert f"'val_loss' is {exact:.6g}, where the loop reported {own:.6g}" in message
+    assert f"'val_loss' is {fixed.results[0].metrics['val_loss']:.6g}, where the loop" in message
 
 
-def test_whoever_ranks_by_a_key_that_is_still_the_loops_own_is_warned(fixed):
+def test_whoever_ranks_by_a_key_from_padded_batches_is_warned_also_from_a_path(fixed):
+    assert fixed.results[0].metrics["rows"] == 99
     (warning,) = warnings_of(fixed.results, "val_acc", "max")
-    assert "198 rows read" in warning
+    assert "In 2 of 2 trials" in warning and "198 rows read, 197 in the set" in warning
+    assert "ignore_warnings=['inexact-validation']" in warning
+    assert warnings_of(fixed.results.experiment_path, "val_acc", "max") == [warning]
 
 
 def varied_loop(config):
@@ -157,7 +152,7 @@ def varied(cluster, tmp_path_factory):
     return run(tmp_path_factory.mktemp("varied"), varied_loop, {"case": cases})
 
 
-def test_full_batches_and_scores_from_validate_get_no_warning(varied):
+def test_scores_of_the_weights_that_are_saved_get_no_warning(varied):
     assert [warnings_of(varied.results[index], "val_loss", "min") for index in (0, 1)] == [[], []]
 
 
@@ -167,48 +162,13 @@ def test_a_checkpoint_with_other_weights_than_were_scored_gets_one(varied):
     assert warnings_of(varied.results.experiment_path) == [warning]
 
 
-def shard_loop():
-    model = prepare_model(nn.Linear(1, 1))
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2):
-        model(batch["id"].float()[:, None]).sum().backward()
-        optimizer.step()
-    with torch.no_grad():
-        ids = [b["id"] for b in ray.train.get_dataset_shard("val").iter_torch_batches()]
-    report({"mean": torch.cat(ids).float().mean()}, nn.Linear(1, 1))
-
-
-def fit_on_shards(storage, **options):
-    trainer = SyncValTrainer(
-        shard_loop,
-        scaling_config=ScalingConfig(num_workers=2),
-        datasets={
-            name: ray.data.from_items([{"id": i} for i in range(11)]) for name in ("train", "val")
-        },
-        run_config=RunConfig(storage_path=str(storage), name="run"),
-        **options,
-    )
-    with logged() as warnings:
-        return trainer.fit().metrics["mean"], warnings
-
-
-@pytest.mark.usefixtures("cluster")
-def test_a_lone_fit_on_a_shard_that_lost_rows_warns_until_its_advice_is_followed(tmp_path):
-    _, (warning,) = fit_on_shards(tmp_path)
-    assert "'val'" in warning and "10 rows read, 11 in the set" in warning
-    assert "'train'" not in warning
-    # The loop still reports a checkpoint of another model, and a number under the same name.
-    found = fit_on_shards(
-        tmp_path,
-        val_data="val",
-        val_metrics={"mean": Mean(lambda output, target: target)},
-        val_step=lambda model, batch: (None, batch["id"]),
-        ignore_warnings=["replaced-score", "unscored-checkpoint"],
-    )
-    assert found == (5.0, [])
-
-
 @pytest.mark.usefixtures("cluster")
 def test_the_warning_can_be_turned_off(tmp_path):
-    found = run(tmp_path, tutorial_loop, {"lr": BEST}, ignore_warnings=["inexact-validation"])
+    found = run(
+        tmp_path,
+        tutorial_loop,
+        {"lr": BEST},
+        ignore_warnings=["inexact-validation"],
+        exact_validation=False,
+    )
     assert found.warnings == warnings_of(found.results) == []

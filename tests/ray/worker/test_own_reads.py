@@ -1,234 +1,342 @@
-"""Which of a loop's reads count as inexact validation. These need no cluster."""
+"""Which of a loop's reads are split evenly, and how. These need no cluster."""
 
 import gc
 import weakref
+from contextlib import contextmanager
+from itertools import chain, product
+from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate.data_loader import prepare_data_loader
+import torch.distributed as dist
 from ray.train.torch.train_loop_utils import _WrappedDataLoader
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ray_syncval import validate
-from ray_syncval._ray.worker.reads import OwnReads, ShardRead, split_faults
+from ray_syncval._data.observer import left_alone
+from ray_syncval._ray.context import RaySources
+from ray_syncval._ray.worker.reads import OwnReads, split_faults
 from tests.helpers import LOSS, labelled, network, train_step
 
 
-def loader_of(rows, rank, batch_size=32, *, kind=DataLoader, even=False, **options):
-    data = labelled(rows)
-    sampler = DistributedSampler(data, 2, rank, shuffle=False, drop_last=even)
-    return kind(data, batch_size, sampler=sampler, **options)
+def loader_of(rows, rank, size=32, *, ranks=2, shuffle=False, even=False, **options):
+    """Its batches hold the inputs, the targets and the rows' numbers."""
+    data = TensorDataset(*labelled(rows).tensors, torch.arange(rows))
+    sampler = DistributedSampler(data, ranks, rank, shuffle=shuffle, drop_last=even)
+    return DataLoader(data, size, sampler=sampler, **options)
 
 
-def evaluates(model, loader):
+def prepared(*arguments, **options):
+    return _WrappedDataLoader(loader_of(*arguments, **options), torch.device("cpu"), False)
+
+
+@contextmanager
+def watched(*models, exact=True):
+    noted = []
+    reads = OwnReads(lambda: models, RaySources(), lambda *read: noted.append(read), exact=exact)
+    with reads.watching():
+        yield SimpleNamespace(take=reads.take, noted=noted)
+
+
+def without_gradients(model, loader):
     with torch.no_grad():
-        for inputs, _ in loader:
-            model(inputs)
+        return [(model(x), rows.tolist())[1] for x, _, rows in loader]
 
 
-def faults(loop, rows=197, make=loader_of, **options):
-    """The caveats of a loop that runs on each of 2 ranks in turn."""
-    reads = []
-    for rank in range(2):
-        own = OwnReads(list, lambda: False)
-        with own.watching():
-            loop(network(), make(rows, rank, **options))
-        reads.append(own.evaluated())
-    return split_faults(reads, {})
-
-
-@pytest.mark.parametrize(
-    ("rows", "options", "name", "parts"),
-    [
-        (197, {}, "inexact-validation", ["twice: 198 rows read, 197 in the set", "batch of 3 "]),
-        (127, {}, "inexact-validation", ["128 rows read, 127 in the set. "]),
-        (197, {"even": True}, "inexact-validation", ["leaves rows out: 196 rows read, 197 in"]),
-        (198, {"drop_last": True}, "inexact-validation", ["192 rows read, 198", "drop_last=False"]),
-        (198, {}, "short-batch", ["198 rows read, 198 in the set", "If it takes a mean of batch"]),
-        (197, {"batch_size": None}, "inexact-validation", ["198 rows read, 197 in the set. "]),
-    ],
-)
-def test_a_fault_is_given_with_its_figures_and_its_fix(rows, options, name, parts):
-    (found,) = faults(evaluates, rows, **options)
-    assert found.name == name
-    for part in (*parts, "val_data=val_loader, val_metrics=", "ray_syncval.validate("):
-        assert part in found.message
-    assert ("whatever it does with all_reduce" in found.message) == (name != "short-batch")
-
-
-@pytest.mark.parametrize("rows", [128, 20])
-def test_batches_of_one_size_that_cover_the_set_are_no_fault(rows):
-    assert faults(evaluates, rows) == []
-
-
-def in_eval_mode(model, loader):
-    model.eval()
-    for inputs, _ in loader:
-        with torch.no_grad():
-            model(inputs)
-
-
-def switches_inside(model, loader):
-    for inputs, _ in loader:
-        model.eval()(inputs)
-
-
-def in_inference_mode(model, loader):
-    with torch.inference_mode():
-        assert len(list(zip(range(len(loader)), loader, strict=False))) == len(loader)
-
-
-def validates_mid_epoch(model, loader):
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in loader_of(301, 0):
-        train_step(model.train(), optimizer, *batch)
-        in_eval_mode(model, loader)
-
-
-def looks_at_a_batch_first(model, loader):
-    next(iter(loader))
-    evaluates(model, loader)
-
-
-class Runner:
-    def evaluate(self, loader):
-        self.model = network().eval()
-        for inputs, _ in loader:
-            with torch.no_grad():
-                self.model(inputs)
-
-
-def as_ray_prepares(rows, rank):
-    return _WrappedDataLoader(loader_of(rows, rank), torch.device("cpu"), False)
-
-
-@pytest.mark.parametrize("make", [loader_of, as_ray_prepares])
-@pytest.mark.parametrize(
-    "loop",
-    [
-        in_eval_mode,
-        switches_inside,
-        in_inference_mode,
-        validates_mid_epoch,
-        looks_at_a_batch_first,
-        lambda _, loader: Runner().evaluate(loader),
-    ],
-)
-def test_each_way_to_evaluate_is_seen(loop, make):
-    (found,) = faults(loop, make=make)
-    assert "198 rows read" in found.message
+def inside_each_batch(model, loader):
+    return [(torch.no_grad()(model)(x), rows.tolist())[1] for x, _, rows in loader]
 
 
 def trains(model, loader):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    for batch in loader:
-        train_step(model, optimizer, *batch)
+    return [(train_step(model, optimizer, x, y), rows.tolist())[1] for x, y, rows in loader]
 
 
-def scores_its_training_data(model, loader):
-    evaluates(model, loader)
-    trains(model, loader)
-    evaluates(model, loader)
+def usual(loader):
+    return [rows.tolist() for *_, rows in loader]
 
 
-QUIET = {
-    "training": trains,
-    "training in eval mode": lambda model, loader: trains(model.eval(), loader),
-    "no optimizer": lambda model, loader: [model(x).sum().backward() for x, _ in loader],
-    "training data scored": scores_its_training_data,
-    "one batch": lambda model, loader: torch.no_grad()(next)(iter(loader)),
-    "validate": lambda model, loader: validate(model, loader, LOSS),
-    "the whole set": lambda model, loader: evaluates(model, DataLoader(labelled(197), 32)),
+def on_each_rank(loop, rows=197, make=prepared, ranks=2, exact=True, **options):
+    """Each rank's batches, and the warnings. The ranks run in turn."""
+    batches, reads = [], []
+    for rank in range(ranks):
+        with watched(model := network(), exact=exact) as run:
+            batches.append(loop(model, make(rows, rank, ranks=ranks, **options)))
+            reads.append(run.take())
+    return batches, [each.message for each in split_faults(reads)]
+
+
+def rows_in(batches):
+    return sorted(chain.from_iterable(chain.from_iterable(batches)))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+def test_each_rank_has_its_usual_rows_and_number_of_batches_and_no_padding(ranks):
+    for rows, size in product([16, 33, 65, 127, 128, 197], [4, 32]):
+        batches, warnings = on_each_rank(without_gradients, rows, ranks=ranks, size=size)
+        assert rows_in(batches) == list(range(rows)) and not warnings
+        for rank, own in enumerate(batches):
+            sizes = list(map(len, own))
+            assert len(own) == len(loader_of(rows, rank, size, ranks=ranks))
+            assert list(chain(*own)) == list(range(rank, rows, ranks))
+            assert max(sizes) <= min(size, min(sizes) + 1)
+
+
+def after_training(loop, *, shuffle=True, mode=nn.Module.eval):
+    def both(model, loader):
+        trains(model, prepared(100, 0, shuffle=shuffle))
+        return loop(mode(model), loader)
+
+    return both
+
+
+def in_inference_mode(model, loader):
+    with torch.inference_mode():
+        return [batch[2].tolist() for _, batch in zip(range(len(loader)), loader, strict=False)]
+
+
+def never_off(model, loader):
+    return [(model(x), rows.tolist())[1] for x, _, rows in loader]
+
+
+def second_time(loop):
+    return lambda model, loader: [loop(model, loader) for _ in range(2)][1]
+
+
+def after_a_look(model, loader):
+    next(iter(loader))
+    return after_training(without_gradients)(model, loader)
+
+
+def in_the_middle_of_an_epoch(model, loader):
+    optimizer, found = torch.optim.SGD(model.parameters(), 0.1), []
+    for x, y, rows in prepared(100, 0):
+        train_step(model.train(), optimizer, x, y)
+        found.append((len(rows), without_gradients(model.eval(), loader)))
+    assert [size for size, _ in found] == [32, 18]
+    return found[-1][1]
+
+
+EVEN = {
+    "no_grad": without_gradients,
+    "inference mode": in_inference_mode,
+    "inside each batch": after_training(inside_each_batch),
+    "gradients on": after_training(never_off),
+    "never in eval mode": after_training(second_time(inside_each_batch), mode=nn.Module.train),
+    "after a look": after_a_look,
+    "mid-epoch": in_the_middle_of_an_epoch,
 }
 
 
-@pytest.mark.parametrize("make", [loader_of, as_ray_prepares])
-@pytest.mark.parametrize("loop", QUIET)
-def test_other_reads_are_no_fault(loop, make):
-    assert faults(QUIET[loop], make=make) == []
+@pytest.mark.parametrize("make", [loader_of, prepared])
+@pytest.mark.parametrize("loop", EVEN)
+def test_each_way_to_validate_gets_even_batches(loop, make):
+    batches, warnings = on_each_rank(EVEN[loop], make=make)
+    assert [list(map(len, own)) for own in batches] == [[24, 25, 25, 25], [24, 25, 25, 24]]
+    assert rows_in(batches) == list(range(197)) and not warnings
 
 
-@pytest.mark.parametrize("rows", [197, 128])
+@pytest.mark.parametrize("make", [loader_of, prepared])
+@pytest.mark.parametrize("rows", [197, 71])
 @pytest.mark.parametrize(
-    "way", [{}, {"split_batches": True}, {"even_batches": False}, {"drop_last": True}]
-)
-def test_a_loader_that_accelerate_prepared(rows, way):
-    def make(rows, rank, drop_last=False, **options):
-        whole = DataLoader(labelled(rows), 32, drop_last=drop_last)
-        return prepare_data_loader(whole, num_processes=2, process_index=rank, **options)
-
-    read = sum(len(target) for rank in (0, 1) for _, target in make(rows, rank, **way))
-    assert faults(trains, rows, make, **way) == []
-    found = faults(in_eval_mode, rows, make, **way)
-    assert len(found) == (rows == 197)
-    for each in found:
-        assert f"{read} rows read, 197 in the set" in each.message
-        assert (each.name == "short-batch") == (read == rows)
-        assert ("gather_for_metrics" in each.message) == (read > rows)
-
-
-def test_a_sampler_over_a_part_of_the_set_is_judged_by_that_part():
-    def make(rows, rank):
-        return DataLoader(labelled(rows), 32, sampler=DistributedSampler(range(128), 2, rank))
-
-    assert faults(evaluates, make=make) == []
-
-
-def test_a_rank_that_validates_alone_on_its_share_leaves_rows_out():
-    def on_rank_zero(model, loader):
-        if loader.sampler.rank == 0:
-            evaluates(model, loader)
-
-    (found,) = faults(on_rank_zero, 128)
-    assert "leaves rows out: 64 rows read, 128 in the set" in found.message
-
-
-class OwnIteration(DataLoader):
-    def __iter__(self):
-        return self._get_iterator()
-
-
-@pytest.mark.parametrize(
-    "options", [{"kind": OwnIteration}, {"num_workers": 1, "persistent_workers": True}]
-)
-def test_the_loop_reads_what_it_would_have_read(options):
-    expected = [target.tolist() for _, target in loader_of(197, 1)]
-    loader, before, own = loader_of(197, 1, **options), DataLoader.__iter__, OwnReads(list, bool)
-    with own.watching(), torch.no_grad():
-        for _ in range(2):
-            batches = iter(loader)
-            assert isinstance(batches, _BaseDataLoaderIter) and len(batches) == 4
-            assert [target.tolist() for _, target in batches] == expected
-    assert [read.rows for read in own.evaluated()] == [99]
-    assert DataLoader.__iter__ is before
-
-
-def test_looking_for_a_model_keeps_none_of_the_loops_variables_alive():
-    with OwnReads(list, bool).watching():
-        large = nn.Linear(1, 1)
-        held = weakref.ref(large)
-        for _ in loader_of(197, 0):
-            pass
-        del large
-        gc.collect()
-        assert held() is None
-
-
-@pytest.mark.parametrize(
-    ("read", "rows", "text"),
+    "loop",
     [
-        (ShardRead("val", "equal", False), {"val": 197}, "196 rows read, 197 in the set"),
-        (ShardRead("val", "equal", False), {}, "Unless its rows divide by 2"),
-        (ShardRead("val", "exact", True), {}, "drop_last=True"),
-        (ShardRead("val", "equal", False), {"val": 128}, None),
-        (ShardRead("val", "exact", False), {"val": 197}, None),
-        (ShardRead("val", "whole", False), {"val": 197}, None),
+        lambda model, loader: inside_each_batch(model.eval(), loader),
+        after_training(inside_each_batch, shuffle=False),
+        after_training(inside_each_batch, mode=nn.Module.train),
     ],
 )
-def test_a_ray_data_shard_is_at_fault_if_it_lost_rows(read, rows, text):
-    found = split_faults([[read], [read]], rows)
-    assert [text in each.message and "val_data='val'" in each.message for each in found] == [
-        True
-    ] * bool(text)
+def test_a_read_that_could_have_trained_changes_after_its_first_batch(loop, rows, make):
+    batches, warnings = on_each_rank(loop, rows, make)
+    assert [own[0] for own in batches] == [list(range(rank, 64, 2)) for rank in range(2)]
+    assert rows_in(batches) == list(range(rows)) and not warnings
+    assert len(batches[0]) == len(batches[1]) == len(loader_of(rows, 0))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_loaders_with_workers_are_even_and_leave_the_random_numbers_as_they_were(persistent):
+    def loop():
+        torch.manual_seed(0)
+        loader = prepared(197, 1, num_workers=1, persistent_workers=persistent)
+        found = [read(model, loader) for read in (inside_each_batch, without_gradients)]
+        return [list(chain(*each)) for each in found], torch.rand(1).item()
+
+    model = network().eval()
+    _, expected = loop()
+    with watched(model):
+        assert loop() == ([list(range(1, 197, 2))] * 2, expected)
+
+
+def with_a_teacher(model, loader):
+    teacher, optimizer, found = network().eval(), torch.optim.SGD(model.parameters(), 0.1), []
+    for x, _, rows in loader:
+        train_step(model, optimizer, x, torch.no_grad()(teacher)(x).argmax(1))
+        found.append(rows.tolist())
+    return found
+
+
+def by_hand(model, loader):
+    return [(model(x).sum().backward(), rows.tolist())[1] for x, _, rows in loader]
+
+
+def after_validating(model, loader):
+    inside_each_batch(model.eval(), loader)
+    return trains(model, loader)
+
+
+def after_a_trial_run(model, loader):
+    batches = iter(loader)
+    x, _, rows = next(batches)
+    torch.no_grad()(model)(x)
+    return [rows.tolist(), *trains(model, (batch for batch in iter(batches.__next__, None)))]
+
+
+def in_a_framework(model, loader):
+    with left_alone():
+        return without_gradients(model, loader)
+
+
+UNCHANGED = {
+    "training": second_time(trains),
+    "in eval mode": lambda model, loader: second_time(trains)(model.eval(), loader),
+    "in eval mode, after other data": after_training(trains, shuffle=False),
+    "on other data": after_training(trains, mode=nn.Module.train),
+    "with a teacher": second_time(with_a_teacher),
+    "no optimizer": lambda model, loader: second_time(by_hand)(model.eval(), loader),
+    "after validating on it": after_validating,
+    "after a trial run": after_a_trial_run,
+    "kept in a list": lambda model, loader: usual(loader),
+    "scored after training on it": lambda m, d: (trains(m, d), without_gradients(m, d))[1],
+    "a framework's": in_a_framework,
+}
+
+
+@pytest.mark.parametrize("make", [loader_of, prepared])
+@pytest.mark.parametrize("loop", UNCHANGED)
+def test_a_read_that_trains_keeps_its_batches(loop, make):
+    for rows in (197, 41):
+        batches, _ = on_each_rank(UNCHANGED[loop], rows, make)
+        assert batches == [usual(loader_of(rows, rank)) for rank in range(2)]
+
+
+def test_shuffled_data_keeps_its_batches_for_statistics_and_for_batch_norm():
+    model = network(nn.BatchNorm1d(8))
+    expected = usual(loader_of(197, 1, shuffle=True))
+    with watched(model):
+        assert without_gradients(torch.mean, prepared(197, 1, shuffle=True)) == expected
+        trains(model, prepared(100, 1))
+        assert without_gradients(model, prepared(197, 1, shuffle=True)) == expected
+
+
+def test_a_pass_and_a_loader_over_the_whole_set_are_not_the_loops_own_validation():
+    with watched(model := network()) as run:
+        data = labelled(197)
+        validate(model, DataLoader(data, 32, sampler=DistributedSampler(data, 2, 0)), LOSS)
+        with torch.no_grad():
+            assert [len(y) for _, y in DataLoader(data, 128)] == [128, 69]
+        assert run.take() == run.noted == []
+
+
+def test_the_rows_and_the_model_are_told_at_the_last_batch():
+    with watched(model := network()) as run:
+        without_gradients(model, prepared(197, 1))
+        without_gradients(model, prepared(5, 1, 1))
+    assert run.noted == [(98, 0, model), (3, 1, model)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "parts"),
+    [
+        (197, {"size": 1}, ["198 rows read, 197 in the set", "larger batches"]),
+        (2, {"ranks": 3}, ["3 rows read, 2 in the set", "too few rows"]),
+        (197, {"even": True}, ["leaves 1 of its 197 rows out", "drop_last=False"]),
+        (198, {"drop_last": True}, ["leaves 6 of its 198 rows out", "drop_last=False"]),
+        (127, {"drop_last": True}, ["128 rows read, 127 in the set", "drop_last=False"]),
+        (197, {"exact": False}, ["198 rows read, 197 in the set", "exact_validation"]),
+    ],
+)
+def test_what_cannot_be_made_even_keeps_its_batches_and_is_told(rows, options, parts):
+    batches, [warning] = on_each_rank(without_gradients, rows, **options)
+    own = {name: value for name, value in options.items() if name != "exact"}
+    assert batches[-1] == usual(loader_of(rows, len(batches) - 1, **own))
+    assert [part for part in parts if part not in warning] == []
+
+
+def test_a_single_batch_that_was_out_too_early_is_told_once():
+    loop = after_training(inside_each_batch, shuffle=False)
+    assert "torch.no_grad()" in on_each_rank(loop, 41)[1][0]
+    batches, _ = on_each_rank(after_training(second_time(inside_each_batch), shuffle=False), 41)
+    assert rows_in(batches) == list(range(41))
+
+
+def test_a_rank_that_validates_alone_on_its_share_is_told():
+    def on_rank_zero(model, loader):
+        return [] if loader.sampler.rank else without_gradients(model, loader)
+
+    assert "some ranks only" in on_each_rank(on_rank_zero, 128)[1][0]
+
+
+def test_the_loops_objects_stay_as_they_are():
+    before, loader = dict(vars(_BaseDataLoaderIter)), loader_of(197, 1)
+    kind = type(iter(loader))
+    with watched(model := network()):
+        settings = locals()
+        kept = dict(settings)
+        trains(model, prepared(100, 0))
+        inside_each_batch(model.eval(), loader)
+        assert type(iter(loader)) is kind and settings == kept
+        held = weakref.ref(loader)
+        del loader, settings, kept
+        locals()  # Python's own copy of the variables would hold the loader.
+        gc.collect()
+        assert held() is None
+    assert dict(vars(_BaseDataLoaderIter)) == before
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+def gathers(rank, size, rows):
+    """The rows' numbers in order, by each way to gather them and cut the padding off."""
+
+    def as_list(own):
+        parts = [torch.empty_like(own) for _ in range(size)]
+        dist.all_gather(parts, own)
+        return torch.stack(parts)
+
+    def joined(own):
+        whole = own.new_empty(size * len(own), *own.shape[1:])
+        dist.all_gather_into_tensor(whole, own)
+        return whole.view(size, -1, *own.shape[1:])
+
+    def in_order(parts):
+        return parts.transpose(0, 1).flatten(0, 1)
+
+    with watched(), torch.no_grad():
+        loader = prepared(rows, rank, ranks=size)
+        each = torch.cat([in_order(as_list(numbers)) for *_, numbers in loader])
+        own = torch.cat([numbers for *_, numbers in loader])
+        # As long as a short rank's rows, but alike on all ranks.
+        table = as_list(torch.ones(rows // size))
+        parts = None if rank else [torch.empty_like(own) for _ in range(size)]
+        dist.gather(own, parts)
+        wide = in_order(joined(own[:, None].repeat(1, 2)))[:, 1]
+        found = [each, in_order(as_list(own)), wide, each if rank else in_order(torch.stack(parts))]
+    return [numbers[:rows].tolist() for numbers in found], table.sum().item()
+
+
+@pytest.mark.parametrize(("size", "rows"), [(2, 197), (3, 196), (3, 197), (3, 198)])
+def test_a_loop_that_gathers_tensors_and_trims_them_has_every_row(ranks, size, rows):
+    found = ranks.agreed(size, lambda rank: gathers(rank, size, rows))
+    assert found == ([list(range(rows))] * 4, rows // size * size)
+
+
+def test_a_gather_does_not_wait_for_a_read_that_rank_zero_made_alone(ranks):
+    def job(rank):
+        with watched(model := network()):
+            if rank == 0:
+                without_gradients(model, prepared(197, 0))
+            dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], torch.ones(1))
+        return sum(parts).item()
+
+    assert ranks.agreed(2, job) == 2

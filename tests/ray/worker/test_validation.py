@@ -143,9 +143,9 @@ def data_loop():
             "batches": score(exact.iter_torch_batches(batch_size=2)),
             "generator": score(iter(exact.iter_torch_batches(batch_size=2)), presharded=True),
             "unsplit": score(whole),
-            "lossy": error_of(lambda: score(train)),
-            "lossy_batches": error_of(lambda: score(train.iter_torch_batches(), presharded=True)),
-            "lossy_hidden": error_of(lambda: score(hidden, presharded=True)),
+            "equal": score(train),
+            "equal_batches": score(train.iter_torch_batches(), presharded=True),
+            "hidden": score(hidden, presharded=True),
             "drop_last": error_of(lambda: score(exact.iter_torch_batches(drop_last=True))),
             "unknown": error_of(lambda: ray.train.get_dataset_shard("nothing")),
         }
@@ -172,8 +172,10 @@ def data_metrics(cluster, tmp_path_factory):
     return trainer.fit().metrics
 
 
-@pytest.mark.parametrize("form", ["shard", "batches", "generator", "unsplit"])
-def test_an_exact_dataset_loses_no_rows(data_metrics, form):
+@pytest.mark.parametrize(
+    "form", ["shard", "batches", "generator", "unsplit", "equal", "equal_batches", "hidden"]
+)
+def test_a_dataset_loses_no_rows(data_metrics, form):
     assert data_metrics[form] == {"rows": 11, "ids": list(range(11))}
 
 
@@ -182,9 +184,7 @@ def test_a_dataset_named_in_val_data_is_exact_and_training_shards_stay_equal(dat
     assert [data_metrics[f"train_rows_{worker}"] for worker in range(3)] == [3, 3, 3]
 
 
-def test_a_shard_that_lost_rows_is_never_scored(data_metrics):
-    for form in ("lossy", "lossy_batches", "lossy_hidden"):
-        assert "exact_datasets=['train']" in data_metrics[form]
+def test_a_read_that_drops_rows_and_an_unknown_name_are_refused(data_metrics):
     assert "drop_last=False" in data_metrics["drop_last"]
     assert "['test', 'train', 'val', 'whole']" in data_metrics["unknown"]
 
