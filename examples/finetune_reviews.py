@@ -26,9 +26,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, logg
 
 from ray_syncval import (
     ByGroup,
-    SyncValCallback,
     SyncValTrainer,
-    best_result,
     load_checkpoint,
     log,
     save_checkpoint,
@@ -140,10 +138,9 @@ def main() -> int:
                 storage_path=storage,
                 failure_config=tune.FailureConfig(max_failures=1),
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
-                callbacks=[SyncValCallback(SCORE, "min")],
             ),
         ).fit()
-        best = best_result(results)
+        best = results.get_best_result()
         model = make_model()
         epoch = load_checkpoint(best.checkpoint, model=model)["epoch"]
         logged = sum(len(f.read_text().splitlines()) for f in Path(best.path).glob("log-*.jsonl"))

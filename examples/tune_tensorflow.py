@@ -19,7 +19,6 @@ from ray.train import Checkpoint, ScalingConfig
 from sklearn.datasets import load_digits
 from sklearn.metrics import accuracy_score, log_loss
 
-from ray_syncval import SyncValCallback, best_result
 from ray_syncval.tensorflow import SyncValTensorflowTrainer, validate
 
 # isort: split
@@ -91,11 +90,9 @@ def main() -> int:
             ),
             param_space={"lr": tune.grid_search([0.3, 0.01])},
             tune_config=tune.TuneConfig(metric="val_loss", mode="min", reuse_actors=True),
-            run_config=tune.RunConfig(
-                storage_path=storage, callbacks=[SyncValCallback("val_loss", "min")]
-            ),
+            run_config=tune.RunConfig(storage_path=storage),
         ).fit()
-        best = best_result(results)
+        best = results.get_best_result()
         checked = score_in_one_process(best.checkpoint, val)
     ray.shutdown()
 

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-calls
+# mypy: allow-untyped-calls, disable-error-code="import-untyped"
 """A Trainer's evaluation on several ranks: one process's batches, each scored on one rank."""
 
 import pickle
@@ -214,7 +214,7 @@ class Evaluation:
         """What one process's loop would return, with no prefix to the names of the scores."""
         trainer, batches = self._trainer, [each.kept for each in self._all]
         by_batch = trainer.args.batch_eval_metrics
-        arrays = {
+        arrays: Any = {
             name: self._joined(name)
             for name in batches[0]
             if not by_batch or (predicts and name != "inputs")

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-calls
+# mypy: allow-untyped-calls, disable-error-code="import-untyped"
 """A Trainer's `prediction_step` as it runs in one process, and what is seen of it from outside."""
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -123,7 +123,7 @@ class RunningScores:
 
     def _small_numbers(self) -> dict[Path, Any]:
         return {
-            path: value if isinstance(value, Number) else value * 1  # type: ignore[operator]
+            path: value if isinstance(value, Number) else value * 1
             for path, value in self._items(self._attributes)
             if isinstance(value, Number)
             or (isinstance(value, torch.Tensor | np.ndarray) and _is_small(value))

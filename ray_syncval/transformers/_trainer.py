@@ -3,7 +3,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from ray_syncval._base.errors import LimitError, RankError, SetupError
 from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn, warning_names
 from ray_syncval._checkpoints.settings import Resume, built_with
+from ray_syncval._data.observer import left_alone, samplers_left_alone
 from ray_syncval._ray.worker.transformers import fresh_reports
 from ray_syncval.transformers._evaluation import Evaluation
 from ray_syncval.transformers._steps import loss_per_token, watched
@@ -55,19 +56,37 @@ def with_exact_evaluation(trainer: T, *, ignore_warnings: Collection[str] = ()) 
 @contextmanager
 def in_worker(exact: bool) -> Iterator[None]:
     """What changes for every Trainer while the loop of a `SyncValTrainer` runs."""
-    build = Trainer.__init__
+    with fresh_reports(), _keeping_mutations(), _building_exact() if exact else nullcontext():
+        yield
+
+
+def _building_exact() -> AbstractContextManager[None]:
+    build, eval_loader = Trainer.__init__, Trainer.get_eval_dataloader
 
     @wraps(build)
-    def build_exact(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    def build_exact(trainer: Any, *args: Any, **kwargs: Any) -> None:
         build(trainer, *args, **kwargs)
         _make_exact(trainer)
+        trainer.accelerator.prepare_data_loader = partial(
+            _prepare_own, trainer.accelerator.prepare_data_loader
+        )
 
-    with ExitStack() as undo:
-        undo.enter_context(fresh_reports())
-        undo.enter_context(_keeping_mutations())
-        if exact:
-            undo.enter_context(replaced(Trainer, __init__=build_exact))
-        yield
+    def for_any_loop(*args: Any, **kwargs: Any) -> Any:
+        """Outside `evaluation_loop`, this loader serves a validation that is written by hand."""
+        loader = eval_loader(*args, **kwargs)
+        if (sampler := getattr(loader, "batch_sampler", None)) is not None:
+            samplers_left_alone.discard(sampler)
+        return loader
+
+    return replaced(Trainer, __init__=build_exact, get_eval_dataloader=for_any_loop)
+
+
+def _prepare_own(prepare: Any, *args: Any, **kwargs: Any) -> Any:
+    """A trainer's other reads, such as DPO's of its reference model, are no validation."""
+    loader = prepare(*args, **kwargs)
+    if (sampler := getattr(loader, "batch_sampler", None)) is not None:
+        samplers_left_alone.add(sampler)
+    return loader
 
 
 @contextmanager
@@ -125,7 +144,7 @@ def _outer_loop(trainer: Any, ignored: Collection[str], *args: Any, **kwargs: An
         with replaced(Trainer, evaluation_loop=usual):
             return _exact_loop(holder, *args, **kwargs)
 
-    with process_warnings.ignoring(ignored), replaced(Trainer, evaluation_loop=loop):
+    with process_warnings.ignoring(ignored), replaced(Trainer, evaluation_loop=loop), left_alone():
         output = type(trainer).evaluation_loop(trainer, *args, **kwargs)
         if not calls:
             _doubt(trainer, "Its `evaluation_loop` does not call the Trainer's.")
@@ -164,7 +183,7 @@ def _exact_loop(
         except (SetupError, RankError, LimitError) as error:
             reason = failed[prefix] = str(error)
         else:
-            output = evaluation.output(predicts=description == "Prediction")
+            output: Any = evaluation.output(predicts=description == "Prediction")
             named = {prefix + name.removeprefix(prefix): v for name, v in output.metrics.items()}
             return output._replace(metrics={**named, **timings})
     output = usual(dataloader)  # If the fault was the user's, this raises it as it is.

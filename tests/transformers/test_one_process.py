@@ -1,7 +1,6 @@
 """`with_exact_evaluation` without other ranks: what `eval_loss` is a mean of."""
 
 import math
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -68,7 +67,7 @@ def test_void_pixels_are_not_counted(tmp_path):
     assert loss_of(trainer) == pytest.approx(expected, rel=1e-6)
 
 
-@pytest.mark.skipif(not find_spec("trl"), reason="needs TRL")
+@pytest.mark.skipif(not tiny.HAS_TRL, reason="needs TRL")
 def test_trls_running_metrics_are_untouched(tmp_path):
     scores = with_exact_evaluation(tiny.of_trl("SFT", tmp_path)).evaluate()
     assert tiny.untimed(scores) == tiny.untimed(tiny.of_trl("SFT", tmp_path).evaluate())

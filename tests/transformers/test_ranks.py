@@ -2,7 +2,6 @@
 
 import os
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -63,7 +62,7 @@ TRL = {
     f"{name}_{'lora' if lora else 'full'}": partial(of_trl, name, lora=lora)
     for name in ("SFT", "DPO")
     for lora in (False, True)
-    if find_spec("trl")
+    if tiny.HAS_TRL
 }
 PREDICTING = {
     "causal": partial(gpt, options=COUNTING),

@@ -1,5 +1,6 @@
 """Trainers under `SyncValTrainer`, with no added line. One trial holds every case."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,12 @@ def rates_and_weights(directory, resume=None, **settings):
     }
 
 
+def dpo_scores(directory):
+    """It reads a loader of its own while it is built."""
+    trainer = tiny.of_trl("DPO", directory, lora=True, rows=5, precompute_ref_log_probs=True)
+    return tiny.untimed(trainer.evaluate())
+
+
 def loop():
     # An earlier run has left a checkpoint of a later step.
     Path("stale/checkpoint-99").mkdir(parents=True, exist_ok=True)
@@ -59,6 +66,11 @@ def loop():
     trainer = prepare_trainer(trainer_of(tiny_gpt(), "shard", rows=batches))
     found["shard"] = trainer.evaluate()["eval_loss"]
 
+    if tiny.HAS_TRL:
+        found["dpo"] = dpo_scores("dpo")
+
+    # Transformers 4.46 cannot otherwise load the random state that it has saved.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = str(int(hf.__version__.startswith("4.")))
     mutation = {"learning_rate": 0.008, "weight_decay": 0.1}
     found["donor"] = rates_and_weights("donor")
     found["resumed"] = rates_and_weights("resumed", "donor/checkpoint-2")
@@ -73,7 +85,6 @@ def run(sweep):
         loop,
         scaling_config=ScalingConfig(num_workers=2),
         datasets={"val": ray.data.from_items([{"id": n} for n in range(len(ROWS))])},
-        exact_datasets=["val"],
         timeout=100,
     )
     return sweep(trainer)
@@ -109,6 +120,11 @@ def test_the_winner_has_no_warning(run, warnings_given):
 @pytest.mark.parametrize("case", ["twice", "shard"])
 def test_every_row_is_scored_once(reports, case):
     assert reports[-1][case] == pytest.approx(per_token(tiny_gpt()), rel=1e-6)
+
+
+@pytest.mark.skipif(not tiny.HAS_TRL, reason="needs TRL")
+def test_trl_gives_the_scores_of_one_process(reports, tmp_path):
+    assert reports[-1]["dpo"] == pytest.approx(dpo_scores(tmp_path), rel=1e-4, abs=1e-6)
 
 
 def test_a_plain_resume_goes_on_exactly(reports):

@@ -1,11 +1,15 @@
 """Tiny trainers, each with a trait of its own. All are built alike in every process."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
+# The oldest Transformers that we support is too old for this TRL.
+HAS_TRL = bool(find_spec("trl")) and not hf.__version__.startswith("4.")
 RNG = np.random.default_rng(0)
 ROWS = [{"input_ids": RNG.integers(2, 20, n).tolist()} for n in (9, 2, 3, 12, 1, 5, 7)]
 BERT = {
