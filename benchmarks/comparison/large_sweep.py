@@ -74,8 +74,7 @@ def _measure(path: str) -> None:
     print(json.dumps(found))
 
 
-def run(quick: bool) -> Findings:
-    trials, reports = (5, 2) if quick else (500, 20)
+def _time(trials: int, reports: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as directory:
         best = _store(directory, trials, reports)
         output = subprocess.check_output(
@@ -85,13 +84,24 @@ def run(quick: bool) -> Findings:
         )
     found = json.loads(output.splitlines()[-1])
     check("compare", found, {"best": best, "intervals": trials})
+    return found
+
+
+def run(quick: bool) -> Findings:
+    sizes, reports = ((5,), 2) if quick else ((250, 500, 1000), 20)
+    found = {trials: _time(trials, reports) for trials in sizes}
+    first, middle, last = (found[sizes[at]] for at in (0, len(sizes) // 2, -1))
     return Findings(
-        f"`compare` on {trials} trials of {reports} reports, {_ROWS:,} rows",
-        ["Time", "CPU time", "Peak memory, with Ray imported"],
-        [[duration(found["wall"]), duration(found["cpu"]), f"{found['MiB']:.0f} MiB"]],
+        f"`compare` on trials of {reports} reports, {_ROWS:,} rows",
+        ["Trials", "Time", "CPU time", "Peak memory, with Ray imported"],
         [
-            Target("`compare` on a large sweep", found["wall"], 10, " s"),
-            Target("Its peak memory", found["MiB"], 1024, " MiB"),
+            [f"{trials:,}", duration(each["wall"]), duration(each["cpu"]), f"{each['MiB']:.0f} MiB"]
+            for trials, each in found.items()
+        ],
+        [
+            Target("`compare` on 500 trials", middle["wall"], 10, " s"),
+            Target("Its peak memory", middle["MiB"], 1024, " MiB"),
+            Target("Its time for four times the trials", last["wall"] / first["wall"], 4, "x"),
         ],
     )
 

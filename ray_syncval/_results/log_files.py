@@ -83,15 +83,28 @@ class LogFiles:
         return posixpath.join(self._directory, name)
 
 
-def read_log(fs: FileSystem, directory: str) -> dict[str, dict[int, Any]]:
-    """Each key's values by step. Of a step that was written again, the last line holds."""
-    values: dict[str, dict[int, Any]] = {}
-    for name in filter(_PART.fullmatch, storage.names_in(fs, directory)):
-        for line in storage.read(fs, posixpath.join(directory, name)).splitlines():
-            with suppress(ValueError):  # Cut short by a kill, or being written.
-                point = json.loads(line)
-                values.setdefault(point["key"], {})[point["step"]] = point["value"]
-    return values
+class LogReader:
+    """Follows a run's files. Of a step that was written again, the last line holds."""
+
+    def __init__(self, fs: FileSystem, directory: str) -> None:
+        self._fs = fs
+        self._directory = directory
+        self._read: dict[str, int] = {}  # The bytes of each file that were whole lines.
+
+    def news(self) -> dict[str, dict[int, Any]]:
+        """Each key's values by step, of those stored since the last call."""
+        values: dict[str, dict[int, Any]] = {}
+        for name in filter(_PART.fullmatch, storage.names_in(self._fs, self._directory)):
+            with self._fs.open_input_file(posixpath.join(self._directory, name)) as file:
+                file.seek(start := self._read.get(name, 0))
+                # The last line may be half written, or cut short by a kill.
+                lines, end, _ = file.read().rpartition(b"\n")
+            self._read[name] = start + len(lines) + len(end)
+            for line in lines.splitlines():
+                with suppress(ValueError):
+                    point = json.loads(line)
+                    values.setdefault(point["key"], {})[point["step"]] = point["value"]
+        return values
 
 
 def _event(point: Point) -> bytes:

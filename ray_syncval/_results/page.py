@@ -85,7 +85,7 @@ def logged(found: Standings, key: str, trials: Sequence[Curve]) -> str:
 
 
 def _plot(axes: Axes, found: Standings, trials: Sequence[Curve], *, leads: bool) -> None:
-    """Unless the winner's own curve `leads`, it is drawn as that of a tied trial."""
+    """Unless the winner's own curve `leads`, it is drawn as any other."""
     faint = float(np.clip(20 / len(trials), 0.15, 0.9))
     for curve in reversed(trials):
         color = _color(curve.line, found)
@@ -94,10 +94,10 @@ def _plot(axes: Axes, found: Standings, trials: Sequence[Curve], *, leads: bool)
         if curve.best:
             axes.plot(*curve.best, "*" if won else "o", markersize=14 if won else 3, **style)
         if won and not leads:
-            won, style = False, {"color": TIED, "alpha": faint}
+            won, style = False, {"color": OTHER, "alpha": faint}
         for stretch in curve.stretches:
             axes.plot(*zip(*stretch, strict=True), linewidth=2 if won else 1, **style)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
 
 
 def groups(found: Groups) -> str:
@@ -144,7 +144,7 @@ def _score_axis(axes: Axes, found: Standings, scores: Sequence[float]) -> None:
     best, typical = losses.min(), np.quantile(losses, 0.75, method="lower")
     limit = best + 10 * (typical - best)
     label = cell(found.goal.metric)
-    if typical > best and (beyond := int((losses > limit).sum())):
+    if len(losses) > 5 and typical > best and (beyond := int((losses > limit).sum())):
         ends = np.array([best, losses[losses <= limit].max()])
         ends += np.array([-0.05, 0.05]) * (ends[1] - ends[0])
         axes.set_ylim(*sorted(sign * ends))

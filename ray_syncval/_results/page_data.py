@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ray_syncval._results import tables
-from ray_syncval._results.log_files import read_log
+from ray_syncval._results.log_files import LogReader
 from ray_syncval._results.selection import finite
 from ray_syncval._results.standings import Line, Standings
 from ray_syncval._results.sweep import ScoredTrial
@@ -131,7 +131,7 @@ def _lineage(winner: ScoredTrial, trials: Sequence[ScoredTrial]) -> list[Stage]:
 def _logged(trials: Sequence[tuple[Line, ScoredTrial]]) -> dict[str, list[Curve]]:
     curves: dict[str, list[Curve]] = {}
     for line, trial in trials:
-        for key, values in read_log(trial.stored.fs, trial.stored.path).items():
+        for key, values in LogReader(trial.stored.fs, trial.stored.path).news().items():
             points = [(s, v) for s, v in sorted(values.items()) if finite(v) is not None]
             if points and (key in curves or len(curves) < _MOST_LOGGED_KEYS):
                 parts = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))

@@ -188,8 +188,8 @@ def html_table(found: Standings, shown: int, most_keys: int, *, repeats: bool = 
         for each in line.repeats if repeats else ():
             which = [f"{key_title(key)}={cell(each.config.get(key))}" for key in found.over or ()]
             score = _NONE if each.score is None else f"{each.score:#.5g}"
-            own = ["", ", ".join(which), score, cell(str(each.name))]
-            body += row("td", own + [""] * (len(shown_columns) - len(own)), "repeat")
+            own = ["", ", ".join(which), score, *[""] * (len(shown_columns) - 4)]
+            body += row("td", [*own, f"trial {cell(str(each.name))}"], "repeat")
     head = row("th", [column.title for column in shown_columns])
     return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
