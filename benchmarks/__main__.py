@@ -23,6 +23,8 @@ PARTS = {
     "ranks": "core.real_ranks",
     "simulated": "core.simulated_ranks",
     "skew": "core.skew",
+    "lightning": "core.lightning_epoch",
+    "transformers": "core.transformers_epoch",
     "keeping": "comparison.keeping",
     "compare": "comparison.large_sweep",
     "coverage": "comparison.coverage",

@@ -17,8 +17,8 @@ from ray_syncval._results.caveats import summarize
 from ray_syncval._results.configs import rank_sweep
 from ray_syncval._results.page_data import page_of
 from ray_syncval._results.selection import Goal, flatten
-from ray_syncval._results.standings import checked_confidence, scored_trials
-from ray_syncval._results.sweep import Results, best_report, goal_of
+from ray_syncval._results.standings import checked_confidence
+from ray_syncval._results.sweep import Results, best_report, goal_of, ranked_trials
 
 _COMMANDS = {
     "best": "print the best saved report, its config and its checkpoint",
@@ -80,7 +80,7 @@ def _run(args: argparse.Namespace) -> str:
         raise SyncValError(f"{error} The options are --metric and --mode.") from error
     if args.command == "best":
         return _best(found, goal, args.json)
-    trials = scored_trials(found, goal)
+    trials = ranked_trials(found, goal)
     standings = rank_sweep(trials, goal, checked_confidence(args.confidence), args.over)
     if args.command == "compare":
         return _dumps(tables.as_json(standings)) if args.json else tables.as_text(standings)

@@ -35,6 +35,7 @@ FLOOR_TESTS = [
     "tests/lightning/test_exact_validation.py",
     "tests/lightning/test_inexact_validation.py",
     "tests/lightning/test_quick_start.py",
+    "tests/lightning/test_resume.py",
     "tests/metrics/test_custom_metrics.py",
     "tests/tensorflow",
     "tests/transformers",
@@ -131,7 +132,7 @@ def check(what, directory, prefix):
         env.borrow_dependencies()
         env.install("--no-deps", "--ignore-installed", env.wheel())
         env.install(what.replace("ray", "ray[train,tune,air]", 1))
-        env.pytest("tests/ray/test_contract.py")
+        env.pytest("tests/ray/test_contract.py", "tests/ray/worker/test_loops.py")
         env.example(MAIN_JOB)
     elif "python" in what:
         tools = ["hypothesis", "psutil", "pycocotools", "pytest", "pytest-timeout"]

@@ -16,10 +16,9 @@ from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import (
     Standings,
     checked_confidence,
-    scored_trials,
     standings_of_rows,
 )
-from ray_syncval._results.sweep import Results, goal_of
+from ray_syncval._results.sweep import Results, goal_of, ranked_trials
 
 if TYPE_CHECKING:
     import ray.air
@@ -120,7 +119,7 @@ def compare(
     else:
         found = read_sweep(results, storage_filesystem)
         goal = goal_of(found, metric, mode)
-        standings = rank_sweep(scored_trials(found, goal), goal, confidence, over)
+        standings = rank_sweep(ranked_trials(found, goal), goal, confidence, over)
     for note in standings.notes:
         logger.warning(printable(note, lines=True))
     return Comparison(standings)

@@ -15,7 +15,7 @@ from ray_syncval._results.caveats import summarize
 from ray_syncval._results.intervals import Estimates, Floats, RowSums, estimate, sums_of
 from ray_syncval._results.row_files import StoredRows, StoredScore, read_rows
 from ray_syncval._results.selection import Goal, finite
-from ray_syncval._results.sweep import Report, Results, ScoredTrial, best_report
+from ray_syncval._results.sweep import Report, Results, ScoredTrial, ranked_trials
 
 # Further out, too few resamples fall in a tail to place its end.
 _HIGHEST_CONFIDENCE = 0.995
@@ -179,26 +179,16 @@ _WAY_OUT = (
 )
 
 
-def scored_trials(found: Results, goal: Goal) -> list[ScoredTrial]:
-    """In the order in which equal scores win: as in `best_result`, saved first, then earliest."""
-
-    def precedence(trial: ScoredTrial) -> tuple[bool, float, int]:
-        best = trial.best
-        return (best.saved is None, best.time, best.iteration or 0) if best else (True, 0, 0)
-
-    trials = sorted((ScoredTrial(trial, goal) for trial in found.trials), key=precedence)
-    if not any(trial.best for trial in trials):
-        best_report(found, goal)  # It raises, and says which names were reported.
-    return trials
-
-
 def standings_of_sweep(trials: Sequence[ScoredTrial], goal: Goal, confidence: float) -> Standings:
     board = leaderboard(goal, confidence, [line_of(trial) for trial in trials])
     by_name = {trial.name: trial for trial in trials}
     ranked = [by_name[line.name] for line in board.lines]
     notes = warnings_of(ranked, goal)
     if board.lines[0].checkpoint is None and any(trial.stored.saved for trial in trials):
-        notes.append("The winning report has no checkpoint, so `best_result` returns another.")
+        notes.append(
+            "The winning report has no checkpoint, so `best_result` returns another. "
+            "Report one with every score."
+        )
     board = replace(board, notes=notes, config=config_of(ranked[0]))
     if all(trial.stored.history is None for trial in trials):
         return replace(board, why_not=_ONLY_RECORD)
@@ -208,7 +198,7 @@ def standings_of_sweep(trials: Sequence[ScoredTrial], goal: Goal, confidence: fl
 def closing_remark(read: Callable[[], Results], goal: Goal) -> str:
     """A sentence for the end of a sweep, or "" if there is none to give. It never raises."""
     try:
-        trials = scored_trials(read(), goal)
+        trials = ranked_trials(read(), goal)
         if sum(len(trial.reports) for trial in trials) > _MOST_REPORTS_UNASKED:
             return ""
         found = standings_of_sweep(trials, goal, 0.95)

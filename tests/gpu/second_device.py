@@ -107,7 +107,9 @@ def _compute(op, *args, **kwargs):
         _wait()
     args = list(map(_rewrapped, args, op._schema.arguments))
     hosts = {id(each): _on_host(each) for each in tensors}
-    args, kwargs = tree_map(lambda v: hosts[id(v)] if id(v) in hosts else _on_host(v), (args, kwargs))
+    args, kwargs = tree_map(
+        lambda v: hosts[id(v)] if id(v) in hosts else _on_host(v), (args, kwargs)
+    )
     result = op(*args, **kwargs)
     given = {id(hosts[id(each)]): each for each in tensors}
 

@@ -13,8 +13,7 @@ from ray_syncval._results.page import draw
 from ray_syncval._results.page_data import page_of
 from ray_syncval._results.row_files import RowWriter, StoredScore
 from ray_syncval._results.selection import Goal, flatten
-from ray_syncval._results.standings import scored_trials
-from ray_syncval._results.sweep import Results, TrialResults
+from ray_syncval._results.sweep import Results, TrialResults, ranked_trials
 
 GOAL = Goal("loss", "min")
 HARDNESS = [0.0, 0.5, 3.0]
@@ -32,7 +31,7 @@ def stored(root, trials):
             if np.ndim(losses):
                 RowWriter(fs, path).write([[StoredScore(None, "loss", score, sums_of(losses))]])
         found.append(TrialResults(path, fs, [], history, f"t{number}", config))
-    return scored_trials(Results(found), GOAL)
+    return ranked_trials(Results(found), GOAL)
 
 
 def compared(root, trials, over=None):

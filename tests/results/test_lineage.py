@@ -15,7 +15,7 @@ from ray_syncval._api.compare import read_sweep
 from ray_syncval._results.configs import rank_sweep
 from ray_syncval._results.page_data import page_of
 from ray_syncval._results.selection import Goal
-from ray_syncval._results.standings import scored_trials
+from ray_syncval._results.sweep import ranked_trials
 from tests.support.scripted import sweep
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def test_the_winner_s_lineage_has_the_config_in_force_at_each_step(tmp_path):
     space = {"rate": tune.grid_search([1.0, 2.0])}
     results = sweep(tmp_path, loop, space, tuning={"scheduler": pbt}).fit()
     goal = Goal("score", "max")
-    trials = scored_trials(read_sweep(results), goal)
+    trials = ranked_trials(read_sweep(results), goal)
     page = page_of("pbt", rank_sweep(trials, goal, 0.95), trials)
 
     rates = json.loads(results.get_best_result().metrics["rates"])

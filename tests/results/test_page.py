@@ -18,8 +18,8 @@ from ray_syncval._results.page import draw
 from ray_syncval._results.page_data import page_of
 from ray_syncval._results.row_files import RowWriter, StoredScore
 from ray_syncval._results.selection import Goal
-from ray_syncval._results.standings import Line, scored_trials, standings_of_sweep
-from ray_syncval._results.sweep import Results, TrialResults
+from ray_syncval._results.standings import Line, standings_of_sweep
+from ray_syncval._results.sweep import Results, TrialResults, ranked_trials
 from ray_syncval._results.tables import plain, varying_keys
 
 METRIC, VALUE, GROUP = "<b>$\\loss$", "<img src=x>", "</svg><i>é"
@@ -61,7 +61,7 @@ def page(tmp_path_factory):
         path, name = str(root / str(number)), f"t{number}"
         stored.append(TrialResults(path, fs, [], pd.DataFrame(history), name))
     goal = Goal(METRIC, "min")
-    trials = scored_trials(Results(stored), goal)
+    trials = ranked_trials(Results(stored), goal)
     return page_of("<u>sweep", standings_of_sweep(trials, goal, 0.95), trials)
 
 

@@ -41,7 +41,9 @@ class Snapshot:
     def read(self, key: str) -> Any:
         """As Python numbers and lists. This waits for the copies."""
         while self._copies:
-            self._copies.pop().synchronize()
+            event = self._copies.pop()
+            with torch.cuda.device(event.device):  # This thread's would be device 0.
+                event.synchronize()
         return plain(self._values[key])
 
     def _copy(self, value: Any) -> Any:

@@ -21,11 +21,10 @@ from ray_syncval._results.row_files import RowWriter, StoredScore, read_rows
 from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import (
     closing_remark,
-    scored_trials,
     standings_of_rows,
     standings_of_sweep,
 )
-from ray_syncval._results.sweep import Results, SavedReport, TrialResults
+from ray_syncval._results.sweep import Results, SavedReport, TrialResults, ranked_trials
 from ray_syncval._validation.run import PassOptions, run_validation
 
 FS = LocalFileSystem()
@@ -60,7 +59,7 @@ def trial(directory, loaders, metrics=None, change=dict):
 
 
 def standings(*trials):
-    return standings_of_sweep(scored_trials(Results(list(trials)), GOAL), GOAL, 0.95)
+    return standings_of_sweep(ranked_trials(Results(list(trials)), GOAL), GOAL, 0.95)
 
 
 def on_a_rank(directory, rows, rank):
