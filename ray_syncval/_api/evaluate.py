@@ -1,4 +1,4 @@
-"""`evaluate`."""
+"""`evaluate`: one exact pass over a checkpoint, in this process or on workers of its own."""
 
 import os
 import pickle
@@ -6,7 +6,7 @@ import posixpath
 import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,16 +98,10 @@ def evaluate(
     # Bad limits and metrics are refused before any worker starts.
     limits = Limits().override(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
     Scorer(metrics, None)
-    with ExitStack() as stack:
-        where = None if predictions is None else stack.enter_context(claimed(predictions))
+    with nullcontext() if predictions is None else claimed(predictions) as where:
         job = _Job(checkpoint, config, load_model, metrics, options, data_parallel, limits, where)
-        if scaling_config is None:
-            scores = job.run(sets, None)
-        else:
-            scores = _on_workers(job, sets, scaling_config)
-    if where is not None and "://" not in str(predictions):
-        predictions = where.path
-    return Evaluation(scores, checkpoint, None if predictions is None else str(predictions))
+        scores = job.run(sets) if scaling_config is None else _on_workers(job, sets, scaling_config)
+    return Evaluation(scores, checkpoint, where and where.name)
 
 
 def _checkpoint_and_config(result: Any) -> tuple[Checkpoint, dict[str, Any]]:
@@ -137,7 +131,7 @@ class _Job:
     limits: Limits
     where: Destination | None
 
-    def run(self, sets: dict[str | None, Any], device: torch.device | None) -> dict[str, Any]:
+    def run(self, sets: dict[str | None, Any], device: Any = None) -> dict[str, Any]:
         model = self.load_model(self.checkpoint, self.config)
         if not isinstance(model, torch.nn.Module):
             raise SetupError(f"`load_model` must return the model, not {type(model).__name__}.")
@@ -153,12 +147,9 @@ class _Job:
             timeout=self.limits.timeout,
             max_exchange_bytes=self.limits.max_exchange_bytes,
         )
-        with ExitStack() as stack:
-            writers = []
-            if self.where is not None:
-                writer = PredictionWriter(self.where, exchange.rank, sets)
-                writers.append(stack.enter_context(closing(writer)))
-            data = made.get(None, made)
+        writers = [PredictionWriter(self.where, exchange.rank, sets)] if self.where else []
+        data = made.get(None, made)
+        with closing(writers[0]) if writers else nullcontext():
             return run_validation(
                 exchange, context.sources, model, data, self.metrics, options, writers
             )

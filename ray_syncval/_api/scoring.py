@@ -1,6 +1,6 @@
 """`validate`, `reduce_metrics` and `log`. They import no Ray."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +28,8 @@ def validate(
     max_batches: int | Mapping[str, int | None] | None = None,
     data_parallel: "DeviceMesh | ProcessGroup | None" = None,
     keep_rows: bool | None = None,
+    resample: bool | None = None,
+    resample_by: Callable[..., Any] | None = None,
     ignore_warnings: Collection[str] = (),
     progress: bool = True,
     timeout: float | None = None,
@@ -57,6 +59,10 @@ def validate(
         data_parallel: The ranks that get different data, as a 1-D DeviceMesh or a ProcessGroup. It
             is for layouts that the model does not show, such as pipelines.
         keep_rows: Whether a trainer keeps what `compare` needs. The default is the trainer's.
+        resample: Whether `compare` gets intervals for metrics that must be scored 65 more times for
+            that, such as a `Whole`. The default is the trainer's.
+        resample_by: A function of (output, target) with a key for each row, such as its patient.
+            `compare` resamples the rows of one key together. The default is the trainer's.
         ignore_warnings: The names of warnings to leave out.
         progress: Whether rank 0 shows a progress bar once a pass has taken 10 seconds.
         timeout: Seconds to wait for the other ranks. The default is the trainer's, or 1800.
@@ -84,6 +90,8 @@ def validate(
         data_parallel,
         keep_rows,
         ignore_warnings,
+        resample,
+        resample_by,
     )
     observers = context.observers(options, model)
     return run_validation(

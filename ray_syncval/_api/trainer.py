@@ -9,6 +9,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray_syncval._base.limits import Limits
 from ray_syncval._base.warn import warning_names
 from ray_syncval._distributed.rules import Rules, flatten_rules
+from ray_syncval._metrics.base import require_callable
 from ray_syncval._ray.contract import checked_imports, require_train_v2
 from ray_syncval._validation.run import PassOptions
 
@@ -49,6 +50,7 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         data_parallel: A function from the config to `validate`'s `data_parallel`, which is called
             on every worker. It holds for reports, and is the default for calls in the loop.
         keep_rows: Whether passes keep what `compare` needs.
+        resample: The default for `validate`'s option. So is `resample_by`.
         ignore_warnings: The names of warnings to leave out. Each warning gives its own.
         exact_datasets: The names in `datasets` to split without dropping rows. Their shards differ
             in length, so they suit validation and not training.
@@ -82,6 +84,8 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         val_max_batches: int | Mapping[str, int | None] | None = None,
         data_parallel: Callable[[dict[str, Any]], Any] | None = None,
         keep_rows: bool = True,
+        resample: bool = False,
+        resample_by: Callable[..., Any] | None = None,
         ignore_warnings: Collection[str] = (),
         exact_datasets: Collection[str] = (),
         max_exchange_bytes: int | None = None,
@@ -89,6 +93,7 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
         **trainer_options: Any,
     ) -> None:
         require_train_v2()
+        require_callable("SyncValTrainer", resample_by=resample_by)
         limits = Limits().override(
             timeout=timeout,
             max_exchange_bytes=max_exchange_bytes,
@@ -111,6 +116,8 @@ class SyncValTrainer(SyncValMixin, TorchTrainer):
             validation,
             ignored_warnings=warning_names(ignore_warnings),
             keep_rows=keep_rows,
+            resample=resample,
+            resample_by=resample_by,
             exact_validation=exact_validation,
             data_parallel=data_parallel,
         )

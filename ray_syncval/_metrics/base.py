@@ -17,10 +17,12 @@ class NoData(SetupError):
 class Trace(NamedTuple):
     """What a batch's values show of where its rows came from, after a collate of the user's."""
 
-    # For each row, the place of its sample. None if the rows were moved, and cannot be followed.
+    # For each row, the place of its sample. None if rows were moved and cannot be followed.
     places: Sequence[int] | None
     proven: Sequence[bool]  # For each row, whether no other sample fits it.
     telling: bool  # Whether another order of the rows would have shown.
+    samples: int
+    rows: int  # The rows that the batch seems to have.
 
 
 class BatchPosition(NamedTuple):
@@ -31,28 +33,29 @@ class BatchPosition(NamedTuple):
     rows: Sequence[Any] | None = None
     trace: Trace | None = None  # None if the collate is one that keeps its samples' order.
 
+    @property
+    def asked(self) -> int | None:
+        """How many rows the batch should have."""
+        if self.trace is not None:
+            return self.trace.rows
+        return None if self.rows is None else len(self.rows)
 
-# Gets a batch's position, and a float64 total and weight for each of its rows, on the device of
-# the values. Both are None if the values cannot be traced to rows. It must not change them.
-RowSink = Callable[[BatchPosition, Tensor | None, Tensor | None], None]
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether the batch is known not to be in the order of `rows`."""
+        return self.trace is not None and self.trace.places is None
+
+
+# Gets a batch's float64 totals and weights, on the device of the values, and must not change them.
+# They follow the first dimension of the values, which need not be the rows.
+RowSink = Callable[[Tensor, Tensor], None]
 
 
 class Accumulator(ABC):
     """One metric's state on one rank, during one pass."""
 
-    @property
-    def at_root(self) -> bool:
-        """States that grow with the rows go to rank 0 alone, which sends back only the result."""
-        return False
-
-    @property
-    def merges(self) -> bool:
-        """Whether it has a `merge`."""
-        return False
-
-    def merge(self, states: Sequence[Any]) -> Any:
-        """One state that gives the same bits and caveats as those of some consecutive ranks."""
-        raise NotImplementedError
+    # States that grow with the rows go to rank 0 alone, which sends back only the result.
+    at_root = False
 
     def held_bytes(self) -> int:
         """A lower bound on the size of such a state, so that a pass over the limit ends early."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ray_syncval._base.errors import LimitError, SetupError, describe, kind_of
@@ -18,9 +17,17 @@ from ray_syncval._metrics.base import (
     Build,
     Metric,
     NoData,
+    Trace,
     require_callable,
 )
-from ray_syncval._metrics.rows import Column, Readings, Splitter, check_guesses, guess_caveats
+from ray_syncval._metrics.columns import (
+    Readings,
+    Split,
+    Splitter,
+    check_guesses,
+    guess_caveats,
+    taken,
+)
 from ray_syncval._tensors.batches import plain
 
 MOST_GROUPS = 1000
@@ -58,25 +65,23 @@ class _Group(NamedTuple):
     kind: str
 
 
-class _State(NamedTuple):
+class _GroupsState(NamedTuple):
     states: dict[_Group, Any]
     rows: dict[_Group, int]
     readings: Readings
 
 
 class GroupAccumulator(Accumulator):
+    at_root = True
+
     def __init__(self, make: Callable[[], Accumulator], key: Callable[..., Any]) -> None:
         self._make = make
         self._key = key
         self._empty = make()
         self._accumulators: dict[_Group, Accumulator] = {}
         self._rows: Counter[_Group] = Counter()
-        self._splitter = Splitter()
+        self._splitter = Splitter(counted=True)
         self._unscored: list[str] = []
-
-    @property
-    def at_root(self) -> bool:
-        return True
 
     def held_bytes(self) -> int:
         return sum(each.held_bytes() for each in self._accumulators.values())
@@ -85,31 +90,40 @@ class GroupAccumulator(Accumulator):
         return self._empty.settings()
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
-        keys = _as_keys(self._key(*args, **kwargs))
+        keys = as_keys(self._key(*args, **kwargs))
         members: dict[_Group, list[int]] = {}
         for row, key in enumerate(keys):
-            members.setdefault(_group_of(key), []).append(row)
+            members.setdefault(group_of(key), []).append(row)
         self._rows.update({group: len(rows) for group, rows in members.items()})
         _require_few(len(self._rows))
-        form, columns = self._splitter.split(args, kwargs, len(keys))
-        indices = position.rows
-        for group, rows in members.items():
-            own = position
-            if indices is not None and len(indices) == len(keys):
-                own = position._replace(rows=[indices[row] for row in rows])
-            own_args, own_kwargs = form.filled(_taken(column, rows) for column in columns)
-            self._of(group).update(own, *own_args, **own_kwargs)
+        self._deal(self._splitter.split((position, members), (args, kwargs), len(keys)))
+
+    def _deal(self, batches: list[Split]) -> None:
+        for (position, members), count, form, columns in batches:
+            for group, rows in members.items():
+                own = position
+                if position.rows is not None:
+                    is_known = len(position.rows) == count and not position.is_shuffled
+                    indices = [position.rows[row] for row in rows] if is_known else position.rows
+                    own = BatchPosition(
+                        position.order,
+                        indices,
+                        None if is_known else Trace(None, (), True, count, len(rows)),
+                    )
+                args, kwargs = form.filled(taken(column, rows) for column in columns)
+                self._of(group).update(own, *args, **kwargs)
 
     def _of(self, group: _Group) -> Accumulator:
         if group not in self._accumulators:
             self._accumulators[group] = self._make()
         return self._accumulators[group]
 
-    def state(self) -> _State:
+    def state(self) -> _GroupsState:
+        self._deal(self._splitter.rest())
         states = {group: self._of(group).state() for group in self._rows}
-        return _State(states, dict(self._rows), self._splitter.readings)
+        return _GroupsState(states, dict(self._rows), self._splitter.readings)
 
-    def _by_group(self, states: Sequence[_State]) -> dict[_Group, list[Any]]:
+    def _by_group(self, states: Sequence[_GroupsState]) -> dict[_Group, list[Any]]:
         """Each group's state on each rank. That of a rank without the group is an empty one."""
         groups = {group for state in states for group in state.rows}
         _require_few(len(groups))
@@ -119,7 +133,7 @@ class GroupAccumulator(Accumulator):
             for group in sorted(groups, key=_natural_order)
         }
 
-    def compute(self, states: Sequence[_State]) -> dict[str, Any]:
+    def compute(self, states: Sequence[_GroupsState]) -> dict[str, Any]:
         check_guesses([state.readings for state in states])
         scores, valueless = {}, 0
         for group, column in self._by_group(states).items():
@@ -140,7 +154,7 @@ class GroupAccumulator(Accumulator):
             "max": _extreme(max, list(scores.values())),
         }
 
-    def caveats(self, states: Sequence[_State]) -> Iterator[Caveat]:
+    def caveats(self, states: Sequence[_GroupsState]) -> Iterator[Caveat]:
         yield from guess_caveats([state.readings for state in states])
         for group, column in self._by_group(states).items():
             yield from self._of(group).caveats(column)
@@ -152,9 +166,10 @@ class GroupAccumulator(Accumulator):
             )
 
 
-def _as_keys(given: Any) -> list[Any]:
-    if isinstance(given, Tensor | np.ndarray):
-        if given.ndim and math.prod(given.shape[1:]) == 1:
+def as_keys(given: Any) -> list[Any]:
+    """Each row's group, from what a `key` returned. A last batch of one row may be squeezed."""
+    if isinstance(given, Tensor | np.ndarray | np.generic):
+        if math.prod(given.shape[1:]) == 1:
             return list(given.reshape(-1).tolist())
     elif isinstance(given, list | tuple):
         if any(isinstance(key, Tensor | np.ndarray) and math.prod(key.shape) > 1 for key in given):
@@ -169,7 +184,7 @@ def _as_keys(given: Any) -> list[Any]:
     )
 
 
-def _group_of(key: Any) -> _Group:
+def group_of(key: Any) -> _Group:
     text = str(_unsigned(key))
     if text.startswith("<") and text.endswith(f" at {id(key):#x}>"):  # Another on each rank.
         raise SetupError(f"Its `key` gave {text} as a group. Give a string or a number.")
@@ -189,14 +204,6 @@ def _require_few(count: int) -> None:
             f"Its `key` gives more than {MOST_GROUPS:,} groups, the most that ByGroup takes. "
             "Put the rows in fewer groups, or use Collect for a value for each row."
         )
-
-
-def _taken(column: Column, rows: list[int]) -> Column:
-    if isinstance(column, list):
-        return [column[row] for row in rows]
-    if isinstance(column, Tensor):
-        return column[torch.tensor(rows, device=column.device)]
-    return column[rows]
 
 
 def _natural_order(group: _Group) -> tuple[float, _Group]:

@@ -9,19 +9,15 @@ from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._metrics.base import Accumulator, BatchPosition, NoData
-from ray_syncval._metrics.objects import (
-    Attributes,
-    empty_copy,
-    require_unchanged,
-    unmergeable_error,
-)
+from ray_syncval._metrics.changes import attribute_marks, changed
+from ray_syncval._metrics.objects import empty_copy, require_unchanged, unmergeable_error
 from ray_syncval._metrics.rows import Chunk, DatasetOrder, RowStore
 from ray_syncval._tensors.batches import map_tensors, plain, rough_bytes, to_host
 
 _BUFFERS = ("_buffers", "_synced", "_synced_tensors")
 
 
-class _State(NamedTuple):
+class _MonaiState(NamedTuple):
     chunks: list[Chunk]
     changed: list[str]
 
@@ -30,7 +26,7 @@ class MonaiAccumulator(RowStore):
     def __init__(self, template: Any) -> None:
         super().__init__()
         self._metric = empty_copy(template)
-        self._attributes = Attributes(self._metric, skipped=_BUFFERS)
+        self._at_first = attribute_marks(self._metric, _BUFFERS)
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         metric = self._metric
@@ -42,10 +38,11 @@ class MonaiAccumulator(RowStore):
                 raise unmergeable_error(metric, "its buffers grow at different rates")
             self._keep(position, None, [torch.stack(rows) for rows in buffers])
 
-    def state(self) -> _State:
-        return _State(self._host_chunks(), self._attributes.changed())
+    def state(self) -> _MonaiState:
+        names = changed(self._at_first, attribute_marks(self._metric, _BUFFERS))
+        return _MonaiState(self._host_chunks(), list(names))
 
-    def compute(self, states: Sequence[_State]) -> Any:
+    def compute(self, states: Sequence[_MonaiState]) -> Any:
         metric = self._metric
         require_unchanged(metric, [state.changed for state in states])
         if not (chunks := [chunk for state in states for chunk in state.chunks]):
@@ -65,13 +62,15 @@ def _unwrapped(result: Any) -> Any:
     return _unwrapped(result[0]) if len(result) == 1 else [_unwrapped(part) for part in result]
 
 
-class _TorchevalMetricState(NamedTuple):
+class _TorchevalState(NamedTuple):
     # Stretches of the data, each with the order of its first batch and the metric's states.
     parts: list[tuple[tuple[int, int], dict[str, Any]]]
     changed: list[str]
 
 
 class TorchevalAccumulator(Accumulator):
+    at_root = True
+
     def __init__(self, template: Any, device: torch.device | None) -> None:
         for kind in type(template).__mro__:
             if kind.__module__.startswith("torcheval.metrics.window"):
@@ -79,16 +78,13 @@ class TorchevalAccumulator(Accumulator):
         self._template = template
         self._metric = empty_copy(template).to(device or "cpu")
         states = self._metric.state_dict()
-        self._attributes = Attributes(self._metric, skipped=states)
+        self._states = set(states)
+        self._at_first = attribute_marks(self._metric, self._states)
         # A list that grows has an order, so each batch is then a part of its own.
         self._by_batch = any(isinstance(value, list) and not value for value in states.values())
         self._parts: list[tuple[tuple[int, int], dict[str, Any]]] = []
         self._open: tuple[int, int] | None = None
         self._bytes = 0
-
-    @property
-    def at_root(self) -> bool:
-        return True
 
     def held_bytes(self) -> int:
         return self._bytes
@@ -106,12 +102,12 @@ class TorchevalAccumulator(Accumulator):
             self._metric.reset()
             self._open = None
 
-    def state(self) -> _TorchevalMetricState:
-        changed = self._attributes.changed()
+    def state(self) -> _TorchevalState:
+        names = changed(self._at_first, attribute_marks(self._metric, self._states))
         self._close_part()
-        return _TorchevalMetricState(to_host(self._parts), changed)
+        return _TorchevalState(to_host(self._parts), list(names))
 
-    def compute(self, states: Sequence[_TorchevalMetricState]) -> Any:
+    def compute(self, states: Sequence[_TorchevalState]) -> Any:
         require_unchanged(self._template, [state.changed for state in states])
         parts = sorted((part for state in states for part in state.parts), key=itemgetter(0))
         whole, other = self._metric.to("cpu"), empty_copy(self._template).to("cpu")

@@ -3,15 +3,12 @@
 import copy
 import inspect
 import warnings
-import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import is_instance
@@ -111,10 +108,13 @@ def advice_for(value: Any) -> str:
     return _USE_WHOLE
 
 
+def name_of(value: Any) -> str:
+    return str(getattr(value, "__name__", "")) if inspect.isroutine(value) else type(value).__name__
+
+
 def accumulates_error(value: Any) -> SetupError:
-    name = getattr(value, "__name__", None) if inspect.isroutine(value) else type(value).__name__
     return SetupError(
-        f"{name} accumulates across calls, so it is not a function of one batch. "
+        f"{name_of(value)} accumulates across calls, so it is not a function of one batch. "
         f"{advice_for(value)}"
     )
 
@@ -126,44 +126,8 @@ def unmergeable_error(value: Any, reason: str) -> SetupError:
     )
 
 
-class Attributes:
-    """An object's attributes as they were at first."""
-
-    def __init__(self, holder: Any, skipped: Collection[str]) -> None:
-        self._holder = holder
-        self._skipped = set(skipped)
-        self._at_first = self._marks()
-
-    def _marks(self) -> dict[str, Any]:
-        return {k: mark(v) for k, v in vars(self._holder).items() if k not in self._skipped}
-
-    def changed(self) -> list[str]:
-        return [name for name, now in self._marks().items() if now != self._at_first.get(name)]
-
-
-def require_unchanged(metric: Any, changed_by_rank: Sequence[list[str]]) -> None:
+def require_unchanged(metric: Any, changed_by_rank: Sequence[Sequence[str]]) -> None:
     """Refuse a metric whose attributes changed on a rank other than the one that computes it."""
     for names in changed_by_rank[1:]:
         if names:
             raise unmergeable_error(metric, f"it keeps data in {names[0]!r}, outside its states")
-
-
-def mark(value: Any) -> Any:
-    """Something small that two processes can compare, and that changes when `value` does."""
-    if value is None or isinstance(value, int | str):
-        return value
-    if isinstance(value, Tensor | np.ndarray):
-        return zlib.crc32(repr(value.tolist()).encode()) if value.nbytes < 4096 else _bits(value)
-    if isinstance(value, Mapping):
-        return {str(key): mark(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [mark(item) for item in value]
-    if isinstance(value, set):
-        return sorted(map(str, value))
-    return repr(value) if isinstance(value, float | np.generic) else type(value).__name__
-
-
-def _bits(array: Tensor | np.ndarray) -> int:
-    if isinstance(array, Tensor):
-        array = array.detach().cpu().contiguous().view(torch.uint8).numpy()
-    return zlib.crc32(array.tobytes())

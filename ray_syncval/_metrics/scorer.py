@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ray_syncval._base.errors import SetupError, SyncValError, describe, kind_of
 from ray_syncval._base.libraries import is_instance
-from ray_syncval._base.warn import Caveat, caveat
+from ray_syncval._base.warn import Caveat, warn
 from ray_syncval._metrics.base import Accumulator, BatchPosition, Metric, RowSink
 from ray_syncval._metrics.groups import ByGroup
 from ray_syncval._metrics.libraries import MonaiAccumulator, TorchevalAccumulator
@@ -25,20 +25,13 @@ from ray_syncval._tensors.batches import widened
 
 
 class PickedAccumulator(Accumulator):
-    def __init__(self, inner: Accumulator, pick: Callable[..., Any]) -> None:
+    """That of a pair: the metric's own, behind the function that picks its arguments."""
+
+    def __init__(self, inner: Accumulator, pick: Callable[..., Any] | None) -> None:
         self._inner = inner
         self._pick = pick
-
-    @property
-    def at_root(self) -> bool:
-        return self._inner.at_root
-
-    @property
-    def merges(self) -> bool:
-        return self._inner.merges
-
-    def merge(self, states: Sequence[Any]) -> Any:
-        return self._inner.merge(states)
+        self.at_root = inner.at_root
+        self.sinks: list[Callable[..., None]] = []
 
     def held_bytes(self) -> int:
         return self._inner.held_bytes()
@@ -51,16 +44,18 @@ class PickedAccumulator(Accumulator):
 
     def caveats(self, states: Sequence[Any]) -> Iterable[Caveat]:
         # Whoever picks the arguments has put them in order.
-        return (each for each in self._inner.caveats(states) if each.name != "argument-order")
+        skipped = self._pick and "argument-order"
+        return (each for each in self._inner.caveats(states) if each.name != skipped)
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
-        picked = self._pick(*args, **kwargs)
-        if isinstance(picked, tuple):
-            self._inner.update(position, *picked)
-        elif isinstance(picked, Mapping):
-            self._inner.update(position, **picked)
-        else:
-            self._inner.update(position, picked)
+        if self._pick is not None:
+            picked = self._pick(*args, **kwargs)
+            if isinstance(picked, Mapping):
+                args, kwargs = (), dict(picked)
+            else:
+                args, kwargs = picked if isinstance(picked, tuple) else (picked,), {}
+        for update in (self._inner.update, *self.sinks):
+            update(position, *args, **kwargs)
 
     def state(self) -> Any:
         return self._inner.state()
@@ -141,7 +136,7 @@ class Scorer:
     def __init__(self, metrics: Any, device: torch.device | None, *, warns: bool = True) -> None:
         self._warns = warns
         named = named_metrics(metrics)
-        self._types = {name: type(metric).__name__ for name, (metric, _) in named.items()}
+        self.metrics = {name: metric for name, (metric, _) in named.items()}
         self._picked = {name for name, (_, pick) in named.items() if pick is not None}
         self._accumulators: dict[str, Accumulator] = {}
         for name, pair in named.items():
@@ -156,13 +151,20 @@ class Scorer:
     def kinds(self) -> dict[str, str]:
         """Each metric in words, for the ranks to compare."""
         return {
-            name: f"{self._types[name]} {each.settings()}".strip()
+            name: f"{type(self.metrics[name]).__name__} {each.settings()}".strip()
             for name, each in self._accumulators.items()
         }
 
     def observe_rows(self, name: str, sink: RowSink) -> bool:
         """Tell `sink` of a metric's value for each row. False if it is no mean over rows."""
         return self._accumulators[name].observe_rows(sink)
+
+    def observe_inputs(self, name: str, sink: Callable[..., None]) -> None:
+        """Call `sink` as the metric is updated: with a position, and the arguments that it gets."""
+        own = self._accumulators[name]
+        if not isinstance(own, PickedAccumulator):
+            own = self._accumulators[name] = PickedAccumulator(own, None)
+        own.sinks.append(sink)
 
     def update(self, position: BatchPosition, output: Any, target: Any) -> None:
         output, target = widened(output), widened(target)
@@ -184,12 +186,6 @@ class Scorer:
 
     def is_at_root(self, name: str) -> bool:
         return self._accumulators[name].at_root
-
-    def merges(self, name: str) -> bool:
-        return self._accumulators[name].merges
-
-    def merge(self, name: str, states: Sequence[Any]) -> Any:
-        return self._accumulators[name].merge(states)
 
     def states(self, *, at_root: bool) -> dict[str, Any]:
         """The states that go to rank 0 alone, or those that go to every rank."""
@@ -214,5 +210,5 @@ class Scorer:
         except Exception as error:
             raise _blame(name, error) from error
         for each in accumulator.caveats(states) if self._warns else ():
-            caveat(each.name, f"Metric {name!r}: {each.message}")
+            warn(f"Metric {name!r}: {each.message}", each.name)
         return result

@@ -22,7 +22,8 @@ from torchmetrics.wrappers import ClasswiseWrapper
 
 from ray_syncval._base.warn import Caveat
 from ray_syncval._metrics.base import Accumulator, BatchPosition
-from ray_syncval._metrics.objects import mark, unmergeable_error
+from ray_syncval._metrics.changes import attribute_marks, changed
+from ray_syncval._metrics.objects import unmergeable_error
 from ray_syncval._tensors.batches import leaves, map_tensors, plain, rough_bytes, to_host
 
 # What torch and torchmetrics keep for themselves. Buffers may be the metric's own data.
@@ -64,7 +65,7 @@ class MetricCopy:
 
     def changes(self) -> dict[tuple[int, str], Any]:
         """Marks of the attributes that are not states, yet were changed by `update`."""
-        return {k: v for k, v in self._attributes().items() if v != self._at_first.get(k)}
+        return changed(self._at_first, self._attributes())
 
     def compute(self, values: Sequence[Any]) -> Any:
         """The plain result, with `values` in the slots."""
@@ -77,10 +78,9 @@ class MetricCopy:
 
     def _attributes(self) -> dict[tuple[int, str], Any]:
         return {
-            (index, name): mark(value)
+            (index, name): mark
             for index, metric in enumerate(self._metrics)
-            for name, value in vars(metric).items()
-            if name not in _BOOKKEEPING and name not in metric._defaults
+            for name, mark in attribute_marks(metric, {*_BOOKKEEPING, *metric._defaults}).items()
         }
 
 
@@ -241,16 +241,12 @@ class TorchMetricAccumulator(Accumulator):
             value.is_floating_point() for value, _ in tensors
         )
         self._bytes = 0
-        self._at_root = (
+        self.at_root = (
             self._custom
             or self._has_network
             or len(tensors) < len(own.slots)
             or rough_bytes(own.values()) > _SHARED_BYTES
         )
-
-    @property
-    def at_root(self) -> bool:
-        return self._at_root
 
     def held_bytes(self) -> int:
         return self._bytes

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import zlib
 from collections.abc import Callable, Sequence
 from itertools import chain, zip_longest
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.exact import compress, exact_sum
 from ray_syncval._metrics.base import Accumulator, BatchPosition, NoData, RowSink
+from ray_syncval._tensors.checksums import checksums
 
 # Batch totals wait on their device, so that the host waits for it once in this many batches.
 _FOLD_EVERY = 4096
@@ -83,8 +83,6 @@ def as_numbers(values: Any) -> Tensor:
 
 
 class SumAccumulator(Accumulator):
-    merges = True
-
     def __init__(self, fn: Callable[..., Any], settings: Callable[[], str] = str) -> None:
         self._fn = fn
         self._settings = settings
@@ -99,17 +97,12 @@ class SumAccumulator(Accumulator):
     def state(self) -> tuple[float, ...]:
         return tuple(self._total.terms())
 
-    def merge(self, states: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
-        return tuple(compress(list(chain.from_iterable(states))))
-
     def compute(self, states: Sequence[tuple[float, ...]]) -> float:
         return exact_sum(list(chain.from_iterable(states)))
 
 
 class RatioAccumulator(Accumulator):
     """The sum of one thing over the sum of another, divided once at the end."""
-
-    merges = True
 
     def __init__(
         self, parts: Callable[..., tuple[Tensor, Tensor | float]], settings: Callable[[], str] = str
@@ -132,16 +125,14 @@ class RatioAccumulator(Accumulator):
         self._total.add(total)
         self._weight.add(weight)
         if self._sinks:
-            by_row = _by_row(total, weight) if has_rows(total, position, args) else (None, None)
+            by_row = _by_row(total, weight)
             for sink in self._sinks:
-                sink(position, *by_row)
+                sink(*by_row)
 
     def state(self) -> tuple[float, ...]:
-        return _in_turn(self._total.terms(), self._weight.terms())
-
-    def merge(self, states: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
-        terms = list(chain.from_iterable(states))
-        return _in_turn(compress(terms[::2]), compress(terms[1::2]))
+        """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
+        pairs = zip_longest(self._total.terms(), self._weight.terms(), fillvalue=0)
+        return tuple(chain.from_iterable(pairs))
 
     def compute(self, states: Sequence[tuple[float, ...]]) -> float:
         terms = list(chain.from_iterable(states))
@@ -153,32 +144,18 @@ class RatioAccumulator(Accumulator):
         return exact_sum(terms[::2]) / count
 
 
-def _in_turn(totals: list[float], weights: list[float]) -> tuple[float, ...]:
-    """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
-    return tuple(chain.from_iterable(zip_longest(totals, weights, fillvalue=0)))
-
-
-def has_rows(values: Tensor, position: BatchPosition, args: tuple[Any, ...]) -> bool:
-    """Whether the first dimension of `values` is the batch's rows."""
-    shape = values.shape
-    if not shape or not shape[0]:
-        return False
-    if position.rows is not None:
-        return shape[0] == len(position.rows)
-    first = next((each for each in args if isinstance(each, Tensor)), values)
-    return shape[:1] == first.shape[:1]
-
-
 def _by_row(values: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
     """Each row's total and weight. A plain number is the weight of the rows together."""
     totals = _row_sums(values)
     if isinstance(weight, Tensor):
         return totals, _row_sums(weight.reshape(values.shape))
-    return totals, torch.full_like(totals, weight / totals.shape[0])
+    return totals, torch.full_like(totals, weight / max(totals.shape[0], 1))
 
 
 def _row_sums(values: Tensor) -> Tensor:
-    return values.double() if values.ndim == 1 else values.flatten(1).sum(1, dtype=torch.float64)
+    if values.ndim > 1:
+        return values.flatten(1).sum(1, dtype=torch.float64)
+    return values.double() if values.ndim else values.double()[None]
 
 
 _BY_CLASS_WEIGHT = tuple(
@@ -219,8 +196,7 @@ class _Loss:
         """Class weights that each rank took from its own training shard would differ."""
         options = [(k, v) for k, v in vars(self.module).items() if isinstance(v, int | float)]
         options = sorted((k, v) for k, v in options if k != "training")
-        weights = [buffer.tolist() for buffer in self.module.buffers()]
-        checksum = zlib.crc32(repr((self.reduction, options, weights)).encode())
+        [checksum] = checksums([(repr((self.reduction, options)), *self.module.buffers())])
         return f"with weights and options {checksum:08x}"
 
     def values(self, *args: Any, **kwargs: Any) -> Tensor:

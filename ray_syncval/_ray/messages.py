@@ -91,6 +91,8 @@ class WorkerSettings:
     ignored_warnings: frozenset[str] = frozenset()
     tuned_metrics: tuple[str, ...] = ()
     keep_rows: bool = True
+    resample: bool = False
+    resample_by: Callable[..., Any] | None = None
     exact_validation: bool = True
     data_parallel: Callable[[dict[str, Any]], Any] | None = None
     # None for a lone `fit()`.

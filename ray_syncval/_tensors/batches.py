@@ -160,7 +160,7 @@ def to_device(value: Any, device: torch.device) -> Any:
         else:
             return value
     # A copy to the host must finish before it is read; a copy to a device is ordered by its stream.
-    non_blocking = device.type == "cuda"
+    non_blocking = device.type != "cpu"
 
     def moved(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

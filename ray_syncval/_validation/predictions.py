@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,12 +16,23 @@ from torch import Tensor
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.warn import logger
+from ray_syncval._base.warn import warn
 from ray_syncval._data.share import Share
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._metrics.columns import (
+    COLUMN,
+    Column,
+    Form,
+    Readings,
+    Split,
+    Splitter,
+    check_guesses,
+    copied,
+    guess_caveats,
+)
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._tensors.batches import leaves, plain, widened
+from ray_syncval._tensors.batches import children, leaves, plain, to_host, widened
 
 # Not Parquet, so a reader fails on it. Unlike a rename, that works on object stores too.
 _INCOMPLETE = "incomplete.parquet"
@@ -30,6 +41,7 @@ _INCOMPLETE = "incomplete.parquet"
 class Destination(NamedTuple):
     fs: FileSystem
     path: str
+    name: str  # For the caller: the absolute path, or the URI.
 
     def require_shared(self) -> None:
         try:
@@ -57,7 +69,7 @@ def claimed(given: str | os.PathLike[str]) -> Iterator[Destination]:
     marker = posixpath.join(path, _INCOMPLETE)
     storage.write(fs, marker, b"`evaluate` is still writing these predictions, or it was killed.\n")
     try:
-        yield Destination(fs, path)
+        yield Destination(fs, path, text if "://" in text else path)
     except BaseException:
         names = [name for name in storage.names_in(fs, path) if name.startswith(("part-", "set="))]
         if not any(storage.discard(fs, posixpath.join(path, name)) for name in names):
@@ -65,54 +77,169 @@ def claimed(given: str | os.PathLike[str]) -> Iterator[Destination]:
             storage.discard(fs, path if alone else marker)
         raise
     if error := storage.discard(fs, marker):
-        logger.warning(
-            "The predictions are whole, but %s could not be deleted: %s. Delete it to read them.",
-            marker,
-            error,
+        warn(
+            f"The predictions are whole, but {marker} could not be deleted: {error}. Delete it to "
+            "read them."
         )
 
 
-def count_rows(*values: Any) -> int:
-    """The rows of a batch that has no indices, by the first of the values that shows them."""
-    for value in values:
-        if isinstance(value, list) and not all(map(_is_array, value)):
-            return len(value)
-        if (first := next(filter(_is_array, leaves(value)), None)) is not None:
-            return len(first)
-    raise SetupError("`predictions` needs an output or a target with one entry for each row.")
+_VERSION = {b"ray_syncval.predictions": b"1"}
+_GROUP_BYTES = 16 * 2**20
+_GROUP_BATCHES = 1024
+_ROWS_FIRST = (
+    "`predictions` has one line for each row, but the {} of a batch of {} rows does not have that "
+    "length. Have `step` return it with the rows first, and reshape it for a metric in a pair "
+    "(metric, lambda output, target: ...)."
+)
 
 
-def column(name: str, value: Any, rows: int) -> pa.Array:
-    """Tensors become lists, and dicts and tuples structs. A batch's scalar is left out."""
-    if (found := _column(value, rows)) is not None:
-        return found
-    if not any(map(_is_array, leaves(value))) and not isinstance(value, list):
-        return pa.nulls(rows)
-    raise SetupError(
-        f"`predictions` has one line for each row, but the {name} of a batch of {rows} rows does "
-        "not have that length. Have `step` return it with the rows first, and reshape it for a "
-        "metric in a pair (metric, lambda output, target: ...)."
-    )
+class PredictionWriter:
+    """A `PassObserver`. It holds one row group at most."""
+
+    def __init__(self, where: Destination, rank: int, sets: Iterable[str | None]) -> None:
+        self._where = where
+        self._rank = rank
+        self._sets = sorted(sets, key=str)  # The order of a pass.
+        self._open = ExitStack()
+
+    def start(self, scorer: Scorer, share: Share) -> None:
+        self._where.require_shared()
+        self._splitter = Splitter(strict=False)
+        self._held: list[pa.Table] = []
+        self._held_bytes = 0
+        # A file has one schema, so a batch with a new key or a wider type begins another.
+        self._files: list[tuple[str, pa.Schema]] = []
+        self._scores: dict[str, tuple[Tensor, Tensor]] = {}
+        self._names = [n for n in scorer.names() if scorer.observe_rows(n, partial(self._note, n))]
+        taken = {"index", "output", "target", "set", *(f"{name}_weight" for name in self._names)}
+        if clash := taken.intersection(self._names):
+            raise SetupError(f"`predictions` has a column {min(clash)!r}. Rename that metric.")
+
+    def _note(self, name: str, totals: Tensor, weights: Tensor) -> None:
+        self._scores[name] = copied((totals, weights))
+
+    def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
+        given = {"output": output, "target": target}
+        arrays = [name for name, value in given.items() if any(map(_is_array, leaves(value)))]
+        tag, self._scores = (position, self._scores, arrays), {}
+        for each in self._splitter.split(tag, ((output, target), {}), position.asked):
+            self._hold(each)
+        if self._held_bytes >= _GROUP_BYTES or len(self._held) >= _GROUP_BATCHES:
+            self._flush(self._schema())
+
+    def _hold(self, batch: Split) -> None:
+        (position, scores, arrays), count = batch.tag, batch.rows
+        if count > (position.asked or count):
+            raise SetupError(_ROWS_FIRST.format("output", position.asked))
+        columns, parts = {"index": _index(position, count)}, iter(batch.columns)
+        for name, form in zip(("output", "target"), batch.form.parts[0].parts, strict=True):
+            if (column := _arrow(form, parts)) is None and name in arrays:
+                raise SetupError(_ROWS_FIRST.format(name, count))
+            columns[name] = pa.nulls(count) if column is None else column
+        for name in self._names:
+            score = weight = pa.nulls(count, pa.float64())
+            if name in scores and len(scores[name][0]) == count:
+                totals, weights = to_host(scores[name])
+                score = pa.array((totals / weights).numpy(), mask=(weights == 0).numpy())
+                weight = _nested(weights)
+            columns |= {name: score, f"{name}_weight": weight}
+        self._held.append(pa.table(columns))
+        self._held_bytes += self._held[-1].nbytes
+
+    def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
+        """Read waiting batches as any rank's were read, and give all files one schema."""
+        for readings in exchange.all_gather(lambda: self._splitter.readings):
+            self._splitter.readings.known.update(readings.known)
+
+        def own_schema() -> tuple[pa.Schema, Readings]:
+            for each in self._splitter.rest():
+                self._hold(each)
+            return self._schema(), self._splitter.readings
+
+        schemas, readings = zip(*exchange.all_gather(own_schema), strict=True)
+        check_guesses(readings)
+        for each in guess_caveats(readings) if exchange.rank == 0 else ():
+            warn(f"`predictions`: {each.message}", each.name)
+        exchange.all_gather(lambda: self._complete(_unified(schemas)))
+        self._sets.remove(name)
+
+    def close(self) -> None:
+        """After a failure, let go of the file."""
+        with suppress(OSError):
+            self._open.close()
+
+    def _schema(self) -> pa.Schema:
+        return _unified([schema for _, schema in self._files] + [t.schema for t in self._held])
+
+    def _complete(self, schema: pa.Schema) -> None:
+        self._flush(schema)
+        fs = self._where.fs
+        for path in [path for path, own in self._files if own != schema]:
+            self._begin_file(schema)
+            with fs.open_input_file(path) as stream:
+                source = pq.ParquetFile(stream)
+                for group in range(source.num_row_groups):
+                    self._writer.write_table(_conformed(source.read_row_group(group), schema))
+            storage.delete(fs, path)
+        self._open.close()
+
+    def _flush(self, schema: pa.Schema) -> None:
+        if self._held:
+            table = pa.concat_tables(_conformed(each, schema) for each in self._held)
+            self._held, self._held_bytes = [], 0
+            self._begin_file(schema)
+            self._writer.write_table(table)
+
+    def _begin_file(self, schema: pa.Schema) -> None:
+        """Unless the open one has that schema."""
+        if self._files and self._files[-1][1] == schema:
+            return
+        self._open.close()
+        fs, directory, _ = self._where
+        if (name := self._sets[0]) is not None:
+            directory = posixpath.join(directory, f"set={quote(name, safe='')}")
+            fs.create_dir(directory)
+        number = f"-{len(self._files)}" if self._files else ""
+        path = posixpath.join(directory, f"part-{self._rank:05d}{number}.parquet")
+        stream = self._open.enter_context(fs.open_output_stream(path))
+        writer = pq.ParquetWriter(stream, schema.with_metadata(_VERSION))
+        self._writer = self._open.enter_context(writer)
+        self._files.append((path, schema))
+
+
+def _index(position: BatchPosition, count: int) -> pa.Array:
+    """Each row's index, or null where it is not known for certain."""
+    if position.rows is None or position.is_shuffled or len(position.rows) != count:
+        return pa.nulls(count, pa.int64() if position.rows is None else pa.null())
+    indices = pa.array([plain(row) for row in position.rows])
+    if position.trace is None:
+        return indices
+    return indices.take(pa.array(np.arange(count), mask=~np.array(position.trace.proven)))
 
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
 
 
-def _column(value: Any, rows: int) -> pa.Array | None:
-    if _is_array(value):
-        return _nested(value) if len(value) == rows else None
-    if isinstance(value, list | tuple) and value:
-        if all(_is_array(item) and len(item) == rows for item in value):
-            value = dict(enumerate(value))
-        elif len(value) == rows and (isinstance(value, list) or isinstance(value[0], str)):
-            return pa.array(plain(list(value)))
-        else:
-            value = dict(enumerate(value))
-    if not isinstance(value, Mapping):
-        return None
-    fields = {str(k): c for k, item in value.items() if (c := _column(item, rows)) is not None}
+def _arrow(form: Form, columns: Iterator[Column]) -> pa.Array | None:
+    """Tensors become lists, and containers structs. None for a part without rows."""
+    if form == COLUMN:
+        column = next(columns)
+        return pa.array(map(_cell, column)) if isinstance(column, list) else _nested(column)
+    parts = zip(form.keys, form.parts, strict=True)
+    fields = {str(key): c for key, part in parts if (c := _arrow(part, columns)) is not None}
     return pa.StructArray.from_arrays(list(fields.values()), list(fields)) if fields else None
+
+
+def _cell(row: Any) -> Any:
+    """One row as plain values. Arrow's lists have one type, so a mixed tuple becomes a struct."""
+    if (items := children(row)) is None:
+        return plain(row)
+    cells = {str(key): _cell(item) for key, item in items}
+    kinds = {float if type(cell) is int else type(cell) for cell in cells.values()} - {type(None)}
+    if isinstance(row, list | tuple) and len(kinds) <= 1:
+        return list(cells.values())
+    return cells or None
 
 
 def _nested(values: Any) -> pa.Array:
@@ -126,93 +253,20 @@ def _nested(values: Any) -> pa.Array:
     return result
 
 
-_VERSION = {b"ray_syncval.predictions": b"1"}
-_GROUP_BYTES = 16 * 2**20
-_GROUP_BATCHES = 1024
+def _unified(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """The schema with all the keys and the widest types of these."""
+    try:
+        return pa.unify_schemas([pa.schema([]), *schemas], promote_options="permissive")
+    except pa.ArrowException as error:
+        raise SetupError(
+            f"`predictions` needs outputs and targets of one form in all batches: {error}"
+        ) from error
 
 
-class PredictionWriter:
-    """A `PassObserver`. It holds one row group at most."""
-
-    def __init__(self, where: Destination, rank: int, sets: Iterable[str | None]) -> None:
-        self._where = where
-        self._rank = rank
-        self._sets = sorted(sets, key=str)  # The order of a pass.
-        self._scores: dict[str, tuple[Tensor | None, Tensor | None]] = {}
-        self._held: list[pa.Table] = []
-        self._held_bytes = 0
-        self._writer: pq.ParquetWriter | None = None
-        self._open = ExitStack()
-
-    def start(self, scorer: Scorer, share: Share) -> None:
-        self._where.require_shared()
-        names = [n for n in scorer.names() if scorer.observe_rows(n, partial(self._note, n))]
-        self._scores = dict.fromkeys(names, (None, None))
-        taken = {"index", "output", "target", "set", *(f"{name}_weight" for name in names)}
-        if clash := taken.intersection(names):
-            raise SetupError(f"`predictions` has a column {min(clash)!r}. Rename that metric.")
-
-    def _note(self, name: str, _: Any, totals: Tensor | None, weights: Tensor | None) -> None:
-        self._scores[name] = totals, weights
-
-    def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
-        if position.rows is None:
-            index = pa.nulls(count_rows(target, output), pa.int64())
-        else:
-            index = pa.array([plain(row) for row in position.rows])
-        rows = len(index)
-        columns = {
-            "index": index,
-            "output": column("output", output, rows),
-            "target": column("target", target, rows),
-        }
-        for name, (totals, weights) in self._scores.items():
-            score = weight = pa.nulls(rows, pa.float64())
-            if totals is not None and weights is not None and len(totals) == rows:
-                score = pa.array(
-                    (totals / weights).cpu().numpy(), mask=(weights == 0).cpu().numpy()
-                )
-                weight = column(name, weights, rows)
-            columns |= {name: score, f"{name}_weight": weight}
-        self._scores = dict.fromkeys(self._scores, (None, None))
-        self._held.append(pa.table(columns))
-        self._held_bytes += self._held[-1].nbytes
-        if self._held_bytes >= _GROUP_BYTES or len(self._held) >= _GROUP_BATCHES:
-            self._flush()
-
-    def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
-        def complete() -> None:
-            self._flush()
-            self._writer = None
-            self._open.close()
-
-        exchange.all_gather(complete)
-        self._sets.remove(name)
-
-    def close(self) -> None:
-        """After a failure, let go of the file."""
-        with suppress(OSError):
-            self._open.close()
-
-    def _flush(self) -> None:
-        if not self._held:
-            return
-        try:
-            table = pa.concat_tables(self._held, promote_options="permissive")
-            if self._writer is not None:
-                table = table.cast(self._writer.schema)
-        except (pa.ArrowException, ValueError, TypeError) as error:
-            raise SetupError(
-                f"`predictions` needs outputs and targets of one form in all batches: {error}"
-            ) from error
-        self._held, self._held_bytes = [], 0
-        if self._writer is None:
-            fs, directory = self._where
-            if (name := self._sets[0]) is not None:
-                directory = posixpath.join(directory, f"set={quote(name, safe='')}")
-                fs.create_dir(directory)
-            path = posixpath.join(directory, f"part-{self._rank:05d}.parquet")
-            stream = self._open.enter_context(fs.open_output_stream(path))
-            writer = pq.ParquetWriter(stream, table.schema.with_metadata(_VERSION))
-            self._writer = self._open.enter_context(writer)
-        self._writer.write_table(table)
+def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    # Through Python's values, since older versions of Arrow cannot add a field to a struct.
+    columns = [
+        column if column.type == field.type else pa.array(column.to_pylist(), field.type)
+        for column, field in zip(table.columns, schema, strict=True)
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)

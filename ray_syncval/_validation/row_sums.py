@@ -1,6 +1,13 @@
-"""Keeps what `compare` needs of a pass: each mean's sums over a fixed number of buckets of rows."""
+"""Keeps what `compare` needs of a pass: each score's sums over a fixed number of buckets of rows.
+
+A row's bucket is the same in every trial. It follows from the row's index, or from its key under
+`resample_by`. Where values cannot be matched to rows, each batch stays whole, and only passes over
+the same batches are paired.
+"""
 
 import math
+import time
+import zlib
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -15,9 +22,12 @@ from ray_syncval._base.errors import LimitError, describe
 from ray_syncval._data.share import Share
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._metrics.groups import as_keys, group_of
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._results.intervals import BUCKETS, RowSums, buckets_of, scrambled, slots_of, summed
 from ray_syncval._results.selection import flatten
+from ray_syncval._validation.collective_guard import Guard
+from ray_syncval._validation.jackknife import ASK, Inputs, is_free
 
 FIRST_FEW = 4
 # A loop may report the tuned metric under another name, and then it could be any of them.
@@ -25,12 +35,16 @@ _WITHOUT_TUNED = 32
 # Batches wait on their device until there are this many, or this many rows.
 _FOLD_BATCHES = 1024
 _FOLD_ROWS = 65_536
-_NO_MEAN = "it is not a mean over rows, as a torch loss or a `Mean` is"
-_TOO_MANY = f"only the tuned metric and the first {FIRST_FEW} means over rows are kept"
+_FEWEST_BATCHES = 8
+# The slots of `slots_of`, and after them one for each bucket of whole batches.
+_ROW_SLOTS, _SLOTS = 2 * BUCKETS, 3 * BUCKETS
+_NO_MEAN = f"it is not a mean over rows, and so must be scored again to be resampled. {ASK}"
+_TOO_MANY = f"only the tuned metric and the first {FIRST_FEW} others are kept"
 _NO_INDICES = "its rows have no dataset indices, as in a stream or a presharded loader"
 _NOT_BY_ROW = (
-    "its values are not by row, as with a scalar for a batch or with flattened tokens. Keep the "
-    "rows as the first dimension: a loss over tokens takes `output.transpose(1, 2)`"
+    "its values cannot be matched to rows, as with a scalar for a batch, or a collate that sorts "
+    "rows and changes their values. Keep the rows as the first dimension, and give each sample an "
+    "id that the collate passes on"
 )
 
 
@@ -43,42 +57,57 @@ class PassScore(NamedTuple):
 class KeptPass(NamedTuple):
     """This rank's part of a pass over one set, which waits for a report."""
 
-    numbers: list[tuple[str, str, float]]  # The metric, the flat name and the value.
+    # The metric, the flat name under it, the whole flat name and the value.
+    numbers: list[tuple[str, str, str, float]]
     unkept: dict[str, str]  # Why a metric has no sums.
     data: str | None  # On rank 0, a name for the rows.
     rows: "_RankRows"
+    seconds: float
 
 
 class RowSumsObserver:
     """Gives `keep` each set's pass. It never communicates, and a fault here only costs the sums."""
 
-    def __init__(self, tuned: Collection[str], keep: Callable[[KeptPass], None]) -> None:
+    def __init__(
+        self,
+        tuned: Collection[str],
+        keep: Callable[[KeptPass], None],
+        resample: bool = False,
+        resample_by: Callable[..., Any] | None = None,
+    ) -> None:
         self._tuned = tuned
         self._keep = keep
+        self._resample = resample
+        self._key = resample_by
 
     def start(self, scorer: Scorer, share: Share) -> None:
-        self._share = share
-        self._rows = _RankRows()
+        self._share, self._start = share, time.monotonic()
+        self._rows = rows = _RankRows(self._key)
         names = scorer.names()
-        tuned = [n for n in names if any(f"/{key}".endswith(f"/{n}") for key in self._tuned)]
-        room = FIRST_FEW if tuned else _WITHOUT_TUNED
+        tuned = [n for n in names if any(f"/{n}/" in f"/{key}/" for key in self._tuned)]
+        means, others = (FIRST_FEW, 0) if tuned else (_WITHOUT_TUNED, FIRST_FEW)
+        others = FIRST_FEW if self._resample else others
         self._unkept: dict[str, str] = {}
-        for name in names:
-            if room <= 0 and name not in tuned:
+        for name, metric in scorer.metrics.items():
+            if means <= 0 and name not in tuned:
                 self._unkept[name] = _TOO_MANY
-            elif scorer.observe_rows(name, partial(self._rows.add_values, name)):
-                room -= 1
+            elif scorer.observe_rows(name, partial(rows.add_values, name)):
+                means -= 1
+            elif (name in tuned or others > 0) and (self._resample or is_free(metric)):
+                rows.inputs[name] = Inputs(metric, self._resample)
+                scorer.observe_inputs(name, rows.inputs[name].update)
+                others -= 1
             else:
-                self._unkept[name] = _NO_MEAN
+                self._unkept[name] = _TOO_MANY if self._resample else _NO_MEAN
 
     def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
-        self._rows.add_batch(position.rows, target)
+        self._rows.add_batch(position, output, target)
 
     def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
         numbers = [
-            (metric, key, value)
+            (metric, part, metric + part if name is None else f"{name}/{metric}{part}", value)
             for metric, score in scores.items()
-            for key, value in flatten({metric: score}, "" if name is None else f"{name}/").items()
+            for part, value in flatten({"": score}).items()
             if isinstance(value, int | float)
         ]
         data = None
@@ -86,7 +115,8 @@ class RowSumsObserver:
             data = None if exchange.rank else self._share.identity()
         except Exception as error:
             self._rows.why_not = _failed(error)
-        self._keep(KeptPass(numbers, self._unkept, data, self._rows))
+        seconds = time.monotonic() - self._start
+        self._keep(KeptPass(numbers, self._unkept, data, self._rows, seconds))
 
 
 def gather_scores(
@@ -99,7 +129,7 @@ def gather_scores(
     wanted = {
         str(number): each
         for number, each in enumerate(passes)
-        if any(value in reported for _, _, value in each.numbers)
+        if any(value in reported for *_, value in each.numbers)
     }
     sent: list[dict[str, Any]] = []
 
@@ -114,79 +144,122 @@ def gather_scores(
             {number: {"why_not": "its rows are over `max_exchange_bytes`"} for number in wanted}
         ]
 
-    def sums(number: str, metric: str, score: float) -> RowSums | str:
-        try:
-            return _merged(metric, score, [own[number] for own in sent], wanted[number].data)
-        except Exception as error:
-            return _failed(error)
-
-    return [
-        PassScore(key, value, each.unkept.get(metric) or sums(number, metric, value))
-        for number, each in wanted.items()
-        for metric, key, value in each.numbers
-        if exchange.rank == 0 and value in reported
-    ]
+    scores = []
+    for number, each in wanted.items() if exchange.rank == 0 else ():
+        whole = _WholePass(each, [own[number] for own in sent], exchange.size)
+        for metric, part, name, value in each.numbers:
+            if value in reported:
+                scores.append(PassScore(name, value, whole.sums(metric, part, value)))
+    return scores
 
 
 def _failed(error: Exception) -> str:
     return f"its rows could not be kept ({describe(error)})"
 
 
-def _merged(
-    metric: str, score: float, states: Sequence[Mapping[str, Any]], data: str | None
-) -> RowSums | str:
-    if why_not := next((state["why_not"] for state in states if state["why_not"]), None):
-        return str(why_not)
-    if data is None:
-        return _NO_INDICES
-    states = [state for state in states if state["rows"]]
-    if any(state["sums"].get(metric) is None for state in states):
-        return _NOT_BY_ROW
-    buckets = buckets_of(np.concatenate([state["slots"] for state in states]))
-    parts = np.concatenate([state["sums"][metric] for state in states], axis=1)
-    totals, weights = (summed(buckets, part) for part in parts)
-    if (weights < 0).any():
-        return "some of its weights are negative"
-    with np.errstate(all="ignore"):
-        mean, size = totals.sum() / weights.sum(), np.abs(totals).sum() / weights.sum()
-    if not math.isclose(mean, score, abs_tol=1e-6 * size):
-        return "its rows' values do not add up to it"
-    shapes = set().union(*(state["shapes"] for state in states))
-    checksum = sum(state["checksum"] for state in states) % 2**64
-    targets = (
-        (str(*shapes), f"{checksum:016x}") if len(shapes) == 1 and None not in shapes else None
-    )
-    return RowSums(totals, weights, sum(state["rows"] for state in states), data, targets)
+class _WholePass:
+    """All ranks' parts of a pass, on rank 0."""
+
+    def __init__(self, kept: KeptPass, states: Sequence[Mapping[str, Any]], ranks: int) -> None:
+        self._kept = kept
+        self._why_not = next((state["why_not"] for state in states if state["why_not"]), None)
+        self._states = [state for state in states if state.get("rows")]
+        self._ranks = ranks
+        self._jackknives: dict[str, Any] = {}
+
+    def sums(self, metric: str, part: str, score: float) -> RowSums | str:
+        why_not = self._kept.unkept.get(metric) or self._why_not
+        if why_not or self._kept.data is None:
+            return why_not or _NO_INDICES
+        try:
+            return self._sums(metric, part, score)
+        except Exception as error:
+            return _failed(error)
+
+    def _total(self, key: str) -> int:
+        return int(sum(state[key] for state in self._states)) % 2**64
+
+    def _sums(self, metric: str, part: str, score: float) -> RowSums | str:
+        states, has_key = self._states, self._kept.rows.key is not None
+        # A collate that hides its rows is trusted if most batches would have shown a new order.
+        in_order = not self._total("shuffled") and 2 * self._total("blind") < self._total("batches")
+        by_row = (in_order or has_key) and not any(metric in state["by_batch"] for state in states)
+        if not by_row and (has_key or self._total("batches") < _FEWEST_BATCHES):
+            return _NOT_BY_ROW
+        data = [str(self._kept.data)]
+        if has_key or not by_row:
+            data.append(f"in {'groups' if has_key else 'batches'} {self._total('grouping'):016x}")
+        if metric in self._kept.rows.inputs:
+            data.append("by the jackknife")
+            found = self._jackknife(metric, part, by_row)
+        else:
+            found = self._mean(metric, by_row)
+        if isinstance(found, str):
+            return found
+        totals, weights = found
+        if (weights < 0).any():
+            return "some of its weights are negative"
+        with np.errstate(all="ignore"):
+            mean, size = totals.sum() / weights.sum(), np.abs(totals).sum() / weights.sum()
+        if not math.isclose(mean, score, abs_tol=1e-6 * size):
+            return "its rows' values do not add up to it"
+        shapes, targets = set().union(*(state["shapes"] for state in states)), None
+        if in_order and len(shapes) == 1 and None not in shapes:
+            targets = str(*shapes), f"{self._total('checksum'):016x}"
+        return RowSums(
+            totals, weights, self._total("rows"), "; ".join(data), targets, len(data) > 1
+        )
+
+    def _mean(self, metric: str, by_row: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+        slots = np.concatenate([state["slots"] for state in self._states])
+        parts = np.concatenate([state["sums"][metric] for state in self._states], axis=1)
+        own = (slots < _ROW_SLOTS) == by_row
+        buckets = buckets_of(slots[own]) if by_row else slots[own] - _ROW_SLOTS
+        return summed(buckets, parts[0, own]), summed(buckets, parts[1, own])
+
+    def _jackknife(self, metric: str, part: str, by_row: bool) -> Any:
+        if metric not in self._jackknives:
+            sent = [state["inputs"][metric] for state in self._states]
+            if why_not := next((each for each in sent if isinstance(each, str)), None):
+                return why_not
+            compute = partial(self._kept.rows.inputs[metric].compute, sent, by_row)
+            if self._ranks == 1:
+                self._jackknives[metric] = compute(self._kept.seconds)
+            else:
+                with (guard := Guard()).installed():
+                    self._jackknives[metric] = guard.alone(compute, self._kept.seconds)
+        if isinstance(found := self._jackknives[metric], str):
+            return found
+        return found.get(part) or "it has no value without one of its rows, or groups of rows"
 
 
 class _RankRows:
     """This rank's sums, and a checksum of its targets by which to tell one split from another."""
 
-    def __init__(self) -> None:
+    def __init__(self, key: Callable[..., Any] | None) -> None:
+        self.key = key
+        self.inputs: dict[str, Inputs] = {}
         self.why_not: str | None = None
-        self._counts = np.zeros(2 * BUCKETS, dtype=np.int64)
-        self._sums: dict[str, NDArray[np.float64] | None] = {}
+        self._counts = np.zeros(_SLOTS, dtype=np.int64)
+        self._sums: dict[str, NDArray[np.float64]] = {}
+        self._by_batch: set[str] = set()
         self._shapes: set[tuple[int, ...] | None] = set()
-        self._checksum = 0
-        self._indices = array("q")
+        self._tallies = dict.fromkeys(("batches", "shuffled", "blind", "checksum", "grouping"), 0)
+        # Of the batches that wait.
+        self._indices, self._keys, self._sizes = array("q"), array("q"), array("q")
         self._targets: list[Tensor] = []
-        self._batches = 0
         self._values: dict[str, list[tuple[Tensor, Tensor]]] = {}
 
-    def add_values(
-        self, name: str, position: BatchPosition, totals: Tensor | None, weights: Tensor | None
-    ) -> None:
-        if totals is None or weights is None:
-            self._sums[name] = None
-        elif self.why_not is None:
+    def add_values(self, name: str, totals: Tensor, weights: Tensor) -> None:
+        if self.why_not is None:
             self._values.setdefault(name, []).append((totals, weights))
 
-    def add_batch(self, rows: Sequence[Any] | None, target: Any) -> None:
-        if rows is None:
+    def add_batch(self, position: BatchPosition, output: Any, target: Any) -> None:
+        if position.rows is None:
             self.why_not = _NO_INDICES
         elif self.why_not is None:
             try:
-                self._add_batch(rows, target)
+                self._add_batch(position, position.rows, output, target)
             except Exception as error:
                 self.why_not = _failed(error)
 
@@ -201,23 +274,56 @@ class _RankRows:
     def state(self) -> dict[str, Any]:
         self.fold()
         slots = np.flatnonzero(self._counts)
-        return {
+        inputs = {name: each.sent() for name, each in self.inputs.items()}
+        return self._tallies | {
             "why_not": self.why_not,
-            "rows": int(self._counts.sum()),
+            "rows": int(self._counts[:_ROW_SLOTS].sum()),
             "slots": slots.astype(np.int16),
-            "sums": {name: s if s is None else s.take(slots, 1) for name, s in self._sums.items()},
+            "sums": {name: sums.take(slots, 1) for name, sums in self._sums.items()},
+            "inputs": inputs,
+            "by_batch": self._by_batch | {n for n, each in self.inputs.items() if not each.by_row},
             "shapes": self._shapes,
-            "checksum": self._checksum,
         }
 
-    def _add_batch(self, rows: Sequence[Any], target: Any) -> None:
+    def _add_batch(
+        self, position: BatchPosition, rows: Sequence[Any], output: Any, target: Any
+    ) -> None:
+        count = len(rows)
         try:
             self._indices.fromlist(list(rows))
         except (TypeError, OverflowError):
             self.why_not = "its dataset's indices are not integers"
             return
+        if self.key is not None:
+            if len(keys := as_keys(self.key(output, target))) != count:
+                self.why_not = f"`resample_by` gave {len(keys)} keys for a batch of {count} rows"
+                return
+            self._keys.extend(zlib.crc32(ascii(tuple(group_of(key))).encode()) for key in keys)
+        self._sizes.append(count)
+        if position.trace is not None:
+            self._tallies["shuffled"] += position.is_shuffled
+            self._tallies["blind"] += not position.trace.telling
+        for name, pairs in self._values.items():
+            if pairs[-1][0].shape[0] != count:
+                pairs[-1] = self._spread(name, pairs[-1], count)
+        if self.inputs:
+            hashes = scrambled(np.array([*(self._keys or self._indices)[-count:], min(rows)]))
+            for each in self.inputs.values():
+                each.add(position, hashes[:-1], int(hashes[-1]))
+        self._add_target(target, count)
+        if len(self._sizes) >= _FOLD_BATCHES or len(self._indices) >= _FOLD_ROWS:
+            self._fold()
+
+    def _spread(self, name: str, pair: tuple[Tensor, Tensor], count: int) -> Any:
+        """One total and weight for each row, from those of flattened tokens or of a whole batch."""
+        if len(pair[0]) % count == 0:
+            return [part.reshape(count, len(part) // count).sum(1) for part in pair]
+        self._by_batch.add(name)
+        return [torch.nn.functional.pad(part.sum(0, True), (0, count - 1)) for part in pair]
+
+    def _add_target(self, target: Any, count: int) -> None:
         plain = type(target) is Tensor and target.layout is torch.strided and not target.is_nested
-        if plain and (shape := (*target.shape,))[:1] == (len(rows),) and 0 not in shape:
+        if plain and (shape := (*target.shape,))[:1] == (count,) and 0 not in shape:
             self._shapes.add(shape[1:])
             # One value a row is enough. It is copied, as a loader may use its buffer again.
             if len(shape) > 1:
@@ -225,22 +331,31 @@ class _RankRows:
             self._targets.append(target.clone())
         else:
             self._shapes.add(None)
-        self._batches += 1
-        if self._batches >= _FOLD_BATCHES or len(self._indices) >= _FOLD_ROWS:
-            self._fold()
 
     def _fold(self) -> None:
-        indices, targets, values = np.array(self._indices, np.int64), self._targets, self._values
-        self._indices, self._targets, self._values, self._batches = array("q"), [], {}, 0
+        indices, keys, sizes = map(np.array, (self._indices, self._keys, self._sizes))
+        targets, values = self._targets, self._values
+        self._indices, self._keys, self._sizes = array("q"), array("q"), array("q")
+        self._targets, self._values = [], {}
         if not len(indices):
             return
         hashes = scrambled(indices)
-        slots = slots_of(indices, hashes)
-        self._counts += np.bincount(slots, minlength=2 * BUCKETS)
+        if self.key is None:
+            lowest = np.minimum.reduceat(indices, np.cumsum(sizes) - sizes)
+            groups = np.repeat(scrambled(lowest), sizes)
+            slots = slots_of(indices, hashes)
+        else:
+            groups = scrambled(keys)
+            slots = BUCKETS + (groups % BUCKETS).astype(np.int64)
+        # Each row is summed twice, since only all ranks together can tell which sums will do.
+        slots = np.concatenate([slots, _ROW_SLOTS + (groups % BUCKETS).astype(np.int64)])
+        self._counts += np.bincount(slots, minlength=_SLOTS)
         for name, pairs in values.items():
-            if (sums := self._sums.setdefault(name, np.zeros((2, 2 * BUCKETS)))) is not None:
-                for own, parts in zip(sums, zip(*pairs, strict=True), strict=True):
-                    own += np.bincount(slots, torch.cat(parts).numpy(force=True), 2 * BUCKETS)
+            sums = self._sums.setdefault(name, np.zeros((2, _SLOTS)))
+            for own, parts in zip(sums, zip(*pairs, strict=True), strict=True):
+                own += np.bincount(slots, np.tile(torch.cat(parts).numpy(force=True), 2), _SLOTS)
+        self._tallies["batches"] += len(sizes)
+        self._tallies["grouping"] += int(groups.sum())
         if None not in self._shapes:
             bits = torch.cat(targets).real.float().numpy(force=True).view(np.uint32)
-            self._checksum += int(scrambled(hashes + bits).sum())
+            self._tallies["checksum"] += int(scrambled(hashes + bits).sum())

@@ -30,7 +30,7 @@ from ray_syncval._distributed.groups import (
     given_ranks,
     layout_of,
 )
-from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._metrics.base import BatchPosition, require_callable
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._validation.collective_guard import Guard
 from ray_syncval._validation.lockstep import Lockstep
@@ -59,11 +59,14 @@ class PassOptions:
     data_parallel: Any = None
     keep_rows: Any = None  # For the observers.
     ignore_warnings: Collection[str] = ()
+    resample: bool | None = None  # Also for the observers.
+    resample_by: Callable[..., Any] | None = None
 
     def by_set(self, data: Any) -> dict[str | None, DataOptions]:
         """Check the options, and give each set's. Data that is one set has the name None."""
         if self.step is not None and not callable(self.step):
             raise SetupError(f"`step` must be a function of (model, batch), not {self.step!r}.")
+        require_callable("validate", resample_by=self.resample_by)
         warning_names(self.ignore_warnings)
         names = _set_names(data)
         given = {option: getattr(self, option) for option in _DATA_OPTIONS}

@@ -11,9 +11,11 @@ from monai import metrics as monai
 from monai.data import MetaTensor
 from sklearn import metrics as sklearn
 from torch import nn
+from torch_geometric.data import Data
+from torch_geometric.loader import DataLoader as GraphLoader
 from torcheval import metrics as torcheval
 
-from ray_syncval import ByGroup, Mean, SetupError, Sum, Whole, validate
+from ray_syncval import ByGroup, Collect, Mean, SetupError, Sum, Whole, validate
 from tests.helpers import assert_close, logged
 from tests.metrics.scoring import LABELS, LOGITS, batches_of, dealt, loader, on_ranks, score
 
@@ -119,6 +121,19 @@ def test_a_wrapped_one_whose_result_is_the_mean_of_its_rows_keeps_that_value():
         found = dealt(Mean(monai.MSEMetric()), batches_of(*IMAGES))
     assert_close(found, (SAID != TRUE).double().mean(), 1e-6)
     assert not messages
+
+
+def test_shuffled_graphs_are_collected_in_dataset_order(ranks):
+    graphs = [Data(torch.rand(1 + row % 4, 2), y=torch.tensor([row % 2])) for row in range(23)]
+    data = GraphLoader(graphs, 4, sampler=[row * 7 % 23 for row in range(23)])
+
+    def job(rank):
+        def step(_, batch):
+            return batch.x[batch.ptr[:-1], 0], batch.y
+
+        return validate(nn.Identity(), data, {"x": Collect(lambda output, _: output)}, step=step)
+
+    assert ranks.agreed(2, job)["x"] == [graph.x[0, 0].item() for graph in graphs]
 
 
 def test_torchevals_update_and_its_windows_are_refused():

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import validate
+from ray_syncval import SyncValError, validate
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
 from tests.helpers import logged
@@ -42,6 +42,15 @@ def dealt(metric, batches, size=2):
         scorers[number % size].update(BatchPosition((0, number), rows), *batch)
     states = [each.states(at_root=False) | each.states(at_root=True) for each in scorers]
     return scorers[0].compute(states)["m"]
+
+
+def said_about(metric, batches):
+    with logged() as messages:
+        try:
+            dealt(metric, batches)
+        except SyncValError as error:
+            return str(error)
+    return " ".join(messages)
 
 
 def batches_of(output=LOGITS, target=LABELS, size=4):

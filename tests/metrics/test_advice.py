@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torchmetrics.classification import MulticlassAUROC
 
-from ray_syncval import ByGroup, Collect, Mean, SyncValError, Whole
+from ray_syncval import ByGroup, Collect, Mean, Whole
 from tests.helpers import assert_close, logged
-from tests.metrics.scoring import LABELS, LOGITS, LOSSES, batches_of, dealt, on_ranks
+from tests.metrics.scoring import LABELS, LOGITS, LOSSES, batches_of, dealt, on_ranks, said_about
 
 X, Y = LOGITS.numpy(), LABELS.numpy()
 SQUARES = np.mean((X[:, 0] - Y) ** 2)
@@ -140,15 +140,6 @@ CASES = {
         | dict.fromkeys(["min", "max"], LOSSES.mean()),
     ),
 }
-
-
-def said_about(metric, batches):
-    with logged() as messages:
-        try:
-            dealt(metric, batches)
-        except SyncValError as error:
-            return str(error)
-    return " ".join(messages)
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")

@@ -1,8 +1,10 @@
 """An object that accumulates is never taken for a function. One that only holds state still is."""
 
 import gc
+import re
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,10 +15,20 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torchmetrics.classification import MulticlassAccuracy, MulticlassF1Score
 
-from ray_syncval import Mean, SetupError, Sum, Whole, validate
+from ray_syncval import ByGroup, Mean, SetupError, Sum, Whole, validate
 from ray_syncval._metrics.scorer import accumulator_for
 from tests.helpers import logged
-from tests.metrics.scoring import LABELS, LOGITS, LOSSES, batches_of, dealt, loader, on_ranks, score
+from tests.metrics.scoring import (
+    LABELS,
+    LOGITS,
+    LOSSES,
+    batches_of,
+    dealt,
+    loader,
+    on_ranks,
+    said_about,
+    score,
+)
 
 
 def rows(_, target):
@@ -107,14 +119,15 @@ def running_closure():
         Sum,
         lambda fn: Sum(partial(fn)),
         lambda fn: Sum(fn.__call__),
+        lambda fn: ByGroup(Sum(fn), lambda _, target: target),
     ],
 )
 @pytest.mark.parametrize(
     "make", [RunningLoss, RunningSlots, RunningModule, RunningMaximum, running_closure]
 )
-def test_a_running_score_is_refused(make, wrap):
-    with pytest.raises(SetupError, match=r"accumulates? across calls.*Whole\(fn\)"):
-        dealt(wrap(make()), batches_of())
+def test_a_running_score_is_never_taken_in_silence(make, wrap):
+    said = said_about(wrap(make()), batches_of())
+    assert re.search(r"accumulates? across calls.*Whole\(fn\)", said)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +182,7 @@ def test_such_an_object_that_cannot_be_copied_gets_a_warning():
     assert len(messages) == 1 and "RootLoss that those calls" in messages[0]
 
 
-def test_row_values_that_depend_on_earlier_batches_are_refused_on_several_ranks():
+def test_row_values_that_depend_on_earlier_batches_get_a_warning():
     def make():
         bank = []
 
@@ -179,16 +192,14 @@ def test_row_values_that_depend_on_earlier_batches_are_refused_on_several_ranks(
 
         return against_bank
 
-    with pytest.raises(SetupError, match="against_bank accumulates"):
-        dealt(make(), batches_of())
     alone = make()
     expected = torch.cat([alone(*batch[1:]) for batch in batches_of()]).mean().item()
     with logged() as messages:
         assert score(make()) == pytest.approx(expected)
-    assert len(messages) == 1
+    assert len(messages) == 1 and "against_bank accumulates" in messages[0]
 
 
-def test_a_count_of_what_is_new_is_right_in_one_process_only():
+def test_a_count_of_what_is_new_gets_a_warning():
     def make():
         seen = set()
 
@@ -199,9 +210,8 @@ def test_a_count_of_what_is_new_is_right_in_one_process_only():
 
         return Sum(new_labels)
 
+    assert "new_labels accumulates" in said_about(make(), batches_of())
     assert score(make()) == 3
-    with pytest.raises(SetupError, match="new_labels accumulates"):
-        dealt(make(), batches_of())
 
 
 def test_a_function_may_read_what_step_leaves_for_it():
@@ -216,22 +226,21 @@ def test_a_function_may_read_what_step_leaves_for_it():
         return shared["loss"]
 
     metrics = {"read": Sum(read), "taken": Sum(lambda *_: shared.pop("loss"))}
-    found = validate(nn.Identity(), loader(), metrics, step=step)
+    with logged() as messages:
+        found = validate(nn.Identity(), loader(), metrics, step=step)
+    assert not messages
     assert found == pytest.approx(dict.fromkeys(metrics, LOSSES.sum())) and shared["calls"] == 6
 
 
 class Focal(nn.Module):
-    """It counts its calls, caches, and keeps what it has seen. None of that is its score."""
+    """It counts its calls and caches. Neither is its score."""
 
     def __init__(self):
         super().__init__()
-        self.calls, self.cache, self.seen, self.lock = 0, {}, [], threading.Lock()
-        self.register_buffer("rows", torch.tensor(0))
+        self.calls, self.cache, self.lock = 0, {}, threading.Lock()
 
     def forward(self, output, target):
         self.calls += 1
-        self.rows += len(target)
-        self.seen.append(target)
         gamma = self.cache.setdefault(len(target), torch.full((len(target),), 2))
         return self.compute(losses(output, target), gamma)
 
@@ -243,8 +252,28 @@ def test_a_function_that_counts_and_caches_stays_a_mean_and_sees_each_batch_once
     focal = Focal()
     with logged() as messages:
         assert score(focal) == pytest.approx(np.mean((1 - np.exp(-LOSSES)) ** 2 * LOSSES))
-    assert (focal.calls, focal.rows, list(focal.cache), messages) == (6, 23, [4, 3], [])
-    assert torch.equal(torch.cat(focal.seen), LABELS)
+    assert (focal.calls, list(focal.cache), messages) == (6, [4, 3], [])
+
+
+def test_a_list_that_another_thread_fills_keeps_every_item():
+    items, calls, threads = [], [], ThreadPoolExecutor(1)
+
+    def append_ten():
+        threads.submit(lambda: items.extend(range(len(items), len(items) + 10))).result()
+
+    def reads(output, target):
+        calls.append(1)
+        append_ten()
+        return losses(output, target) + 0 * len(items)
+
+    def step(_, batch):
+        append_ten()
+        return batch
+
+    with threads, logged() as messages:
+        found = validate(nn.Identity(), loader(), {"loss": Mean(reads)}, step=step)
+    assert found["loss"] == pytest.approx(LOSSES.mean())
+    assert (items, len(calls), messages) == (list(range(120)), 6, [])
 
 
 def test_other_functions_with_state_keep_their_value():

@@ -1,13 +1,12 @@
-"""States that a large world merges on the way give the bits and warnings of unmerged ones."""
+"""Many ranks' states, some of them empty, give exact sums and each warning once."""
 
-import itertools
 from fractions import Fraction
 
 import pytest
 import torch
 from torch import nn
 
-from ray_syncval import Mean, SetupError, Sum
+from ray_syncval import Mean, Sum
 from ray_syncval._base.warn import process_warnings
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
@@ -19,7 +18,7 @@ TOTAL = float(sum(Fraction(value) for row in VALUES for value in row))
 
 
 def merged(metric, batches):
-    """The score and warnings of 9 ranks, merged by threes and then once more. Three are idle."""
+    """The score and warnings of 9 ranks, of which three are idle."""
     process_warnings.reset()
     scorers = [Scorer({"m": metric()}, None) for _ in range(9)]
     for rank, own in zip((0, 2, 3, 4, 5, 8), batches, strict=False):
@@ -27,10 +26,8 @@ def merged(metric, batches):
             batch = torch.tensor(batch, dtype=torch.float64)
             scorers[rank].update(BatchPosition((rank, number)), batch, torch.zeros_like(batch))
     root, states = scorers[0], [each.states(at_root=False)["m"] for each in scorers]
-    assert root.merges("m")
-    state = root.merge("m", [root.merge("m", states[start : start + 3]) for start in (0, 3, 6)])
     with logged() as messages:
-        return root.result("m", [state]), messages
+        return root.result("m", states), messages
 
 
 @pytest.mark.parametrize(
@@ -64,13 +61,10 @@ def test_batch_means_are_warned_of_only_if_no_rank_saw_otherwise(last, warnings)
     assert len(merged(metric, [[[1.0, 2.0]], [[1.0, 2.0]], [last]])[1]) == warnings
 
 
-def test_a_function_that_remembers_is_refused_only_if_two_ranks_ran_it():
+def test_a_function_that_remembers_on_any_rank_is_warned_of():
     def metric():
         seen = []
-        return Mean(lambda output, _: seen.append(1) or output * len(seen))
+        return Mean(lambda output, _: seen.append(output) or output * len(seen))
 
     score, [message] = merged(metric, [[], [[1.0], [1.0]]])
     assert score == 1.5 and "accumulating-metric" in message
-    for one, other in itertools.combinations(range(3), 2):
-        with pytest.raises(SetupError, match="accumulates"):
-            merged(metric, [[[1.0], [1.0]] if rank in (one, other) else [] for rank in range(3)])

@@ -17,7 +17,7 @@ LOSSES = np.log(np.exp(OUTPUT.numpy()).sum(1)) - [1, 4, 1]
 
 def observed(metric, rows=range(3)):
     scorer, seen = Scorer({"m": metric}, None), []
-    assert scorer.observe_rows("m", lambda position, *parts: seen.append(parts))
+    assert scorer.observe_rows("m", lambda *parts: seen.append(parts))
     scorer.update(BatchPosition((0, 0), rows), OUTPUT, TARGET)
     (parts,) = seen
     return parts
@@ -41,15 +41,9 @@ def test_each_row_has_a_total_and_a_weight(metric, totals, weights, rows):
     np.testing.assert_allclose(torch.stack(found), [totals, weights], atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "metric",
-    [
-        Mean(lambda output, _: output.mean(), weight=lambda _, target: len(target)),
-        Mean(lambda output, target: output[target > 0]),
-    ],
-)
-def test_values_that_are_not_the_rows_are_not_traced(metric):
-    assert observed(metric) == (None, None)
+def test_one_number_for_a_batch_has_one_total_and_weight():
+    found = observed(Mean(lambda output, _: output.mean(), weight=lambda _, target: len(target)))
+    np.testing.assert_allclose(torch.stack(found), [[5.5], [3]], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """`Whole` and `Collect`: all the rows, in dataset order, in little memory."""
 
-import copy
 import os
 import re
 from collections import namedtuple
@@ -14,10 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from ray_syncval import Collect, SetupError, Whole
-from ray_syncval._metrics import collect
+from ray_syncval import Collect, SetupError, SyncValError, Whole
 from ray_syncval._metrics import rows as row_store
-from ray_syncval._tensors.batches import plain
 from tests.helpers import logged
 from tests.metrics.scoring import LABELS, LOGITS, batches_of, dealt, loader, on_ranks, score
 
@@ -103,8 +100,10 @@ def test_a_list_that_could_be_rows_or_columns_is_never_guessed_in_silence():
     with logged() as messages:
         arguments([(None, list(square), square[0])] * 2)
     assert len(messages) == 1 and "unclear-rows" in messages[0]
+    told = [(None, list(square), square[0]), (None, [square[0]], square[0, :1])]
+    assert [row.tolist() for row in arguments(told, 1)[0]] == [[0, 1], [2, 3], [0, 1]]
     with pytest.raises(SetupError, match="stack rows into one tensor"):
-        arguments([(None, list(square), square[0]), (None, [square[0]], square[0, :1])])
+        arguments(told)  # The rank with the first batch had to guess.
     with logged() as messages:
         stacked, _ = arguments([(None, square, square[0])] * 2)
         parts, _ = arguments([(None, tuple(square), square[0])] * 2)
@@ -132,9 +131,9 @@ def test_the_order_holds_across_chunks(monkeypatch):
         assert dealt(metric, [(r, None, torch.tensor(r)) for r in rows]) == list(range(300))
 
 
-def without_row_5(**options):
+def without_row_5(shift=0, **options):
     def collate(rows):
-        return default_collate([row for row in rows if row[1] != 5])
+        return default_collate([(x + shift, y + shift) for x, y in rows if y != 5])
 
     return DataLoader(TensorDataset(*[torch.arange(12)] * 2), collate_fn=collate, **options)
 
@@ -144,9 +143,10 @@ def test_dataset_order_is_kept_when_a_collate_drops_rows_or_one_warning_says_so(
     expected = [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11]
     blocks = without_row_5(batch_sampler=[[9, 10, 11], [3, 4, 5], [0, 1, 2], [6, 7, 8]])
     assert on_ranks(ranks, metric, blocks) == (expected, [])
-    mixed = without_row_5(batch_sampler=[[9, 5, 1], [3, 4, 10], [0, 11, 2], [6, 7, 8]])
-    found, (message,) = on_ranks(ranks, metric, mixed)
-    assert sorted(found) == expected and "without a sampler of your own" in message
+    mixed = [[9, 5, 1], [3, 4, 10], [0, 11, 2], [6, 7, 8]]
+    assert on_ranks(ranks, metric, without_row_5(batch_sampler=mixed)) == (expected, [])
+    found, (message,) = on_ranks(ranks, metric, without_row_5(100, batch_sampler=mixed))
+    assert sorted(found) == [100 + row for row in expected] and "row-order" in message
     assert on_ranks(ranks, metric, without_row_5(batch_size=3)) == (expected, [])
 
 
@@ -167,48 +167,16 @@ def test_collect_hands_compute_the_items_as_they_were_returned(items):
     assert found == repr(list(items(LOGITS, LABELS)))
 
 
-def changed_in_place(items):
-    for item in items:
-        item[0].add_(1)
-    items.sort(key=lambda item: float(item[0].sum()))
-    return items.pop(), len(items), items[0], [*items]
+def test_compute_is_called_once_with_a_real_list_however_long():
+    calls = []
 
+    def fails(items):
+        calls.append((type(items), len(items)))
+        raise KeyError("mine")
 
-def only_for_lists(items):
-    assert isinstance(items, list)
-    return len(items)
-
-
-@pytest.mark.parametrize(
-    "items",
-    [
-        lambda output, _: output,
-        lambda output, _: list(output),
-        lambda output, _: list(zip(output[:, 0], output[:, 1], strict=True)),
-    ],
-)
-@pytest.mark.parametrize(
-    "compute",
-    [
-        repr,
-        changed_in_place,
-        only_for_lists,
-        np.array,
-        copy.copy,
-        lambda items: {"all": items},
-        lambda items: (len(items), items[3], items[-1], items[2:9:3], [*reversed(items)]),
-        lambda items: (items + items, [] + items, items * 2, items.copy()),  # noqa: RUF005
-        lambda items: [torch.stack(column) for column in zip(*items, strict=True)],
-        lambda items: torch.tensor(items) if type(items[0]) is tuple else torch.stack(items),
-        lambda items: type(items[0]) is tuple or (torch.stack(items, dim=1), torch.cat(items)),
-    ],
-)
-def test_a_long_collection_of_tensors_serves_as_a_list(monkeypatch, items, compute):
-    monkeypatch.setattr(collect, "_MOST_MADE", 5)
-    batches = batches_of(size=2)[::-1]
-    assert dealt(Collect(items, compute=lambda given: type(given) is list), batches) is False
-    expected = plain(compute(list(items(LOGITS.clone(), LABELS))))
-    assert dealt(Collect(items, compute=compute), batches) == expected
+    with pytest.raises(SyncValError, match="mine"):
+        dealt(Collect(lambda output, _: output, compute=fails), [(None, torch.ones(100_001, 2), 0)])
+    assert calls == [(list, 100_001)]
 
 
 def test_a_function_that_takes_the_truth_first_gets_a_warning():
@@ -244,7 +212,6 @@ def peak_growth(action):
         (Whole(lambda output, _: len(output)), 2_000_000, 1, 4),
         (Whole(lambda output, _: len(output)), 50_000, 128, 4),
         (Collect(lambda output, _: output, compute=len), 50_000, 128, 4),
-        (Collect(lambda output, _: output, compute=lambda x: len(torch.stack(x))), 10**6, 2, 4),
         # A Python float and its place in the list take 40 bytes, for 12 bytes of data.
         (Collect(lambda output, _: output[:, 0], compute=len), 2_000_000, 1, 5),
     ],

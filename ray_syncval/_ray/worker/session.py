@@ -127,8 +127,11 @@ class Session(DistributedTrainFnUtils):
         self._log.log(values)
 
     def observers(self, options: PassOptions, model: object) -> list[PassObserver]:
-        keeps = self._settings.keep_rows if options.keep_rows is None else options.keep_rows
-        return self._scored.observers(model, keep_rows=keeps)
+        how = {
+            name: getattr(self._settings if getattr(options, name) is None else options, name)
+            for name in ("keep_rows", "resample", "resample_by")
+        }
+        return self._scored.observers(model, **how)
 
     def note_scored(self, model: object) -> None:
         """The weights that `model` has now gave the scores of the next report."""

@@ -1,0 +1,191 @@
+"""Each value stays in its own row, whose index is right or null, for any form of batch."""
+
+import random
+from collections import namedtuple
+from dataclasses import dataclass
+from functools import partial
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, default_collate
+
+from ray_syncval import ByGroup, Collect, SetupError, Sum, evaluate, save_checkpoint
+from ray_syncval._ray.context import current_context
+from ray_syncval._validation import predictions
+from ray_syncval._validation.run import PassOptions, run_validation
+
+Pair = namedtuple("Pair", "id other")
+ONE = {"one": Sum(lambda output, target: 1)}
+
+
+@dataclass(frozen=True)
+class Output:
+    id: torch.Tensor
+    loss: torch.Tensor = None
+
+
+@pytest.fixture
+def predicted(tmp_path_factory):
+    checkpoint = save_checkpoint(model=nn.Identity())
+
+    def predict(data, step=lambda _, batch: batch, metrics=ONE):
+        where = tmp_path_factory.mktemp("predictions")
+        found = evaluate(
+            checkpoint, lambda *_: nn.Identity(), data, metrics, step=step, predictions=where
+        )
+        return pq.read_table(where).to_pylist(), found.metrics
+
+    return predict
+
+
+def zipped(rows):
+    return tuple(zip(*rows, strict=True))
+
+
+@pytest.mark.parametrize("counts", [(2, 3, 2, 1), (2, 2, 3, 3, 1)])
+@pytest.mark.parametrize("nest", [lambda boxes: boxes, lambda boxes: {"boxes": boxes}])
+def test_each_image_has_its_own_boxes(predicted, counts, nest):
+    boxes = [torch.full((count, 4), float(image)) for image, count in enumerate(counts)]
+    data = DataLoader([(torch.rand(3, 2, 2), nest(each)) for each in boxes], 2, collate_fn=zipped)
+    lines, _ = predicted(data, lambda _, batch: (list(batch[1]), batch[1]))
+    found = {line["index"]: (line["output"], line["target"]) for line in lines}
+    assert found == {image: (nest(each.tolist()),) * 2 for image, each in enumerate(boxes)}
+
+
+def sentences(count=200):
+    draw = random.Random(0)
+    lengths = [draw.randint(1, 12) for _ in range(count)]
+    return [(torch.full((length,), row + 1.0), row % 2) for row, length in enumerate(lengths)]
+
+
+def by_length(rows, change=0, **padding):
+    rows.sort(key=lambda row: -len(row[0]))
+    padded = pad_sequence([tokens + change for tokens, _ in rows], **padding)
+    return padded, torch.tensor([label for _, label in rows])
+
+
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [({"batch_first": True}, 1), ({"batch_first": True, "padding_side": "left"}, 0), ({}, 0)],
+)
+def test_rows_that_the_collate_sorts_by_length_keep_their_index(predicted, options, workers):
+    def step(_, batch):
+        return batch[0].amax(1 if options else 0) - 1, batch[1]
+
+    collate = partial(by_length, **options)
+    data = DataLoader(sentences(), 32, collate_fn=collate, num_workers=workers)
+    lines, scores = predicted(data, step, {"rows": Collect(lambda output, _: output)})
+    assert sorted((line["index"], line["output"]) for line in lines) == [(n, n) for n in range(200)]
+    assert scores["rows"] == list(range(200))
+
+
+def test_sorted_rows_whose_values_are_changed_have_no_index(predicted, warnings_given):
+    data = DataLoader(sentences(), 32, collate_fn=partial(by_length, change=0.5, batch_first=True))
+    lines, _ = predicted(data, metrics={"rows": Collect(lambda output, _: output[:, 0])})
+    assert [line["index"] for line in lines] == [None] * 200
+    assert len(warnings_given("row-order")) == 1
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_squeezed_last_batch_keeps_its_value(predicted, width):
+    rows = [(torch.full((width,), float(row)), row % 2) for row in range(5)]
+    count = Sum(lambda output, _: len(output))
+    metrics = {
+        "all": Collect(lambda output, _: output),
+        "by": ByGroup(count, lambda _, target: target.squeeze()),
+    }
+    step = lambda _, batch: (batch[0].squeeze(), batch[1])  # noqa: E731
+    lines, scores = predicted(DataLoader(rows, 2), step, metrics)
+    expected = [row.squeeze().tolist() for row, _ in rows]
+    assert [line["output"] for line in lines] == scores["all"] == expected
+    assert scores["by"]["groups"] == {"0": 3, "1": 2}
+
+
+def test_a_dataclass_and_a_dropped_row(predicted):
+    def collate(rows):
+        return default_collate([row for row in rows if row[1] != 5])
+
+    data = DataLoader([(torch.tensor([row, -row]), row) for row in range(9)], 4, collate_fn=collate)
+    metrics = {"twice": lambda output, _: 2 * output.id}
+    lines, _ = predicted(data, lambda _, b: (Output(b[0][:, 0], torch.tensor(0.5)), b[1]), metrics)
+    found = [(line["index"], line["output"], line["twice"]) for line in lines]
+    assert found == [(row, {"id": row}, 2 * row) for row in range(9) if row != 5]
+
+
+def with_a_late_key(where, rank):
+    def step(_, batch):
+        late = {"late": batch / 2} if batch[0] == 8 else {}
+        return {"id": batch, **late}, None
+
+    context = current_context()
+    writer = predictions.PredictionWriter(where, rank, [None])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(predictions, "_GROUP_BATCHES", 1)  # The first batches are already written.
+        data, options = DataLoader(range(12), 2), PassOptions(step)
+        exchange = context.exchange("evaluate")
+        run_validation(exchange, context.sources, nn.Identity(), data, ONE, options, [writer])
+
+
+def test_a_key_that_comes_late_on_one_rank_is_in_every_file(ranks, tmp_path):
+    with predictions.claimed(tmp_path) as where:
+        ranks.run(2, partial(with_a_late_key, where))
+    found = pq.read_table(tmp_path).sort_by("index")["output"].to_pylist()
+    assert found == [{"id": row, "late": row / 2 if row in (8, 9) else None} for row in range(12)]
+
+
+def test_flattened_tokens_are_refused(predicted):
+    data = DataLoader([(torch.ones(3), torch.ones(3))] * 4, 2)
+    for flat in (lambda x, y: (x.flatten(), y), lambda x, y: (x.flatten(), y.flatten())):
+        with pytest.raises(SetupError, match="with the rows first"):
+            predicted(data, lambda _, batch, flat=flat: flat(*batch))
+
+
+# How a step may return its rows' ids, and how to read the id in one line of the predictions.
+FORMS = [
+    (lambda ids: ids, lambda cell: cell),
+    (lambda ids: ids.numpy(), lambda cell: cell),
+    (lambda ids: ids[:, None].squeeze(), lambda cell: cell),
+    (lambda ids: ids[:, None].repeat(1, 3).squeeze(), lambda cell: cell[2]),
+    (lambda ids: [str(row) for row in ids.tolist()], int),
+    (lambda ids: tuple(ids.tolist()), lambda cell: cell),
+    (lambda ids: (ids, ids[:, None].float()), lambda cell: cell["0"]),
+    (lambda ids: Pair(ids, None), lambda cell: cell["0"]),
+    (lambda ids: Output(ids, ids.sum()), lambda cell: cell["id"]),
+    (lambda ids: {"a": {"id": ids}, "text": "constant"}, lambda cell: cell["a"]["id"]),
+    (lambda ids: [Output(row) for row in ids], lambda cell: cell["id"]),
+    (lambda ids: tuple({"b": row.repeat(row % 3 + 1, 4)} for row in ids), lambda c: c["b"][0][0]),
+    (lambda ids: list(zip(ids, map(str, ids), strict=True)), lambda cell: cell["0"]),
+]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_form_of_batch(predicted, seed):
+    draw = random.Random(seed)
+    for _ in range(40):
+        (output, read_output), (target, read_target) = draw.choices(FORMS, k=2)
+        count, size = draw.randint(7, 20), draw.randint(1, 6)
+        dropped = set(draw.sample(range(count), draw.choice([0, 2])))
+        sorts, hides, shuffles = (draw.random() < 0.4 for _ in range(3))
+        rows = [([row + 100] * draw.randint(2, 5), draw.randint(0, 1)) for row in range(count)]
+
+        def collate(rows, dropped=dropped, sorts=sorts, hides=hides):
+            rows = [row for row in rows if row[0][0] - 100 not in dropped]
+            rows = sorted(rows, key=lambda row: len(row[0]) * sorts)
+            tokens = [torch.tensor(row[0]) + 1000 * hides for row in rows]
+            labels = torch.tensor([row[1] for row in rows])
+            return (pad_sequence(tokens, True), labels) if rows else None
+
+        def step(_, batch, output=output, target=target):
+            ids = batch[0][:, 0] % 100
+            return output(ids), target(ids)
+
+        order = draw.sample(range(count), count) if shuffles else None
+        lines, _ = predicted(DataLoader(rows, size, sampler=order, collate_fn=collate), step)
+        ids = [read_output(line["output"]) for line in lines]
+        assert sorted(ids) == sorted(set(range(count)) - dropped)
+        for row, line in zip(ids, lines, strict=True):
+            assert read_target(line["target"]) == row
+            assert line["index"] == row or (hides and line["index"] is None)

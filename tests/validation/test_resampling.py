@@ -1,0 +1,138 @@
+"""What a pass keeps for `compare`: sums whose buckets hold the same rows in every trial."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics.classification import BinaryAUROC
+
+from ray_syncval import ByGroup, Collect, Mean, Whole
+from ray_syncval._ray.context import current_context
+from ray_syncval._results.intervals import scrambled
+from ray_syncval._results.selection import flatten
+from ray_syncval._validation.row_sums import RowSumsObserver, gather_scores
+from ray_syncval._validation.run import PassOptions, run_validation
+
+_random = np.random.default_rng(0)
+LABELS = _random.integers(2, size=300)
+SCORES = 0.7 * _random.random(300) + 0.3 * LABELS
+BUCKET = scrambled(np.arange(300)) % 64
+VALUE = Mean(lambda output, _: output)
+
+
+def loader(batch=16, scores=SCORES, labels=LABELS):
+    return DataLoader(TensorDataset(torch.tensor(scores), torch.tensor(labels)), batch)
+
+
+def kept(metric, data=None, name="m", **how):
+    """The sums of a reported score, or why it has none."""
+    context, passes = current_context(), []
+    exchange, observer = context.exchange("validate"), RowSumsObserver([name], passes.append, **how)
+    arguments = nn.Identity(), data or loader(), {"m": metric}, PassOptions(), [observer]
+    scores = flatten(run_validation(exchange, context.sources, *arguments))
+    found = gather_scores(exchange, passes, [scores[name]])
+    return next((each.sums for each in found if each.name == name), None)
+
+
+def auroc(scores, labels):
+    return np.mean(np.asarray(scores[labels == 1])[:, None] > np.asarray(scores[labels == 0]))
+
+
+def by_torchmetrics(output, target):
+    return BinaryAUROC()(output, target)  # It gathers from all ranks, if it sees any.
+
+
+def pairs(output, target):
+    return list(zip(output.tolist(), target.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("metric", "how"),
+    [
+        (BinaryAUROC(), {}),
+        (Whole(by_torchmetrics), {"resample": True}),
+        (Collect(pairs, compute=lambda items: auroc(*np.array(items).T)), {"resample": True}),
+    ],
+)
+def test_the_sums_follow_the_score_without_each_bucket(ranks, metric, how):
+    sums = ranks.run(2, lambda rank: kept(metric, **how))[0]
+    whole, sizes = auroc(SCORES, LABELS), np.bincount(BUCKET.astype(int), minlength=64)
+    left_out = [auroc(SCORES[k != BUCKET], LABELS[k != BUCKET]) for k in range(64)]
+    pull = (whole - np.array(left_out)) * (300 - sizes)
+    assert list(sums.weights[:64]) == list(sizes) and sums.coarse
+    np.testing.assert_allclose(sums.totals[:64], pull + sizes * (whole - pull.sum() / 300), 0, 1e-3)
+    assert sums.data == kept(metric, loader(50), **how).data
+
+
+def test_the_users_function_is_called_again_only_when_asked():
+    calls = []
+    metric = Whole(lambda output, _: calls.append(1) or output.median())
+    assert "resample=True" in kept(metric) and len(calls) == 1
+    assert kept(metric, resample=True).rows == 300 and len(calls) <= 2 + 65
+
+
+def test_a_part_of_a_score_has_its_own_sums():
+    metric = ByGroup(VALUE, lambda _, target: target)
+    sums = kept(metric, name="m/max", resample=True)
+    assert sums.totals.sum() / sums.weights.sum() == pytest.approx(SCORES[LABELS == 1].mean())
+
+
+def test_a_score_that_rests_on_one_bucket_says_so():
+    labels = np.arange(300) == 7
+    metric = Whole(lambda output, target: output[target].max())
+    assert "no value without" in kept(metric, loader(labels=labels), resample=True)
+
+
+@pytest.mark.parametrize("metric", [VALUE, Whole(lambda output, _: output.mean())])
+def test_rows_with_one_key_share_a_bucket(metric):
+    patients = np.arange(300) % 5
+    how = {"resample": True, "resample_by": lambda _, target: target}
+    sums, other = (kept(metric, loader(size, labels=patients), **how) for size in (16, 7))
+    expected = sorted(SCORES[patients == patient].sum() for patient in range(5))
+    assert sorted(sums.totals[sums.weights > 0]) == pytest.approx(expected)
+    assert sums.coarse and sums.data == other.data != kept(metric, resample=True).data
+
+
+def test_a_loss_over_flattened_tokens_is_summed_by_row():
+    logits, tokens = torch.randn(40, 6, 3), torch.randint(-1, 3, (40, 6))
+    flat = nn.CrossEntropyLoss(ignore_index=-1), lambda x, y: (x.flatten(0, 1), y.flatten())
+    sums = kept(flat, DataLoader(TensorDataset(logits, tokens), 7))
+    losses = cross_entropy(logits.transpose(1, 2), tokens, ignore_index=-1, reduction="none")
+    np.testing.assert_allclose(sums.totals[:40], losses.sum(1), 1e-5)
+    assert sums.weights[:40].tolist() == (tokens >= 0).sum(1).tolist()
+
+
+def test_one_number_for_a_batch_is_paired_only_with_the_same_batches():
+    metric = Mean(lambda output, _: output.mean(), weight=lambda _, target: len(target))
+    sums = kept(metric, loader(30))
+    assert sorted(sums.totals[sums.weights > 0]) == pytest.approx(
+        sorted(SCORES.reshape(10, 30).sum(1))
+    )
+    assert sums.coarse and sums.data == kept(metric, loader(30)).data != kept(metric).data
+    assert "cannot be matched to rows" in kept(metric, loader(100))
+
+
+def padded(rows, sorts, shift):
+    rows = sorted(rows, key=lambda row: len(row[0]) * sorts)
+    tokens, labels = zip(*rows, strict=True)
+    return pad_sequence(tokens, True) + shift, torch.tensor(labels)
+
+
+@pytest.mark.parametrize(("sorts", "shift"), [(True, 0), (False, 1), (True, 1)])
+def test_rows_that_a_collate_sorts_are_never_paired_wrongly(sorts, shift):
+    rows = [(torch.full((1 + row * 7 % 5,), SCORES[row]), LABELS[row]) for row in range(300)]
+    collate = partial(padded, sorts=sorts, shift=shift)
+    first = Mean(lambda output, _: output[:, 0])
+    one, other = (kept(first, DataLoader(rows, size, collate_fn=collate)) for size in (16, 30))
+    if sorts and shift:
+        assert one.data != other.data and np.count_nonzero(other.weights) == 10
+    else:
+        assert one.data == other.data
+        np.testing.assert_allclose(
+            [one.totals[:300], other.totals[:300]], [SCORES + shift] * 2, 1e-6
+        )
