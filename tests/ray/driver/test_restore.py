@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -131,4 +132,23 @@ def test_a_scheduler_remembers_after_ctrl_c(tmp_path, scheduler, ends, warnings_
     trainer = SyncValTrainer(steady_loop, scaling_config=scripted.ONE_AT_A_TIME)
     results = tune.Tuner.restore(interrupted.experiment_path, trainer).fit()
     assert weights(results) == (ends or weights(start("whole", [])))
+    assert warnings_given("") == []
+
+
+def fails_until_mended(config):
+    assert config["level"] == 9 or Path(config["mended"]).exists()
+    steady_loop(config)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_moved_sweeps_scheduler_judges_a_trial_that_is_started_anew(tmp_path, warnings_given):
+    space = {"level": tune.grid_search([9, 1]), "mended": str(tmp_path / "mended")}
+    tuning = {"scheduler": ASHAScheduler(max_t=4, grace_period=2, reduction_factor=2)}
+    first = scripted.sweep(tmp_path, fails_until_mended, space, tuning=tuning).fit()
+    assert len(first.errors) == 1
+    (tmp_path / "mended").touch()
+    moved = shutil.move(first.experiment_path, tmp_path / "moved")
+    trainer = SyncValTrainer(fails_until_mended, scaling_config=scripted.ONE_AT_A_TIME)
+    results = tune.Tuner.restore(str(moved), trainer, restart_errored=True).fit()
+    assert sorted(load(result.checkpoint)["levels"] for result in results) == [[1, 1], [9] * 4]
     assert warnings_given("") == []

@@ -357,3 +357,36 @@ def test_a_failure_gives_no_trial_a_head_start_in_synchronous_pbt(tmp_path):
     replay = PopulationBasedTrainingReplay(str(policy))
     assert replay.config["lr"] == 100
     assert [(step, config["lr"]) for step, config in replay._policy] == [(1, 101), (2, 102)]
+
+
+def pbt_loop_that_fails_once(config):
+    checkpoint = ray.train.get_checkpoint()
+    rates = load(checkpoint)["rates"] if checkpoint else []
+    while True:
+        failed = Path(config["failed"])
+        if (config["lr"], len(rates), rank()) == (100, 2, 0) and not failed.exists():
+            failed.touch()
+            raise MemoryError
+        rates = [*rates, config["lr"]]
+        report({"score": sum(rates), "rates": rates})
+
+
+def test_a_retried_trial_stays_in_its_round_of_synchronous_pbt(tmp_path):
+    scheduler = PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=2,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: {**config, "lr": config["lr"] - 1},
+        synch=True,
+    )
+    results = sweep(
+        tmp_path,
+        pbt_loop_that_fails_once,
+        {"lr": tune.grid_search([60, 100]), "failed": str(tmp_path / "failed")},
+        tuning={"scheduler": scheduler},
+        run={"stop": {"training_iteration": 5}, "failure_config": tune.FailureConfig(1)},
+    ).fit()
+    assert (tmp_path / "failed").exists()
+    # Compared after three epochs with the other's four, the leader would have been replaced.
+    ends = sorted(load(result.checkpoint)["rates"] for result in results)
+    assert ends == [[100] * 4 + [99], [100] * 5]
