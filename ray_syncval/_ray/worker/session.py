@@ -105,7 +105,7 @@ class Session(DistributedTrainFnUtils):
             undo.enter_context(self._reads.watching())
             undo.enter_context(frameworks_in_worker(exact=exact))
             if channel := self.context.connection.channel():
-                together = Together(channel, timeout, self._gate.fail)
+                together = Together(channel, timeout, self._gate.fail, self._reads.epochs)
                 undo.enter_context(together.watching())
                 if exact:
                     undo.enter_context(together.one_plateau(self._reduce_for_plateau))

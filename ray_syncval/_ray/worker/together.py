@@ -10,7 +10,7 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ _TICK_S = 0.5
 # In a large world, the ranks together look at the store about this often in a second.
 _LOOKS_PER_S = 100
 # The longest wait at a scheduler that the ranks have never stepped together. The others may be
-# waiting for this rank where we cannot see it, as for the next epoch of a Ray Dataset.
+# waiting for this rank where we cannot see it, as for a file that it writes.
 _FIRST_STEP_S = 30.0
 # Calls that torch counts as collectives, though only some ranks make them.
 _POINT_TO_POINT = ("send", "recv", "recv_anysource", "monitored_barrier")
@@ -52,9 +52,16 @@ class _Halt(NamedTuple):
 
 
 class Together:
-    """Make it on the loop's thread."""
+    """Make it on the loop's thread. `epochs` counts the reads begun of each split Ray Dataset."""
 
-    def __init__(self, channel: Channel, timeout: float, fail: Callable[[Exception], None]) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        timeout: float,
+        fail: Callable[[Exception], None],
+        epochs: Mapping[str, int],
+    ) -> None:
+        self._epochs = epochs
         self._channel = channel
         self._timeout = timeout
         self._fail = fail
@@ -135,8 +142,9 @@ class Together:
                     return self._fail(
                         RankError(
                             f"Rank {stuck.rank} {stuck.doing}, while rank {self._channel.rank} "
-                            "went on to `backward` or another collective, and waits for it there. "
-                            f"Every rank must make the same calls in the same order. {ADVICE}",
+                            "went on to `backward`, another collective or a dataset's next epoch, "
+                            "and waits for it there. Every rank must make the same calls in the "
+                            f"same order. {ADVICE}",
                             ranks=[stuck.rank],
                         )
                     )
@@ -156,7 +164,9 @@ class Together:
         # NCCL only queues the work. On gloo, it may be another thread's, such as an async save.
         frame = sys._current_frames().get(self._loop)
         is_inside = frame and str(frame.f_globals.get("__name__")).startswith(_IN_COLLECTIVE)
-        return bool(is_inside) or any("nccl" in group for group in groups)
+        return bool(is_inside) or any(
+            each.startswith("dataset") or "nccl" in each for each in groups
+        )
 
     def _ahead_of(self, halt: _Halt) -> list[str]:
         own = self._collectives()
@@ -164,7 +174,8 @@ class Together:
 
     def _collectives(self) -> dict[str, int]:
         """How many this rank has started, in each of its groups."""
-        counts = {}
+        # Ray starts an epoch of a split dataset only once every rank has asked for it.
+        counts = {f"dataset {name}": count for name, count in dict(self._epochs).items()}
         group: Any
         for group, name in list(c10d._world.pg_names.items()):
             with suppress(Exception):  # Its backend may not count, or it was destroyed just now.

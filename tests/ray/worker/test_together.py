@@ -23,7 +23,7 @@ LOSSES = [[4.0, 3, 2, 1], [4.0, 6, 9, 1], [4.0, 3, 2, 1]]  # Their mean has a pl
 def together():
     reduce_metrics({})  # As in a worker, the channel is connected before the loop.
     errors = queue.Queue()
-    ranks = Together(current_context().connection.channel(), 20, errors.put)
+    ranks = Together(current_context().connection.channel(), 20, errors.put, {})
     with ranks.watching(), ranks.one_plateau(lambda own: reduce_metrics({"x": own})["x"]):
         yield errors
 
