@@ -19,20 +19,14 @@ from ray.tune.schedulers import PopulationBasedTraining
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ray_syncval import (
-    SyncValCallback,
-    SyncValTrainer,
-    best_result,
-    load_checkpoint,
-    save_checkpoint,
-)
+from ray_syncval import SyncValTrainer, best_result, load_checkpoint, save_checkpoint
 
 
 def train_loop(config: dict) -> None:
     model = ray.train.torch.prepare_model(config["model"])
     optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"], momentum=0.9)
-    # Without `keep`, the donor's rate would undo PBT's mutation.
-    load_checkpoint(model=model, optimizer=optimizer, keep=["lr"])
+    # After an exploit, this gives the donor's weights and momentum, and leaves the new rate.
+    load_checkpoint(model=model, optimizer=optimizer)
     loader = ray.train.torch.prepare_data_loader(DataLoader(config["train_set"], batch_size=32))
     while True:  # Tune ends the loop.
         for images, labels in loader:
@@ -72,7 +66,6 @@ def main() -> int:
                 storage_path=storage,
                 stop={"training_iteration": 6},
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
-                callbacks=[SyncValCallback("val_loss", "min")],
             ),
         ).fit()
         best = best_result(results)

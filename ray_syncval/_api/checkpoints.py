@@ -3,14 +3,15 @@
 import os
 from collections.abc import Collection
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import ray.train
+from pyarrow.fs import LocalFileSystem
 from ray.train import Checkpoint
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._checkpoints import transfer
+from ray_syncval._checkpoints.files import Stored
 from ray_syncval._checkpoints.pending import is_temporary
 from ray_syncval._ray.context import current_context
 
@@ -18,14 +19,15 @@ from ray_syncval._ray.context import current_context
 def save_checkpoint(**named: Any) -> Checkpoint:
     """Save objects with a state dict, and plain values, as a checkpoint for `report`.
 
-    Every rank must make the call, and report what it gets. Sharded tensors are saved by the ranks
-    that hold them, and all else is rank 0's. Saving changes no state. The files are temporary, and
-    go once they are uploaded.
+    Every rank must make the call, and report what it gets. State that differs between ranks is
+    stored for each, and equal state once. What DDP keeps in step is rank 0's. Saving changes no
+    state. The files are temporary, and go once they are uploaded.
 
     Args:
-        named: Models (plain, DDP, compiled, FSDP or tensor-parallel), optimizers, schedulers or
-            anything else with `state_dict` and `load_state_dict`; and numbers, strings, tensors,
-            and lists and dicts of them. A trainer with `val_data` scores the one named `model`.
+        named: Models (plain, DDP, compiled, FSDP, tensor-parallel or DeepSpeed), optimizers,
+            schedulers or anything else with `state_dict` and `load_state_dict`; and numbers,
+            strings, tensors, and lists and dicts of them. A trainer with `val_data` scores the one
+            named `model`.
 
     Raises:
         SyncValError: On every rank, if any rank fails, or if a value could not be loaded safely.
@@ -49,14 +51,16 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Load what `save_checkpoint` saved into `objects`, and return its plain values.
 
-    At a first start it changes nothing, and returns `{}`. Every rank must make the call. The world
-    size and the model's wrappers need not be those of the save.
+    At a first start it changes nothing, and returns `{}`. Every rank must make the call. The
+    model's wrappers need not be those of the save, nor the world size, unless each rank saved its
+    own state. An optimizer or scheduler that was built with other values than the saved one, as
+    under PBT, goes on as if it had had them from the start.
 
     Args:
         checkpoint: A Checkpoint, or its path or URI. In a training function, the default is the
             one that the run resumes from.
-        keep: Optimizer settings that stay as they are now, such as `["lr"]` under PBT. A schedule
-            goes on from where it was, scaled to the new rate.
+        keep: Optimizer settings, such as `["lr"]`, that stay as the loop has set them by hand
+            since an earlier save or load. A mutation needs no such list.
         objects: Any of the saved objects, under the same names.
 
     Raises:
@@ -70,7 +74,7 @@ def load_checkpoint(
     exchange = current_context().exchange("load_checkpoint")
     with ExitStack() as downloads:
 
-        def find() -> Path | None:
+        def find() -> Stored | None:
             found = _resumed() if checkpoint is None else as_checkpoint(checkpoint)
             if found is None:
                 return None
@@ -79,7 +83,11 @@ def load_checkpoint(
                     "What `save_checkpoint` returns is one rank's temporary part. Report it, and "
                     "load the stored checkpoint, which ray.train.get_checkpoint() then gives."
                 )
-            return Path(downloads.enter_context(found.as_directory()))
+            stored = Stored(found.filesystem, found.path)
+            if stored.is_local or stored.manifest().is_split:
+                return stored
+            # All ranks need the same files, and Ray downloads them once for a node.
+            return Stored(LocalFileSystem(), downloads.enter_context(found.as_directory()))
 
         return transfer.load(exchange, find, objects, keep)
 

@@ -1,10 +1,22 @@
-"""The files of a checkpoint."""
+"""The files of a checkpoint.
 
-import copy
+    syncval.json       The format's version, and what is stored under each name.
+    NAME.pt            Rank 0's state, as `torch.save` writes it. The plain values have a name too.
+    NAME/              The same if it is sharded: its tensors as `torch.distributed.checkpoint`
+                       writes them, and outline.pt, which has a meta tensor in the place of each.
+    NAME.rank3.pt      A state that differs from rank 0's. For a tensor that a lower rank has too,
+                       it names that rank.
+    NAME.deepspeed/    What a DeepSpeed engine saves of itself.
+
+Version 1 had only the first three.
+"""
+
+import io
 import json
 import pickle
 import re
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,44 +24,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from pyarrow.fs import FileSystem, LocalFileSystem
 from torch import Tensor
 
+from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import is_instance
+from ray_syncval._tensors.batches import Path as KeyPath
+from ray_syncval._tensors.batches import children, named_leaves, with_children
+from ray_syncval._tensors.checksums import is_dense
+from ray_syncval._validation.model import is_spread
 
-KeyPath = tuple[Any, ...]
-
-
-def map_leaves(tree: Any, fn: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
-    """A copy in which `fn(path, leaf)` stands for each leaf, and Python's keys for NumPy's."""
-    if isinstance(tree, dict):
-        result = copy.copy(tree)  # A module's state dict has its version in an attribute.
-        result.clear()
-        for key, item in tree.items():
-            own = key.item() if isinstance(key, np.generic) else key
-            result[own] = map_leaves(item, fn, (*path, own))
-        return result
-    if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(item, fn, (*path, index)) for index, item in enumerate(tree))
-    return fn(path, tree)
-
-
-def tensors_of(tree: Any) -> dict[KeyPath, Tensor]:
-    found: dict[KeyPath, Any] = {}
-    map_leaves(tree, found.setdefault)
-    return {path: leaf for path, leaf in found.items() if isinstance(leaf, Tensor)}
-
-
-# syncval.json       The format's version, and what is stored under each name.
-# syncval-values.pt  The plain values.
-# NAME.pt            A state dict, as `torch.save` writes it.
-# NAME/              A sharded one: its tensors as `torch.distributed.checkpoint` writes them, and
-#                    outline.pt, the state dict with a meta tensor in the place of each.
-VERSION = 1
+VERSION = 2
 MANIFEST = "syncval.json"
 VALUES = "syncval-values"
-_OUTLINE = "outline.pt"
-_ATOMS = (bool, int, float, complex, str, bytes, set, torch.Size, torch.dtype, torch.device)
+_SAFE = {dict, OrderedDict, list, tuple, bool, int, float, str, type(None), Tensor}
 
 
 class SavedItem(NamedTuple):
@@ -58,126 +47,171 @@ class SavedItem(NamedTuple):
     kind: str
     sharded: bool
     notes: dict[str, Any]  # What loading needs, and the bare state dict has no place for.
+    own_files: tuple[int, ...] = ()  # The ranks whose state differs from rank 0's.
+    per_rank: tuple[str, ...] = ()  # The keys of the state under which it does.
 
 
-def write_manifest(directory: Path, entries: dict[str, SavedItem]) -> None:
-    listed = {name: entry._asdict() for name, entry in entries.items()}
-    (directory / MANIFEST).write_text(json.dumps({"version": VERSION, "entries": listed}))
+class Manifest(NamedTuple):
+    entries: dict[str, SavedItem]
+    ranks: int
+    built_with: dict[str, Any]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether every rank has written a part."""
+        return any(each.sharded or "engine" in each.notes for each in self.entries.values())
+
+    def write(self, directory: Path) -> None:
+        entries = {name: entry._asdict() for name, entry in self.entries.items()}
+        content = {"version": VERSION, **self._asdict(), "entries": entries}
+        (directory / MANIFEST).write_text(json.dumps(content))
 
 
-def read_manifest(directory: Path) -> dict[str, SavedItem]:
-    if not directory.is_dir():
-        raise SetupError(f"The checkpoint {str(directory)!r} is not a directory that exists.")
-    if not (directory / MANIFEST).exists():
-        held = sorted(path.name for path in directory.iterdir())[:8]
-        raise SetupError(
-            f"The checkpoint {str(directory)!r} has no {MANIFEST}, so `save_checkpoint` did not "
-            f"write it. Read its files, {held}, inside `with checkpoint.as_directory()`."
-        )
-    manifest = json.loads((directory / MANIFEST).read_text())
-    if manifest["version"] > VERSION:
-        raise SetupError(
-            f"The checkpoint has format version {manifest['version']}, and this ray_syncval reads "
-            f"up to {VERSION}. Upgrade ray-syncval."
-        )
-    return {name: SavedItem(**entry) for name, entry in manifest["entries"].items()}
+class Stored(NamedTuple):
+    """A checkpoint where it lies. Only what is asked for is read."""
+
+    fs: FileSystem
+    path: str
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def open(self, name: str) -> io.BufferedReader:
+        return io.BufferedReader(self.fs.open_input_file(f"{self.path}/{name}"), 2**16)
+
+    def load(self, name: str, *, mapped: bool = False) -> Any:
+        if self.is_local:
+            return torch.load(f"{self.path}/{name}", "cpu", weights_only=True, mmap=mapped)
+        with self.open(name) as file:
+            return torch.load(file, "cpu", weights_only=True)
+
+    def manifest(self) -> Manifest:
+        if not storage.exists(self.fs, self.path):
+            raise SetupError(f"The checkpoint {self.path!r} is not a directory that exists.")
+        if not storage.exists(self.fs, f"{self.path}/{MANIFEST}"):
+            raise SetupError(
+                f"The checkpoint {self.path!r} has no {MANIFEST}, so `save_checkpoint` did not "
+                f"write it. Read its files, {storage.names_in(self.fs, self.path)[:8]}, inside "
+                "`with checkpoint.as_directory()`."
+            )
+        content = json.loads(storage.read(self.fs, f"{self.path}/{MANIFEST}"))
+        if content["version"] > VERSION:
+            raise SetupError(
+                f"The checkpoint has format version {content['version']}, and this ray_syncval "
+                f"reads up to {VERSION}. Upgrade ray-syncval."
+            )
+        entries = {name: SavedItem(**entry) for name, entry in content["entries"].items()}
+        return Manifest(entries, content.get("ranks", 1), content.get("built_with", {}))
 
 
-def outline_path(directory: Path, name: str, sharded: bool) -> Path:
-    return directory / name / _OUTLINE if sharded else directory / f"{name}.pt"
+def file_of(name: str, sharded: bool, rank: int = 0) -> str:
+    return f"{name}.rank{rank}.pt" if rank else f"{name}/outline.pt" if sharded else f"{name}.pt"
 
 
-def write_outline(path: Path, state: Any, sharded: bool) -> None:
-    """Store all of a state but its shards, in a form that loads safely and with no GPU."""
+def tensors_of(state: Any) -> dict[KeyPath, Tensor]:
+    return {path: leaf for path, leaf in named_leaves(state) if isinstance(leaf, Tensor)}
+
+
+def replace(state: Any, new: Mapping[KeyPath, Any], path: KeyPath = ()) -> Any:
+    """A copy with other leaves at some paths."""
+    if (items := children(state)) is None or not new:
+        return new.get(path, state)
+    return with_children(state, {key: replace(item, new, (*path, key)) for key, item in items})
+
+
+def outline(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.size(), dtype=tensor.dtype, device="meta")
+
+
+def write_state(path: Path, state: Any, **beside: Any) -> None:
+    """Store it in a form that loads safely, and with no GPU."""
     moved: dict[Any, Tensor] = {}
+    odd: list[str] = []
 
-    def storable(_: KeyPath, leaf: Any) -> Any:
-        if isinstance(leaf, np.generic):  # A rate that NumPy worked out, for one.
-            return leaf.item()
-        if not isinstance(leaf, Tensor):
-            return leaf
-        if sharded:
-            return torch.empty(leaf.size(), dtype=leaf.dtype, device="meta")
-        if leaf.is_cpu or type(leaf.data) is not Tensor or leaf.layout != torch.strided:
-            return leaf.detach().cpu()
-        tied = (leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride())
-        if tied not in moved:
-            moved[tied] = leaf.detach().cpu()
-        return moved[tied]
+    def storable(value: Any, keys: KeyPath) -> Any:
+        if isinstance(value, np.generic):  # A rate that NumPy worked out, for one.
+            return storable(value.item(), keys)
+        if isinstance(value, Tensor) and not value.is_meta:
+            value = _on_host(value, moved)
+        if type(value) not in _SAFE:
+            odd.append(f"{'.'.join(map(str, keys))!r} is of type {type(value).__name__}")
+        if (items := children(value)) is None:
+            return value
+        value = with_children(value, {key: storable(item, (*keys, key)) for key, item in items})
+        if isinstance(value, dict) and not _SAFE.issuperset(map(type, value)):
+            pairs = [(storable(key, keys), value.pop(key)) for key in list(value)]
+            value.update(dict(pairs))
+        return value
 
-    state = map_leaves(state, storable)
+    state = storable(state, ())
     path.parent.mkdir(exist_ok=True)
     try:
-        torch.save(state, path)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise _not_plain(state, error) from error
-    try:
-        read_outline(path, mapped=True)
-    except pickle.UnpicklingError as error:
-        raise _not_plain(state, error) from error
+        torch.save({"state": state, **beside} if beside else state, path)
+        if odd:
+            torch.load(path, "cpu", weights_only=True, mmap=True)  # It may know these types.
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        refused = re.search(r"GLOBAL \S*?(\w+) ", str(error))
+        what = [each for each in odd if refused and each.endswith(refused[1])] or odd
+        raise SetupError(
+            f"{what[0] if what else 'It holds an object'}, which torch.load(weights_only=True) "
+            "cannot load. Save numbers, strings, tensors, and lists and dicts of them. An object "
+            "with a state dict needs a name of its own."
+        ) from error
 
 
-def _not_plain(state: Any, error: Exception) -> SetupError:
-    odd = []
-
-    def look(path: KeyPath, leaf: Any) -> None:
-        if not isinstance(leaf, Tensor) and type(leaf) not in (*_ATOMS, type(None)):
-            odd.append(f"{'.'.join(map(str, path))!r} is of type {type(leaf).__name__}")
-
-    map_leaves(state, look)
-    refused = re.search(r"GLOBAL (\S+)", str(error))
-    what = odd[0] if odd else f"It holds {refused[1] if refused else 'an object'}"
-    return SetupError(
-        f"{what}, which torch.load(weights_only=True) cannot load. Save numbers, strings, "
-        "tensors, and lists and dicts of them. An object with a state dict needs a name of its own."
-    )
-
-
-def read_outline(path: Path, *, mapped: bool) -> Any:
-    return torch.load(path, "cpu", weights_only=True, mmap=mapped)
+def _on_host(tensor: Tensor, moved: dict[Any, Tensor]) -> Tensor:
+    if tensor.is_cpu or not is_dense(tensor):
+        return tensor.detach().cpu()
+    tied = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+    if tied not in moved:
+        moved[tied] = tensor.detach().cpu()
+    return moved[tied]
 
 
 def is_shard(value: Any) -> bool:
-    return _is_dtensor(value) or is_instance(
-        value, "torch.distributed._shard.sharded_tensor", "ShardedTensor"
-    )
+    """Whether it is a tensor that knows which part of a larger one it is."""
+    older = "torch.distributed._shard.sharded_tensor", "ShardedTensor"
+    return is_spread(value) or is_instance(value, *older)
 
 
-def _is_dtensor(value: Any) -> bool:
-    return is_instance(value, "torch.distributed.tensor", "DTensor")
-
-
-def write(tensors: Mapping[KeyPath, Tensor], directory: Path, rank: int) -> None:
-    """Every rank must make the call. Of a tensor that each holds whole, rank 0's is stored."""
-    from torch.distributed import checkpoint as dcp
-
-    with _own_failure(rank):
-        dcp.save(
-            _by_key(tensors),
-            storage_writer=dcp.FileSystemWriter(directory, sync_files=False),
-            planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True),
-        )
-
-
-def read(tensors: Mapping[KeyPath, Tensor], directory: Path, rank: int) -> None:
-    """Fill the tensors, however they are sharded now. Every rank must make the call."""
-    from torch.distributed import checkpoint as dcp
-
-    with _own_failure(rank):
-        dcp.load(_by_key(tensors), storage_reader=dcp.FileSystemReader(directory))
+def local_parts(shard: Any) -> list[tuple[Tensor, tuple[int, ...]]]:
+    """What this rank holds of it, and at which offsets."""
+    if is_spread(shard):
+        return [(shard.to_local(), tuple(each.offsets)) for each in shard.__create_chunk_list__()]
+    return [(each.tensor, tuple(each.metadata.shard_offsets)) for each in shard.local_shards()]
 
 
 @torch.no_grad()
-def fill(sharded: Any, whole: Tensor) -> None:
+def fill(shard: Any, whole: Tensor) -> None:
     """Copy this rank's part out of a whole tensor, with no communication."""
-    if _is_dtensor(sharded):
-        parts = [(sharded.to_local(), chunk.offsets) for chunk in sharded.__create_chunk_list__()]
-    else:
-        parts = [(part.tensor, part.metadata.shard_offsets) for part in sharded.local_shards()]
-    for local, offsets in parts:
+    for local, offsets in local_parts(shard):
         if local.numel():
             spans = zip(offsets, local.shape, strict=True)
             local.copy_(whole[tuple(slice(start, start + size) for start, size in spans)])
+
+
+def write_shards(tensors: Mapping[KeyPath, Tensor], directory: Path, rank: int) -> None:
+    """Every rank must make the call."""
+    from torch.distributed import checkpoint as dcp
+
+    writer = dcp.FileSystemWriter(directory, sync_files=False)
+    planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    _with_dcp(rank, lambda: dcp.save(_by_key(tensors), storage_writer=writer, planner=planner))
+
+
+def read_shards(tensors: Mapping[KeyPath, Tensor], stored: Stored, name: str, rank: int) -> None:
+    """Fill the tensors, however they are sharded now. Every rank must make the call."""
+    from torch.distributed import checkpoint as dcp
+
+    @contextmanager
+    def create_stream(path: Any, mode: str) -> Iterator[Any]:
+        with stored.open(f"{name}/{Path(path).name}") as file:
+            yield file
+
+    reader: Any = dcp.FileSystemReader(name)
+    reader.fs.create_stream = create_stream  # It reads only the ranges that this rank needs.
+    _with_dcp(rank, lambda: dcp.load(_by_key(tensors), storage_reader=reader))
 
 
 def _by_key(tensors: Mapping[KeyPath, Tensor]) -> dict[str, Any]:
@@ -187,15 +221,14 @@ def _by_key(tensors: Mapping[KeyPath, Tensor]) -> dict[str, Any]:
     return keyed
 
 
-@contextmanager
-def _own_failure(rank: int) -> Iterator[None]:
+def _with_dcp(rank: int, call: Callable[[], object]) -> None:
     """Torch raises a BaseException on all ranks. Raise the cause, where it happened."""
     from torch.distributed.checkpoint.api import CheckpointException
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # For one, that there is no process group.
-            yield
+            call()
     except CheckpointException as error:
         if rank in error.failures:
             raise error.failures[rank][0] from None

@@ -6,73 +6,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import is_instance
-from ray_syncval._checkpoints.files import KeyPath, is_shard, tensors_of
-
-_PARALLEL = (DistributedDataParallel, DataParallel)
-
-
-def is_fsdp1(model: nn.Module) -> bool:
-    """Whether any of it is in the older FSDP, whose shards are flat, plain tensors."""
-    kind = "FullyShardedDataParallel"
-    return any(is_instance(module, "torch.distributed.fsdp", kind) for module in model.modules())
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether each rank holds only a part of the model."""
-    return (
-        is_fsdp1(model)
-        or any(is_instance(m, "torch.distributed.fsdp", "FSDPModule") for m in model.modules())
-        or any(is_instance(p, "torch.distributed.tensor", "DTensor") for p in model.parameters())
-    )
-
-
-def layers(model: nn.Module) -> list[nn.Module]:
-    """The wrappers around a model, from the outside in, and then the model."""
-    if isinstance(model, (*_PARALLEL, AveragedModel)):
-        return [model, *layers(model.module)]
-    compiled = _child(model, "_orig_mod")
-    return [model] if compiled is None else [model, *layers(compiled)]
-
-
-def _child(owner: nn.Module | None, name: str) -> nn.Module | None:
-    # Not getattr, which a wrapper may pass on. TorchScript's table of modules has no `get`.
-    return owner._modules[name] if owner is not None and name in owner._modules else None
-
-
-def bare_key(model: nn.Module, key: str) -> str:
-    """The key that the same model would have with no wrapper around any of its parts."""
-    kept = []
-    owner: nn.Module | None = model
-    for part in key.split("."):
-        if part not in ("_orig_mod", "_checkpoint_wrapped_module") and not (
-            part == "module" and isinstance(owner, _PARALLEL)
-        ):
-            kept.append(part)
-        owner = _child(owner, part)
-    return ".".join(kept)
-
-
-@contextmanager
-def in_shards(model: nn.Module) -> Iterator[None]:
-    """Have the older FSDP give and take each rank's own part, as the newer one does."""
-    if not is_fsdp1(model):
-        yield
-        return
-    from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They are about calls that the user did not make.
-        with FullyShardedDataParallel.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
-            yield
-
+from ray_syncval._checkpoints import engines
+from ray_syncval._checkpoints.files import is_shard, tensors_of
+from ray_syncval._checkpoints.wrappers import bare_key, is_engine, layers, wrapped_name
+from ray_syncval._tensors.batches import Path as KeyPath
+from ray_syncval._tensors.batches import map_tensors
+from ray_syncval._tensors.checksums import is_dense
+from ray_syncval._validation.model import is_partitioned
 
 Notes = dict[str, Any]
+# The state of a rank that has none of its own, and loads rank 0's.
+AS_RANK_ZERO: Any = object()
 
 
 def has_state(value: Any) -> bool:
@@ -89,12 +41,16 @@ class Holder:
         self._given = given
         self._may_be_sharded = may_be_sharded
 
-    def parts(self) -> Any:
-        """What must be alike on all ranks, for rank 0 to speak for them."""
-        return None
-
     def state(self, rank: int) -> tuple[Any, Notes]:
-        return self._given.state_dict(), {}
+        state = self._given.state_dict()
+        placed = {
+            repr(path): t.device.type for path, t in tensors_of(state).items() if not t.is_cpu
+        }
+        return state, {"devices": placed}
+
+    def in_step(self) -> set[int]:
+        """The addresses of the tensors that DDP keeps equal, so that we need not compare them."""
+        return set()
 
     def shards_for(self, saved: Any, notes: Notes) -> dict[KeyPath, Tensor]:
         """For each saved tensor that this object holds in parts, a sharded one to read it into."""
@@ -102,7 +58,17 @@ class Holder:
         return _shards_in(self._given.state_dict()) if self._may_be_sharded else {}
 
     def restore(self, state: Any, notes: Notes) -> None:
-        self._given.load_state_dict(state)
+        devices = notes.get("devices", {})
+        present = {
+            kind for kind in devices.values() if torch.get_device_module(kind).is_available()
+        }
+        # By its type alone, a device is this rank's own, whichever the saving rank had.
+        moved = {
+            id(tensor): tensor.to(kind)
+            for path, tensor in tensors_of(state).items()
+            if (kind := devices.get(repr(path))) in present and not is_shard(tensor)
+        }
+        self._given.load_state_dict(map_tensors(state, lambda each: moved.get(id(each), each)))
 
 
 class Values(Holder):
@@ -123,27 +89,67 @@ class ModuleHolder(Holder):
     kind = "module"
 
     def __init__(self, given: nn.Module) -> None:
-        *wrappers, self.model = layers(given)
+        super().__init__(given)
+        *self.wrappers, self.model = layers(given)
         # After a forward, FSDP shows gathered copies in the place of the optimizer's parameters.
         for module in self.model.modules():
             if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
-                module.reshard()  # type: ignore[operator]
-        self._average = next((each for each in wrappers if isinstance(each, AveragedModel)), None)
-
-    def parts(self) -> Any:
-        named = () if is_fsdp1(self.model) else self.model.named_parameters()
-        return [(self.bare(n), tuple(p.shape)) for n, p in named if not nn.parameter.is_lazy(p)]
-
-    def own_state(self) -> dict[str, Any]:
-        with in_shards(self.model):
-            return self.model.state_dict()
-
-    def state(self, rank: int) -> tuple[Any, Notes]:
-        notes = {} if self._average is None else {"n_averaged": int(self._average.n_averaged)}
-        return _renamed(self.own_state(), self.bare), notes
+                module.reshard()
+        self.engine = next(filter(is_engine, self.wrappers), None)
+        self.is_fsdp1 = any(
+            is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
+            for module in self.model.modules()
+        )
+        self._average = next((w for w in self.wrappers if isinstance(w, AveragedModel)), None)
+        self._is_partitioned = any(map(is_partitioned, self.model.parameters()))
 
     def bare(self, key: str) -> str:
         return bare_key(self.model, key)
+
+    @contextmanager
+    def in_shards(self) -> Iterator[None]:
+        """Have the older FSDP give and take each rank's own part, as the newer one does."""
+        if not self.is_fsdp1:
+            yield
+            return
+        from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp
+        from torch.distributed.fsdp import StateDictType
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about calls that the user did not make.
+            with Fsdp.state_dict_type(self.model, StateDictType.SHARDED_STATE_DICT):
+                yield
+
+    def own_state(self) -> Any:
+        with self.in_shards():
+            return self.model.state_dict()
+
+    def state(self, rank: int) -> tuple[Any, Notes]:
+        if not self.is_fsdp1 and any(map(is_flattened, self.model.parameters())):
+            raise SetupError(
+                "Each rank holds only a piece of its weights. Pass the FullyShardedDataParallel "
+                "model, not what is inside it."
+            )
+        if self._is_partitioned:
+            state = engines.gathered_state(self.model, keep=rank == 0)
+        else:
+            state = self.own_state()
+        # An average that only rank 0 updates is, on the others, no state at all.
+        is_idle = self._average is not None and not self._average.n_averaged
+        if rank and (self._is_partitioned or (is_idle and not _shards_in(state))):
+            return AS_RANK_ZERO, {}
+        return _renamed(state, self.bare), {}
+
+    def in_step(self) -> set[int]:
+        kept: list[Tensor] = []
+        for ddp in self._given.modules():
+            if isinstance(ddp, DistributedDataParallel) and _spans_all(ddp.process_group):
+                named = [(n, p) for n, p in ddp.module.named_parameters() if p.requires_grad]
+                buffers = ddp.module.named_buffers() if ddp.broadcast_buffers else ()
+                kept += [
+                    t for name, t in (*named, *buffers) if name not in ddp.parameters_to_ignore
+                ]
+        return {tensor.data_ptr() for tensor in kept if is_dense(tensor)}
 
     def shards_for(self, saved: Any, notes: Notes) -> dict[KeyPath, Tensor]:
         own = self.own_state()
@@ -151,15 +157,56 @@ class ModuleHolder(Holder):
         return _shards_in(_renamed(own, self.bare))
 
     def restore(self, state: Any, notes: Notes) -> None:
+        state = _renamed(state, lambda key: self._keys.get(key, key))
         try:
-            with in_shards(self.model):
-                self.model.load_state_dict(_renamed(state, lambda key: self._keys.get(key, key)))
+            with self.in_shards():
+                if self._is_partitioned:
+                    state = engines.scatter_state(self.model, state)
+                self.model.load_state_dict(state)
         except RuntimeError as error:
             if "loading state_dict" not in str(error):
                 raise
             raise SetupError(f"It does not fit what was saved. {error}") from error
-        if self._average is not None and "n_averaged" in notes:
+        if hasattr(optimizer := getattr(self.engine, "optimizer", None), "refresh_fp32_params"):
+            optimizer.refresh_fp32_params()  # Its next step would put the old weights back.
+        if self._average is not None and "n_averaged" in notes:  # As version 1 has it.
             self._average.n_averaged.fill_(notes["n_averaged"])
+
+
+class WrapperHolder(Holder):
+    """What a model's wrappers hold beside it, such as an average's count."""
+
+    def __init__(self, module: ModuleHolder) -> None:
+        super().__init__(None, may_be_sharded=False)
+        self.stateful = {
+            "average" if isinstance(each, AveragedModel) else "parallel": each
+            for each in module.wrappers
+            if wrapped_name(each) == "module"
+            and type(each) not in (DistributedDataParallel, DataParallel)
+            and each is not module.engine
+        }
+
+    def state(self, rank: int) -> tuple[Any, Notes]:
+        if rank and not getattr(self.stateful.get("average"), "n_averaged", 1):
+            return AS_RANK_ZERO, {}
+        return {
+            kind: {k: v for k, v in each.state_dict().items() if not k.startswith("module.")}
+            for kind, each in self.stateful.items()
+        }, {}
+
+    def restore(self, state: Any, notes: Notes) -> None:
+        for kind in self.stateful.keys() & state.keys():
+            wrapper = self.stateful[kind]
+            wrapper.load_state_dict({**wrapper.state_dict(), **state[kind]}, strict=False)
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Whether the older FSDP holds it, as a piece of a flat tensor."""
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def _spans_all(group: Any) -> bool:
+    return dist.get_world_size(group) == dist.get_world_size()
 
 
 def _shards_in(state: Any) -> dict[KeyPath, Tensor]:

@@ -1,18 +1,19 @@
 """An optimizer's state, in the form that an optimizer of the unwrapped model would give it."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import is_instance
-from ray_syncval._checkpoints.files import KeyPath, is_shard, tensors_of
-from ray_syncval._checkpoints.holders import Holder, ModuleHolder, Notes, in_shards, is_fsdp1
+from ray_syncval._checkpoints.files import is_shard, tensors_of
+from ray_syncval._checkpoints.holders import AS_RANK_ZERO, Holder, ModuleHolder, Notes, is_flattened
+from ray_syncval._checkpoints.wrappers import layers
+from ray_syncval._tensors.batches import Path as KeyPath
+from ray_syncval._tensors.checksums import is_dense
 
 
 # Torch's `get_optimizer_state_dict` is not used, as it steps an optimizer that has no state yet.
@@ -33,11 +34,17 @@ class OptimizerHolder(Holder):
         return [names[id(p)] for p in self._parameters]
 
     def state(self, rank: int) -> tuple[Any, Notes]:
-        if is_instance(self._given, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-            self._given.consolidate_state_dict(to=0)
+        bare = layers(self._given)[-1]
+        if is_instance(bare, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+            bare.consolidate_state_dict(to=0)
             if rank:
-                return {}, {}
+                return AS_RANK_ZERO, {}
         return self._given.state_dict(), {"names": self._names()}
+
+    def in_step(self) -> set[int]:
+        kept = self._owner.in_step() if self._owner else set()
+        states = (s for p, s in self._given.state.items() if is_dense(p) and p.data_ptr() in kept)
+        return {each.data_ptr() for state in states for each in state.values() if is_dense(each)}
 
     def shards_for(self, saved: Any, notes: Notes) -> dict[KeyPath, Tensor]:
         parameters = dict(zip(self._order(saved, notes), self._parameters, strict=True))
@@ -89,7 +96,7 @@ class FlatOptimizerHolder(Holder):
         self._fsdp = FullyShardedDataParallel
 
     def state(self, rank: int) -> tuple[Any, Notes]:
-        with in_shards(self._owner.model):
+        with self._owner.in_shards():
             state = self._fsdp.optim_state_dict(self._owner.model, self._given)
         names = [name for group in state["param_groups"] for name in group["params"]]
         indices = {name: index for index, name in enumerate(names)}
@@ -114,7 +121,7 @@ class FlatOptimizerHolder(Holder):
 
     def restore(self, state: Any, notes: Notes) -> None:
         model, named = self._owner.model, _rekeyed(state, self._keys)
-        with in_shards(model):
+        with self._owner.in_shards():
             flat = self._fsdp.optim_state_dict_to_load(model, self._given, named)
         self._given.load_state_dict(flat)
 
@@ -124,77 +131,20 @@ def _rekeyed(state: Any, keys: dict[Any, Any]) -> dict[str, Any]:
     return {"state": {keys[key]: s for key, s in state["state"].items()}, "param_groups": groups}
 
 
-def optimizer_holder(given: Optimizer, modules: Sequence[ModuleHolder]) -> Holder:
-    own = {id(p) for group in given.param_groups for p in group["params"]}
-    owner = next((m for m in modules if own <= set(map(id, m.model.parameters()))), None)
-    if owner is not None and is_fsdp1(owner.model):
+def optimizer_holder(given: Any, modules: Sequence[ModuleHolder]) -> Holder:
+    if any(type(each).__module__.startswith("deepspeed.runtime") for each in layers(given)):
+        raise SetupError(
+            "DeepSpeed's optimizer is a part of its engine. Pass that in the same call."
+        )
+    own = {id(p): p for group in given.param_groups for p in group["params"]}
+    owner = next((m for m in modules if own.keys() <= set(map(id, m.model.parameters()))), None)
+    if owner is not None and owner.is_fsdp1:
         return FlatOptimizerHolder(given, owner)
-    if any(hasattr(p, "_fsdp_flattened") for g in given.param_groups for p in g["params"]):
+    if any(map(is_flattened, own.values())):
         raise SetupError(
             "An optimizer's state cannot be read without its FullyShardedDataParallel model. "
             "Pass that model in the same call."
         )
+    if given is not layers(given)[-1] and not isinstance(given, Optimizer):
+        return Holder(given)  # It may lay its state out in any way.
     return OptimizerHolder(given, owner)
-
-
-# Where schedulers note the rates that they started from: in a group, and in themselves.
-_GROUP_RATES = ("initial_lr", "max_lr", "min_lr")
-_SCHEDULER_RATES = ("base_lrs", "max_lrs")
-
-
-def setting_names(keep: Collection[str], objects: Collection[Any]) -> list[str]:
-    """The value of the `keep` option, checked."""
-    names = [keep] if isinstance(keep, str) else list(keep)
-    known = {key for group in _groups(objects) for key in group} - {"params"}
-    if unknown := [name for name in names if name not in known]:
-        raise SetupError(
-            f"`keep` names {unknown[0]!r}, which is no setting of an optimizer in this call. "
-            f"Their settings are {sorted(known)}."
-        )
-    return names
-
-
-@contextmanager
-def keeping(names: Collection[str], objects: Collection[Any]) -> Iterator[None]:
-    """A schedule goes on from where it was saved, scaled to the rate that it now starts from."""
-    before = [{key: _copy(value) for key, value in group.items()} for group in _groups(objects)]
-    schedulers = list(_schedulers(objects)) if "lr" in names else []
-    rates = [{k: v for k, v in vars(each).items() if k in _SCHEDULER_RATES} for each in schedulers]
-    yield
-    for old, group in zip(before, _groups(objects), strict=True):
-        kept = {name: old[name] for name in names if name in old}
-        if "lr" in kept:
-            kept |= _rates(old, group)
-        group.update(kept)
-    for scheduler, own in zip(schedulers, rates, strict=True):
-        vars(scheduler).update(own)
-        scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
-
-
-def _rates(own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """A group's rates, at the saved point of its own schedule."""
-    if "initial_lr" in own:
-        rates = {key: own[key] for key in _GROUP_RATES if key in own}
-        if started := saved.get("initial_lr"):
-            rates["lr"] = saved["lr"] * (own["initial_lr"] / started)
-        return rates
-    # A scheduler that is built after the load starts from these, and not from "lr".
-    if started := saved.get("max_lr", saved.get("initial_lr")):
-        scale = own["lr"] / started
-        return {key: saved[key] * scale for key in ("lr", *_GROUP_RATES) if key in saved}
-    return {}
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if hasattr(value, "clone") else value
-
-
-def _groups(objects: Iterable[Any]) -> list[dict[str, Any]]:
-    return [g for each in objects if isinstance(each, Optimizer) for g in each.param_groups]
-
-
-def _schedulers(objects: Iterable[Any]) -> Iterator[LRScheduler]:
-    for each in objects:
-        if isinstance(each, LRScheduler):
-            yield each
-            yield from _schedulers(getattr(each, "_schedulers", ()))

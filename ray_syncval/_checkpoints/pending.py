@@ -20,7 +20,7 @@ class Pending:
 
     def __init__(self, model: Any) -> None:
         self.model = model if isinstance(model, nn.Module) else None
-        self.writers = range(1)  # The ranks whose parts have files.
+        self.writers: Sequence[int] = [0]  # The ranks whose parts have files.
         self.directory = Path(tempfile.mkdtemp(prefix="syncval-checkpoint-"))
         self.discard = weakref.finalize(self, _remove, self.directory, os.getpid())
         _of_process.add(self)

@@ -24,6 +24,7 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._checkpoints.wrappers import is_scheduler, layers
+from ray_syncval._tensors.checksums import is_dense
 
 Values = dict[str, Any]
 
@@ -78,24 +79,35 @@ class Resume:
         for name, scheduler in self._schedulers.items():
             schedules.setdefault(id(layers(scheduler.optimizer)[-1]), []).append(name)
         for name, optimizer in self._optimizers.items():
-            moved = self._merge_groups(name, record.get(name))
+            names, theirs = schedules.pop(id(optimizer), []), []
+            if name in record:
+                seen = [part for each in names for part in record.get(each, {}).get("parts", [])]
+                theirs = _as_built(self._built[name], record[name], seen)
+            moved = self._merge_groups(name, theirs)
             rates = [group["lr"] for group in self._groups[name] if "lr" in group]
-            self._reschedule(schedules.pop(id(optimizer), []), record, rates, moved)
+            self._reschedule(names, record, rates, moved)
         for names in schedules.values():  # Their optimizer is loaded by another call.
             self._reschedule(names, record, self._parts[names[-1]][0].get("_last_lr", []), False)
 
-    def _merge_groups(self, name: str, theirs: Values | None) -> bool:
+    def _merge_groups(self, name: str, theirs: list[Values]) -> bool:
         """Give the groups their new settings. Returns whether one that a schedule reads is new."""
         optimizer, ours, moved = self._optimizers[name], self._built[name], False
         groups = zip(optimizer.param_groups, self._groups[name], strict=False)
         for index, (group, own) in enumerate(groups):
-            now, then = ours["groups"][index], _group_then(ours, theirs, index, group)
+            now, then = ours["groups"][index], dict(theirs[index]) if theirs[index:] else {}
+            if "initial_lr" in now and "initial_lr" in group:  # A scheduler has noted its start.
+                then |= {key: _plain(group[key]) for key in _GROUP_RATES if key in group}
+                then.pop("lr", None)
             new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
             moved |= not new.keys().isdisjoint(
                 ("lr", *_GROUP_RATES, "base_momentum", "max_momentum")
             )
             start = "initial_lr" if "initial_lr" in now and "initial_lr" in then else "lr"
             new.pop("lr", None)
+            if "max_momentum" in own:  # The schedule moves the momentum too.
+                new.pop("momentum", None)
+                if "betas" in new:
+                    new["betas"] = (group["betas"][0], *new["betas"][1:])
             if not theirs and start == "lr" and "lr" in self._keep:
                 then["lr"] = _plain(group.get("max_lr", group.get("initial_lr", group["lr"])))
             if start in then and then[start] != now[start]:
@@ -114,7 +126,7 @@ class Resume:
     def _reschedule(self, names: list[str], record: Values, rates: list[Any], moved: bool) -> None:
         schedulers = [self._schedulers[name] for name in names]
         for name in names:
-            moved |= self._merge_parts(name, record.get(name))
+            moved |= self._merge_parts(name, record.get(name), moved)
         if not moved or not schedulers:
             return
         starts = [
@@ -127,9 +139,9 @@ class Resume:
             if "_last_lr" in vars(scheduler):
                 scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
 
-    def _merge_parts(self, name: str, theirs: Values | None) -> bool:
-        """Give a scheduler its new settings. Returns whether it has any."""
-        scheduler, ours, moved = self._schedulers[name], self._built[name], False
+    def _merge_parts(self, name: str, theirs: Values | None, moved: bool) -> bool:
+        """Give a scheduler its new settings. Returns whether the schedule is now another."""
+        scheduler, ours = self._schedulers[name], self._built[name]
         parts = _parts(scheduler)
         sure = theirs and theirs["fresh"] and ours["fresh"] and len(theirs["parts"]) == len(parts)
         for index, (part, own) in enumerate(zip(parts, self._parts[name], strict=True)):
@@ -137,32 +149,34 @@ class Resume:
             then = theirs["parts"][index] if theirs and sure else _settings_in(part)
             new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
             new = {key: value for key, value in new.items() if key not in _PROGRESS}
-            if isinstance(part, ReduceLROnPlateau):
-                _cut_again(part, own, self._starting_rates(part))
+            if isinstance(part, ReduceLROnPlateau) and (moved or new):
+                _cut_again(part, own)
             vars(part).update(copy.deepcopy(new))
             moved |= bool(new)
         return moved or bool(theirs and theirs["functions"] != ours["functions"])
 
-    def _starting_rates(self, scheduler: Any) -> list[float | None]:
-        """The rate that each group started from, where no schedule has moved it."""
-        groups = _records.get(id(layers(scheduler.optimizer)[-1]), {}).get("groups", [])
-        return [None if "initial_lr" in group else group["lr"] for group in groups]
 
+def _as_built(ours: Values, theirs: Values, schedulers: list[Values]) -> list[Values]:
+    """What the saved groups were built with, also if they were first seen after some training.
 
-def _group_then(ours: Values, theirs: Values | None, index: int, loaded: Values) -> Values:
-    """What a saved group was built with, as far as that is known."""
-    if not theirs or index >= len(theirs["groups"]):
-        return {key: _plain(loaded[key]) for key in _GROUP_RATES if key in loaded}
-    now, then = ours["groups"][index], dict(theirs["groups"][index])
-    if not theirs["fresh"]:
-        # It was first seen after some training, which leaves the defaults as they were.
-        for key, value in theirs["defaults"].items():
-            if key in now and now[key] == ours["defaults"].get(key):
-                then[key] = value
-    if "initial_lr" in now and "initial_lr" in loaded:
-        then |= {key: _plain(loaded[key]) for key in _GROUP_RATES if key in loaded}
-        del then["lr"]
-    return then
+    Training leaves an optimizer's defaults as they were. Of a group's own value we have only that
+    first sight, which we trust unless there are signs that the rates had moved by then.
+    """
+    if theirs["fresh"]:
+        return list(theirs["groups"])
+    old, new = theirs["defaults"], ours["defaults"]
+    pairs = list(zip(theirs["groups"], ours["groups"], strict=False))
+    has_moved = any(
+        now.get("lr") == new.get("lr") and then.get("lr") != old.get("lr") for then, now in pairs
+    ) or any(each.get("last_epoch", 0) > each.get("patience", math.inf) + 1 for each in schedulers)
+    groups = []
+    for then, now in pairs:
+        rate = then.get("max_lr", then.get("initial_lr", then.get("lr")))
+        if has_moved and "initial_lr" not in then and new.get("lr"):
+            rate = now["lr"] * (old["lr"] / new["lr"])
+        inherited = {key: value for key, value in old.items() if now.get(key) == new.get(key)}
+        groups.append({**then, "lr": rate, **inherited})
+    return groups
 
 
 def _settings_in(part: Any) -> Values:
@@ -174,19 +188,16 @@ def _settings_in(part: Any) -> Values:
     return {key: value for key, value in values.items() if key in named}
 
 
-def _cut_again(plateau: Any, own: Values, starts: list[float | None]) -> None:
+def _cut_again(plateau: Any, own: Values) -> None:
     """Make as many cuts as were saved, by the new factor and down to the new floor."""
-    rows = zip(plateau.optimizer.param_groups, starts, plateau._last_lr, strict=False)
-    for index, (group, start, saved) in enumerate(rows):
-        alike = plateau.factor == own["factor"] and plateau.min_lrs == own["min_lrs"]
-        if not start or not 0 < group["lr"] < start or (alike and group["lr"] == saved):
+    for index, group in enumerate(plateau.optimizer.param_groups[: len(own["min_lrs"])]):
+        start = own["_last_lr"][index]
+        if "initial_lr" in group or not 0 < group["lr"] < start:
             continue
         cuts = math.log(group["lr"] / start, plateau.factor)
-        if saved <= plateau.min_lrs[index]:  # The floor stopped the last cut short.
+        if plateau._last_lr[index] <= plateau.min_lrs[index]:  # The floor cut the last one short.
             cuts = math.ceil(cuts - 1e-9)
-        if plateau.factor != own["factor"] or saved <= plateau.min_lrs[index]:
-            group["lr"] = start * own["factor"] ** cuts
-        group["lr"] = max(group["lr"], min(start, own["min_lrs"][index]))
+        group["lr"] = max(start * own["factor"] ** cuts, min(start, own["min_lrs"][index]))
 
 
 def _run_again(schedulers: list[Any], starts: list[tuple[Any, Values]], rates: list[Any]) -> None:
@@ -229,10 +240,13 @@ def _add_buffers(optimizer: Optimizer, group: Values, new: Values) -> None:
 
 def _steered(objects: Mapping[str, Any]) -> dict[str, Any]:
     """The optimizers and schedulers among the objects, without their wrappers."""
-    bare = {name: layers(each)[-1] for name, each in objects.items()}
-    return {
-        n: each for n, each in bare.items() if isinstance(each, Optimizer) or is_scheduler(each)
-    }
+    found: dict[str, Any] = {}
+    for name, each in objects.items():
+        bare = layers(each)[-1]
+        is_new = all(bare is not other for other in found.values())
+        if is_new and (isinstance(bare, Optimizer) or is_scheduler(bare)):
+            found[name] = bare
+    return found
 
 
 def _record(given: Any, *, fresh: bool) -> Values:
@@ -285,7 +299,7 @@ def _captured(function: Any) -> Any:
 
 def _plain(value: Any, depth: int = 3) -> Any:
     """A setting as JSON gives it back. None for what is too large or too odd to be one."""
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+    if is_dense(value) or isinstance(value, np.ndarray | np.generic):
         return value.tolist() if math.prod(value.shape) == 1 else None
     if isinstance(value, bool | int | float | str):
         return value

@@ -4,8 +4,8 @@ Taking or restoring a state may communicate. So each such step ends in an exchan
 starts the next one after another has failed.
 """
 
-import hashlib
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,25 +13,39 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ray_syncval._base.errors import SetupError, by_rank, describe, kind_of, name_ranks, odd_ranks
-from ray_syncval._checkpoints import files
-from ray_syncval._checkpoints.files import VALUES, KeyPath, SavedItem, map_leaves, tensors_of
-from ray_syncval._checkpoints.holders import Holder, ModuleHolder, Values, has_state, is_sharded
-from ray_syncval._checkpoints.optimizers import keeping, optimizer_holder, setting_names
+from ray_syncval._base.errors import SetupError, by_rank, describe, kind_of, odd_ranks
+from ray_syncval._checkpoints import engines, files, per_rank
+from ray_syncval._checkpoints.files import VALUES, Manifest, SavedItem, Stored, is_shard, tensors_of
+from ray_syncval._checkpoints.holders import (
+    AS_RANK_ZERO,
+    Holder,
+    ModuleHolder,
+    Notes,
+    Values,
+    WrapperHolder,
+    has_state,
+)
+from ray_syncval._checkpoints.optimizers import optimizer_holder
 from ray_syncval._checkpoints.pending import Pending
+from ray_syncval._checkpoints.settings import Resume, built_with
+from ray_syncval._checkpoints.wrappers import is_engine, layers
 from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._tensors.batches import Path as KeyPath
+from ray_syncval._tensors.checksums import is_dense
+from ray_syncval._validation.model import is_partitioned
 
 T = TypeVar("T")
 _OPTIONS = ("checkpoint", "keep")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def save(exchange: Exchange, named: Mapping[str, Any]) -> Pending:
     """Write this rank's part into a directory of its own. Together they are the checkpoint."""
+    objects = {name: each for name, each in named.items() if has_state(each)}
     holders: dict[str, Holder] = {}
     made: list[Pending] = []
 
-    def begin() -> dict[str, str]:
-        objects = {name: each for name, each in named.items() if has_state(each)}
+    def begin() -> list[str]:
         if bad := [name for name in objects if not name.isidentifier() or name in _OPTIONS]:
             raise SetupError(
                 f"{bad[0]!r} cannot name an object. Use a Python identifier other than {_OPTIONS}."
@@ -39,162 +53,232 @@ def save(exchange: Exchange, named: Mapping[str, Any]) -> Pending:
         holders.update(_holders(objects, may_be_sharded=True))
         holders[VALUES] = Values({n: each for n, each in named.items() if n not in objects})
         made.append(Pending(named.get("model")))
-        return {n: hashlib.sha256(repr(h.parts()).encode()).hexdigest() for n, h in holders.items()}
+        return sorted(holders.keys() - {VALUES})
 
     try:
-        _require_alike(exchange.all_gather(begin))
+        _require_same_names(exchange.all_gather(begin))
         directory = made[0].directory
         entries = {n: _save_one(exchange, n, holders[n], directory) for n in sorted(holders)}
-        exchange.from_root(lambda: files.write_manifest(directory, entries))
+        for name, engine in _engines(objects).items():
+            _step(exchange, name, partial(engines.save, engine, directory, name))
+            entries[name].notes["engine"] = True
+        # Every rank notes what its objects were built with, for a later load into them.
+        manifest = Manifest(entries, exchange.size, built_with(_with_engines_own(objects)))
+        exchange.from_root(lambda: manifest.write(directory))
     except BaseException:
         for pending in made:
             pending.discard()
         raise
-    if any(entry.sharded for entry in entries.values()):
-        made[0].writers = range(exchange.size)
+    writers = sorted({0}.union(*(each.own_files for each in entries.values())))
+    made[0].writers = range(exchange.size) if manifest.is_split else writers
     return made[0]
 
 
-def _require_alike(parts: list[dict[str, str]]) -> None:
-    _require_same_names([sorted(each.keys() - {VALUES}) for each in parts])
-    for name in parts[0]:
-        if odd := odd_ranks([each[name] for each in parts]):
-            raise SetupError(
-                f"{name!r} has other parameters on {name_ranks(odd)} than on rank 0, and only rank "
-                "0's would be saved. Save the stages of a pipeline yourself, each in its own file.",
-                ranks=odd,
-            )
-
-
-def _require_same_names(names: list[list[str]]) -> None:
-    if odd := odd_ranks(names):
-        found = by_rank([str(each) for each in names])
-        raise SetupError(f"The ranks passed different objects ({found}).", ranks=odd)
-
-
 def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) -> SavedItem:
+    rank = exchange.rank
     state: Any = None
-    notes: dict[str, Any] = {}
+    notes: Notes = {}
+    tensors: dict[KeyPath, Tensor] = {}
 
-    def take() -> bool:
-        nonlocal state, notes
-        state, notes = holder.state(exchange.rank)
-        return any(map(files.is_shard, tensors_of(state).values()))
-
-    def write_outline() -> None:
-        if exchange.rank == 0:
-            files.write_outline(files.outline_path(directory, name, sharded), state, sharded)
-
-    sharded = any(_step(exchange, name, take))
-    _step(exchange, name, write_outline)
-    if sharded:
+    def take() -> per_rank.Marks | None:
+        nonlocal state, notes, tensors
+        state, notes = holder.state(rank)
+        if state is AS_RANK_ZERO:
+            return None
         tensors = tensors_of(state)
-        _step(exchange, name, lambda: files.write(tensors, directory / name, exchange.rank))
-    return SavedItem(holder.kind, sharded, notes)
+        _require_values(tensors)
+        if exchange.size == 1:
+            return per_rank.Marks({}, {}, {p: {} for p, t in tensors.items() if is_shard(t)})
+        return per_rank.marks_of(state, tensors, holder.in_step())
+
+    def write() -> None:
+        path = directory / files.file_of(name, sharded, rank)
+        if rank == 0:
+            per_rank.require_one_model(marks)
+            outlines = {key: files.outline(t) for key, t in tensors.items()} if sharded else {}
+            files.write_state(path, files.replace(state, outlines))
+        elif rank in own_files:
+            per_rank.write_own(path, state, marks, rank)
+
+    found: list[Any] = _step(exchange, name, take)
+    marks = [each or found[0] for each in found]
+    sharded = any(each.shards for each in marks)
+    own_files, keys = per_rank.differences(marks)
+    _step(exchange, name, write)
+    if sharded:
+        mine = {path: t for path, t in tensors.items() if rank == 0 or is_shard(t)}
+        _step(exchange, name, lambda: files.write_shards(mine, directory / name, rank))
+    return SavedItem(holder.kind, sharded, notes, own_files, keys)
+
+
+def _require_values(tensors: Mapping[KeyPath, Tensor]) -> None:
+    """Refuse what a library has left in the place of a weight that it keeps elsewhere."""
+    for path, tensor in tensors.items():
+        key = ".".join(map(str, path))
+        is_emptied = key.endswith("weight") and tensor.size() == (0,)
+        is_freed = is_dense(tensor) and tensor.numel() and not tensor.untyped_storage().size()
+        if is_emptied or is_freed or is_partitioned(tensor) or tensor.is_meta:
+            raise SetupError(
+                f"{key!r} is a placeholder with no values. If DeepSpeed or FSDP holds it, pass the "
+                "engine or the model itself, not its state dict. If it is offloaded or on the meta "
+                "device, load it first."
+            )
 
 
 def load(
     exchange: Exchange,
-    find: Callable[[], Path | None],
+    find: Callable[[], Stored | None],
     objects: Mapping[str, Any],
     keep: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Restore the objects from the local directory that `find` gives, and return the values."""
+    """Restore the objects from the checkpoint that `find` gives, and return the values."""
     holders: dict[str, Holder] = {}
-    entries: dict[str, SavedItem] = {}
     values: dict[str, Any] = {}
-    kept: list[str] = []
-    directory: Path | None = None
+    stored: Any = None
+    manifest: Any = None
+    resume: Any = None
 
     def begin() -> tuple[list[str], bool]:
-        nonlocal directory
+        nonlocal stored, manifest, resume
         if plain := [name for name, each in objects.items() if not has_state(each)]:
             raise SetupError(
                 f"{plain[0]!r} has no state dict to load into. Plain values are returned: "
                 f"load_checkpoint(...).get({plain[0]!r})."
             )
-        kept.extend(setting_names(keep, objects.values()))
-        if (directory := find()) is not None:
-            entries.update(files.read_manifest(directory))
-            sharded = any(entry.sharded for entry in entries.values())
-            holders.update(_holders(objects, may_be_sharded=sharded))
-            _require_saved(holders, entries)
+        resume = Resume(_with_engines_own(objects), keep)
+        if (stored := find()) is not None:
+            manifest = stored.manifest()
+            sharded = any(entry.sharded for entry in manifest.entries.values())
+            for name, holder in _holders(objects, may_be_sharded=sharded).items():
+                if name in objects or name in manifest.entries:
+                    _require_saved(name, holder, manifest, exchange.size)
+                    holders[name] = holder
             holders[VALUES] = Values(values, may_be_sharded=False)
-        return sorted(objects), directory is not None
+        return sorted(objects), stored is not None
 
     names, found = zip(*exchange.all_gather(begin), strict=True)
     _require_same_names(list(names))
     if odd := odd_ranks(found):
         told = by_rank(["a checkpoint" if each else "none" for each in found])
         raise SetupError(f"Only some ranks have a checkpoint ({told}).", ranks=odd)
-    if directory is None:
+    if stored is None:
         return {}
-    with keeping(kept, objects.values()):
-        # A scheduler may write to its optimizer as it loads, so it comes after it.
-        for name in sorted(holders, key=lambda name: (holders[name].kind == "object", name)):
-            _load_one(exchange, name, holders[name], entries[name], directory)
+    # A scheduler may write to its optimizer as it loads, so it comes after it.
+    for name in sorted(holders, key=lambda name: (holders[name].kind == "object", name)):
+        engine = _engines(objects).get(name)
+        if engine is not None and "engine" in manifest.entries[name].notes:
+            _step(exchange, name, partial(engines.load, engine, stored, name))
+        else:
+            _load_one(exchange, name, holders[name], manifest, stored)
+    exchange.all_gather(lambda: resume.finish(manifest.built_with))
+    if manifest.ranks != exchange.size and (withheld := manifest.entries[VALUES].per_rank):
+        return per_rank.LoadedValues(values, withheld, manifest.ranks, exchange.size)
     return values
 
 
-def _require_saved(holders: Mapping[str, Holder], entries: Mapping[str, SavedItem]) -> None:
-    for name, holder in holders.items():
-        if name not in entries:
-            saved = sorted(entries.keys() - {VALUES})
+def _require_saved(name: str, holder: Holder, manifest: Manifest, size: int) -> None:
+    if (entry := manifest.entries.get(name)) is None:
+        raise SetupError(
+            f"The checkpoint has no object named {name!r}. It has "
+            f"{sorted(filter(str.isidentifier, manifest.entries))}. What was saved as "
+            f"`{name}=x.state_dict()` is a plain value, and is returned: call "
+            f"x.load_state_dict(load_checkpoint(...)[{name!r}]), and in future save `{name}=x`."
+        )
+    if entry.kind != holder.kind and "object" not in (entry.kind, holder.kind):
+        raise SetupError(
+            f"The {holder.kind} {name!r} cannot load the state of the saved {entry.kind}."
+        )
+    if manifest.ranks == size:
+        return
+    keys = list(entry.per_rank)
+    if isinstance(holder, ModuleHolder):
+        # Replicas' buffers drift apart as they train. Rank 0's are the ones that were scored.
+        buffers = {
+            holder.bare(key) for key, _ in holder.model.named_buffers(remove_duplicate=False)
+        }
+        keys = [k for k in keys if k not in buffers or (size > 1 and not k.endswith(_STATISTICS))]
+        if holder.engine is not None and "engine" in entry.notes:
             raise SetupError(
-                f"The checkpoint has no object named {name!r}. It has {saved}. What was saved as "
-                f"`{name}=x.state_dict()` is a plain value, and is returned: call "
-                f"x.load_state_dict(load_checkpoint(...)[{name!r}]), and in future save `{name}=x`."
+                f"DeepSpeed split the optimizer of {name!r} over {manifest.ranks} ranks, so it "
+                f"cannot be loaded on {size}. For the weights alone, load into the plain model."
             )
-        if (kind := entries[name].kind) != holder.kind and "object" not in (kind, holder.kind):
-            raise SetupError(
-                f"The {holder.kind} {name!r} cannot load the state of the saved {kind}."
-            )
+    if keys:
+        error = per_rank.refusal(files.file_of(name, entry.sharded), keys, manifest.ranks, size)
+        raise SetupError(f"In {name!r}: {error}")
 
 
 def _load_one(
-    exchange: Exchange, name: str, holder: Holder, entry: SavedItem, directory: Path
+    exchange: Exchange, name: str, holder: Holder, manifest: Manifest, stored: Stored
 ) -> None:
+    entry = manifest.entries[name]
     saved: Any = None
     targets: dict[KeyPath, Tensor] = {}
+    among_shards: dict[KeyPath, Tensor] = {}
 
-    def read_outline() -> None:
+    def read() -> None:
         nonlocal saved
+        rank = exchange.rank if manifest.ranks == exchange.size else 0
         # A module copies what it loads. Others keep it, and the file may soon be deleted.
-        path = files.outline_path(directory, name, entry.sharded)
-        saved = files.read_outline(path, mapped=isinstance(holder, ModuleHolder))
+        saved = per_rank.read(stored, name, entry, rank, mapped=isinstance(holder, ModuleHolder))
 
     def prepare() -> None:
-        sharded = holder.shards_for(saved, entry.notes)
+        shards = holder.shards_for(saved, entry.notes)
         for path, tensor in tensors_of(saved).items():
-            if (target := sharded.get(path)) is None:
-                targets[path] = torch.empty_like(tensor, device="cpu") if entry.sharded else tensor
-                continue
-            if target.size() != tensor.shape:
+            if (target := shards.get(path)) is not None and target.size() != tensor.shape:
                 raise SetupError(
                     f"It does not fit what was saved: {path[-1]!r} has the shape "
                     f"{tuple(target.size())}, and had {tuple(tensor.shape)}."
                 )
-            targets[path] = target
-            if not entry.sharded:
+            if tensor.is_meta and entry.sharded:
+                target = torch.empty_like(tensor, device="cpu") if target is None else target
+                among_shards[path] = target
+            elif target is not None:
                 files.fill(target, tensor)
+            if target is not None:
+                targets[path] = target
 
-    _step(exchange, name, read_outline)
+    _step(exchange, name, read)
     _step(exchange, name, prepare)
     if entry.sharded:
-        _step(exchange, name, lambda: files.read(targets, directory / name, exchange.rank))
-    _step(exchange, name, lambda: holder.restore(map_leaves(saved, targets.get), entry.notes))
+        _step(exchange, name, lambda: files.read_shards(among_shards, stored, name, exchange.rank))
+    _step(exchange, name, lambda: holder.restore(files.replace(saved, targets), entry.notes))
 
 
 def _holders(objects: Mapping[str, Any], *, may_be_sharded: bool) -> dict[str, Holder]:
     modules = {n: ModuleHolder(each) for n, each in objects.items() if isinstance(each, nn.Module)}
-    may_be_sharded = may_be_sharded or any(is_sharded(each.model) for each in modules.values())
+    may_be_sharded |= any(
+        each.is_fsdp1 or any(map(is_shard, each.model.parameters())) for each in modules.values()
+    )
+    in_engines = [layers(each.optimizer)[-1] for each in _engines(objects).values()]
     holders: dict[str, Holder] = dict(modules)
     for name, each in objects.items():
-        if isinstance(each, Optimizer):
+        if name in modules:
+            if (wrappers := WrapperHolder(modules[name])).stateful:
+                holders[f"{name}.wrappers"] = wrappers
+        elif any(layers(each)[-1] is own for own in in_engines):
+            continue  # Its engine saves and loads it.
+        elif isinstance(layers(each)[-1], Optimizer):
             holders[name] = optimizer_holder(each, list(modules.values()))
-        elif name not in modules:
+        else:
             holders[name] = Holder(each, may_be_sharded=may_be_sharded)
     return holders
+
+
+def _engines(objects: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: each for n in sorted(objects) for each in layers(objects[n]) if is_engine(each)}
+
+
+def _with_engines_own(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The objects, and the optimizers and schedulers that engines among them hold."""
+    parts = ("optimizer", "lr_scheduler")
+    held = {f"{n}.{part}": getattr(e, part) for n, e in _engines(objects).items() for part in parts}
+    return {**held, **objects}
+
+
+def _require_same_names(names: list[list[str]]) -> None:
+    if odd := odd_ranks(names):
+        found = by_rank([str(each) for each in names])
+        raise SetupError(f"The ranks passed different objects ({found}).", ranks=odd)
 
 
 def _step(exchange: Exchange, name: str, work: Callable[[], T]) -> list[T]:

@@ -4,40 +4,55 @@ from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from ray_syncval._base.libraries import is_instance
 
+_PARALLEL = (DistributedDataParallel, DataParallel)
+_HOLDERS = ("_orig_mod", "_checkpoint_wrapped_module")  # Of compiled and recomputed modules.
+
 
 def layers(given: Any) -> list[Any]:
     """The wrappers around an object, from the outside in, and then the object."""
-    inner = _wrapped(given)
-    return [given] if inner is None else [given, *layers(inner)]
+    found = [given]
+    while (inner := _wrapped(found[-1])) is not None and all(inner is not each for each in found):
+        found.append(inner)
+    return found
 
 
 def _wrapped(given: Any) -> Any:
     if isinstance(given, nn.Module):
-        return child(given, wrapped_name(given))
+        return _child(given, wrapped_name(given))
     held = getattr(given, "__dict__", {}).values()
-    if groups := getattr(given, "param_groups", None):
-        return next((e for e in held if getattr(e, "param_groups", None) is groups), None)
     if is_scheduler(given):
         return None
+    if groups := getattr(given, "param_groups", None):
+        return next((e for e in held if getattr(e, "param_groups", None) is groups), None)
     return next(filter(is_scheduler, held), None)
 
 
 def wrapped_name(module: nn.Module) -> str:
     """The name under which a wrapper holds its model. It is empty for any other module."""
-    if isinstance(module, DistributedDataParallel | DataParallel | AveragedModel):
+    if isinstance(module, (*_PARALLEL, AveragedModel)) or is_engine(module):
         return "module"
-    if is_engine(module):
-        return "module"
-    names = ("_orig_mod", "_checkpoint_wrapped_module", "_forward_module")
-    return next((name for name in names if name in module._modules), "")
+    return next((name for name in _HOLDERS if name in module._modules), "")
 
 
-def child(owner: nn.Module | None, name: str) -> nn.Module | None:
+def bare_key(model: nn.Module, key: str) -> str:
+    """The key that the same model would have with no wrapper around any of its parts."""
+    if "module" not in key and "_orig_mod" not in key:
+        return key
+    kept = []
+    owner: nn.Module | None = model
+    for part in key.split("."):
+        # Within a model, an average is a part like any other.
+        if part not in _HOLDERS and not (part == "module" and isinstance(owner, _PARALLEL)):
+            kept.append(part)
+        owner = _child(owner, part)
+    return ".".join(kept)
+
+
+def _child(owner: nn.Module | None, name: str) -> nn.Module | None:
     # Not getattr, which a wrapper may pass on. TorchScript's table of modules has no `get`.
     return owner._modules[name] if owner is not None and name in owner._modules else None
 
@@ -52,5 +67,6 @@ def is_scheduler(given: Any) -> bool:
     return (
         hasattr(optimizer, "param_groups")
         and hasattr(given, "step")
-        and not isinstance(given, nn.Module | Optimizer)
+        and not hasattr(given, "param_groups")
+        and not isinstance(given, nn.Module)
     )

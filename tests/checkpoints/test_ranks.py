@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from pyarrow.fs import LocalFileSystem
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -14,8 +15,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from ray_syncval import SetupError
+from ray_syncval import SetupError, load_checkpoint, save_checkpoint
 from ray_syncval._checkpoints import transfer
+from ray_syncval._checkpoints.files import Stored
 from ray_syncval._checkpoints.pending import require_storable
 from ray_syncval._ray.context import current_context
 from tests.helpers import as_lists, assert_close, labelled, network, train_step
@@ -25,12 +27,10 @@ ROWS = labelled(11).tensors
 
 def save(to, **named):
     """Save, and merge the ranks' parts as an upload does."""
-    pending = transfer.save(current_context().exchange("save_checkpoint"), named)
-    shutil.copytree(pending.directory, to, dirs_exist_ok=True)
-
-
-def load(directory, **objects):
-    return transfer.load(current_context().exchange("load_checkpoint"), lambda: directory, objects)
+    checkpoint = save_checkpoint(**named)
+    shutil.copytree(checkpoint.path, to, dirs_exist_ok=True)
+    if dist.is_initialized():
+        dist.barrier()
 
 
 def fsdp1(model, **options):
@@ -100,16 +100,16 @@ def test_training_goes_on_as_in_one_process(ranks, tmp_path, first, before, seco
         save(tmp_path / "fresh", model=model, optimizer=optimizer)
         assert not optimizer.state and all(p.grad is None for p in model.parameters())
         trained(model, optimizer, 2)
-        save(tmp_path / "later", model=model, optimizer=optimizer, step=2, rank=rank)
+        save(tmp_path / "later", model=model, optimizer=optimizer, step=2)
         return trained(model, optimizer, 2)
 
     def resume(rank, kind=second):
         results = []
         for name in ("fresh", "later"):
             model, optimizer = build(kind, 1)
-            values = load(tmp_path / name, model=model, optimizer=optimizer)
+            values = load_checkpoint(tmp_path / name, model=model, optimizer=optimizer)
             results.append(trained(model, optimizer, 4 - values.get("step", 0)))
-        assert values == {"step": 2, "rank": 0}
+        assert values == {"step": 2}
         return results
 
     assert_close(ranks.agreed(before, start), expected, 1e-4)
@@ -142,7 +142,7 @@ def test_buffers_are_rank_zeros_and_any_object_may_hold_shards(ranks, tmp_path):
     def resume(rank):
         model = fsdp2(network(nn.BatchNorm1d(8), seed=1))
         shadow = Shadow(model)
-        load(tmp_path, model=model, shadow=shadow)
+        load_checkpoint(tmp_path, model=model, shadow=shadow)
         return as_lists(model), [each.full_tensor().tolist() for each in shadow.copies]
 
     ranks.run(3, start)
@@ -168,25 +168,44 @@ def test_a_failure_on_one_rank_raises_on_all(ranks, tmp_path):
 
     assert "rank 1: In 'faulty': ZeroDivisionError" in ranks.refusal(2, saving)
     ranks.run(2, lambda rank: save(tmp_path, faulty=Faulty(False), model=fsdp2(network())))
-    message = ranks.refusal(2, lambda rank: load(tmp_path, faulty=Faulty(rank == 1)))
+    message = ranks.refusal(2, lambda rank: load_checkpoint(tmp_path, faulty=Faulty(rank == 1)))
     assert "rank 1: In 'faulty': ZeroDivisionError" in message
-    wider = ranks.refusal(2, lambda rank: load(tmp_path, model=fsdp2(network(nn.Linear(8, 8)))))
+    wider = ranks.refusal(
+        2, lambda rank: load_checkpoint(tmp_path, model=fsdp2(network(nn.Linear(8, 8))))
+    )
     assert "does not fit" in wider
     (tmp_path / "model/__1_0.distcp").unlink()
-    message = ranks.refusal(2, lambda rank: load(tmp_path, model=fsdp2(network())))
+    message = ranks.refusal(2, lambda rank: load_checkpoint(tmp_path, model=fsdp2(network())))
     assert "rank 1: In 'model': FileNotFoundError" in message
+
+
+def stage(rank):
+    """A part of a pipeline, which is sharded over its own ranks."""
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+    return fully_shard(network(seed=rank), mesh=mesh["dp"])
 
 
 def test_what_would_lose_state_is_refused(ranks, tmp_path):
     for job, message in [
-        (lambda rank: save(tmp_path, model=nn.Linear(2, 2 + rank)), "other parameters on rank 1"),
+        (lambda rank: save(tmp_path, model=stage(rank)), "another model on rank 1"),
+        (
+            lambda rank: save(
+                tmp_path, model=fsdp1(network(), use_orig_params=True).module[0].module
+            ),
+            "only a piece of its weights",
+        ),
         (lambda rank: save(tmp_path, **{"ab"[rank]: network()}), "different objects"),
         (lambda rank: save(tmp_path, optimizer=build("fsdp1", 0)[1]), "Pass that model"),
         (lambda rank: save(tmp_path, optimizer=build("fsdp1_orig", 0)[1]), "Pass that model"),
     ]:
         assert message in ranks.refusal(2, job)
     save(tmp_path, epoch=1)
-    assert "Only some ranks" in ranks.refusal(2, lambda rank: load(None if rank else tmp_path))
+
+    def with_one(rank):
+        stored = None if rank else Stored(LocalFileSystem(), str(tmp_path))
+        transfer.load(current_context().exchange("load_checkpoint"), lambda: stored, {})
+
+    assert "Only some ranks" in ranks.refusal(2, with_one)
 
 
 def test_a_report_must_bring_every_part_that_has_files(ranks):

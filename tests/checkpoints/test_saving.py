@@ -71,7 +71,7 @@ def train(run, steps):
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does():
-    unbroken, first, second = parts(), parts(), parts(seed=1, lr=9.0)
+    unbroken, first, second = parts(), parts(), parts(seed=1)
     train(unbroken, 6)
     train(first, 3)
     values = {"epoch": 3, "best": np.float32(0.5), "seen": {"a": [1, None], "b": (2.0, "é")}}
@@ -84,60 +84,28 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does():
         assert as_lists(second[name]) == as_lists(unbroken[name])
 
 
-SCHEDULES = {
-    "step": lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5),
-    "numpy": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: np.sin(step / 4)),
-    "cycle": lambda o: lr_scheduler.OneCycleLR(o, o.defaults["lr"], total_steps=10),
-    "sequence": lambda o: lr_scheduler.SequentialLR(
-        o, [lr_scheduler.LinearLR(o, total_iters=4), lr_scheduler.CosineAnnealingLR(o, 5)], [4]
-    ),
-}
+class Average(AveragedModel):
+    def __init__(self, model):
+        super().__init__(model)
+        self.register_buffer("decay", torch.zeros(()))
+        self.head = nn.Linear(1, 1)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
-@pytest.mark.parametrize("lr", [0.1, 0.03])
-def test_a_kept_rate_goes_on_along_its_schedule(schedule, lr):
-    expected = train(parts(lr=lr, schedule=schedule), 7)[3:]
-    donor, heir = parts(schedule=schedule), parts(seed=1, lr=lr, schedule=schedule)
-    train(donor, 3)
-    load_checkpoint(save_checkpoint(**donor), keep=["lr"], **heir)
-    assert as_lists(heir["model"]) == as_lists(donor["model"])
-    assert heir["scheduler"].get_last_lr() == pytest.approx(expected[:1])
-    assert train(heir, 4) == pytest.approx(expected)
+def test_a_wrappers_own_state_survives():
+    first, second, bare = Average(network()), Average(network(seed=1)), network(seed=2)
+    first.update_parameters(network(seed=3))
+    first.decay.fill_(0.5)
+    checkpoint = save_checkpoint(model=first)
+    load_checkpoint(checkpoint, model=torch.compile(second))
+    load_checkpoint(checkpoint, model=bare)
+    assert as_lists(second) == as_lists(first)
+    assert as_lists(bare) == as_lists(network(seed=3))
 
 
-@pytest.mark.parametrize(
-    "schedule",
-    [
-        lambda o, lr, last: lr_scheduler.LambdaLR(o, lambda step: 0.5**step, last),
-        lambda o, lr, last: lr_scheduler.OneCycleLR(o, lr, total_steps=10, last_epoch=last),
-    ],
-)
-def test_a_kept_rate_holds_for_a_scheduler_that_is_built_after_the_load(schedule):
-    expected = train(parts(lr=0.03, schedule=lambda o: schedule(o, 0.03, -1)), 7)[3:]
-    donor = parts(schedule=lambda o: schedule(o, 0.1, -1))
-    train(donor, 3)
-    heir = parts(lr=0.03, schedule=lambda o: None)
-    load_checkpoint(save_checkpoint(**donor), optimizer=heir["optimizer"], keep=["lr"])
-    heir["scheduler"] = schedule(heir["optimizer"], 0.03, 2)
-    assert train(heir, 4) == pytest.approx(expected)
-
-
-def test_milestones_may_be_numpys():
-    def run(*milestones):
-        return parts(schedule=lambda o: lr_scheduler.MultiStepLR(o, np.array(milestones), 0.5))
-
-    resumed = run(9)
-    load_checkpoint(save_checkpoint(**run(1, 2)), **resumed)
-    assert train(resumed, 4) == pytest.approx([0.1, 0.05, 0.025, 0.025])
-
-
-def test_only_the_named_settings_are_kept():
-    model = network()
-    donor = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
-    heir = torch.optim.SGD(model.parameters(), 0.3, momentum=0.5, weight_decay=0.2)
-    load_checkpoint(save_checkpoint(optimizer=donor), optimizer=heir, keep=["lr", "momentum"])
-    assert [heir.param_groups[0][k] for k in ("lr", "momentum", "weight_decay")] == [0.3, 0.5, 0.1]
+def freed():
+    tensor = torch.ones(2)
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 @pytest.mark.parametrize(
@@ -147,6 +115,9 @@ def test_only_the_named_settings_are_kept():
         ({"seen": {"rows": np.ones(2)}}, "'seen.rows' is of type ndarray"),
         ({"fn": lambda: 1}, "'fn' is of type function"),
         ({"models": [nn.Identity()]}, "needs a name of its own"),
+        ({"model": nn.Linear(1, 1, device="meta")}, "'weight' is a placeholder"),
+        ({"model": {"0.weight": torch.empty(0)}}, "'model.0.weight' is a placeholder"),
+        ({"kept": [freed()]}, "'kept.0' is a placeholder"),
         ({"../model": nn.Identity()}, "cannot name an object"),
     ],
 )
@@ -176,8 +147,8 @@ def test_a_load_that_cannot_work_says_why(tmp_path):
         with pytest.raises(SetupError, match=message):
             load_checkpoint(first, **objects)
     with open(f"{checkpoint.path}/syncval.json", "w") as file:
-        json.dump({"version": 2}, file)
-    with pytest.raises(SetupError, match=r"format version 2.*Upgrade"):
+        json.dump({"version": 3}, file)
+    with pytest.raises(SetupError, match=r"format version 3.*Upgrade"):
         load_checkpoint(checkpoint)
 
 
