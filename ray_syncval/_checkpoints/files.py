@@ -48,7 +48,7 @@ class SavedItem(NamedTuple):
     sharded: bool
     notes: dict[str, Any]  # What loading needs, and the bare state dict has no place for.
     own_files: tuple[int, ...] = ()  # The ranks whose state differs from rank 0's.
-    per_rank: tuple[str, ...] = ()  # The keys of the state under which it does.
+    per_rank: tuple[str, ...] = ()  # The keys that mean nothing at another world size.
 
 
 class Manifest(NamedTuple):

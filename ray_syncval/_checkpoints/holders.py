@@ -167,8 +167,8 @@ class ModuleHolder(Holder):
             if "loading state_dict" not in str(error):
                 raise
             raise SetupError(f"It does not fit what was saved. {error}") from error
-        if hasattr(optimizer := getattr(self.engine, "optimizer", None), "refresh_fp32_params"):
-            optimizer.refresh_fp32_params()  # Its next step would put the old weights back.
+        if self.engine is not None and hasattr(self.engine.optimizer, "refresh_fp32_params"):
+            self.engine.optimizer.refresh_fp32_params()  # Or a step brings the old weights back.
         if self._average is not None and "n_averaged" in notes:  # As version 1 has it.
             self._average.n_averaged.fill_(notes["n_averaged"])
 

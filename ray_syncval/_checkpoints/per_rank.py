@@ -14,6 +14,9 @@ from ray_syncval._tensors.batches import children, map_leaves
 from ray_syncval._tensors.checksums import checksums, is_dense
 from ray_syncval._validation.model import is_spread
 
+# They drift apart as replicas train, and rank 0's are the ones that are scored.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
 
 class Marks(NamedTuple):
     """What the other ranks learn of a state."""
@@ -74,14 +77,19 @@ def require_one_model(marks: list[Marks]) -> None:
 
 
 def differences(marks: list[Marks]) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """The ranks whose state is not rank 0's, and the keys under which that is so."""
+    """The ranks whose state is not rank 0's, and the keys under which rank 0's will not do."""
     ranks, keys = [], set()
     for rank, each in enumerate(marks):
         paths = {path for path, _ in each.tensors.items() ^ marks[0].tensors.items()}
         others = {key for key, _ in each.rest.items() ^ marks[0].rest.items()}
         if paths or others:
             ranks.append(rank)
-            keys |= {str(path[0]) for path in paths if path} | set(map(str, others))
+            keys |= {
+                str(p[0]) if p else ""
+                for p in paths
+                if not (p and str(p[-1]).endswith(_STATISTICS))
+            }
+            keys |= set(map(str, others))
     return tuple(ranks), tuple(sorted(keys))
 
 
@@ -103,7 +111,7 @@ def read(stored: Stored, name: str, entry: SavedItem, rank: int, *, mapped: bool
         return stored.load(files.file_of(name, entry.sharded), mapped=mapped)
     own = stored.load(files.file_of(name, entry.sharded, rank), mapped=mapped)
     owners = dict(zip(tensors_of(own["state"]), own["owners"], strict=True))
-    found = {}
+    found: dict[KeyPath, Tensor] = {}
     for owner in set(owners.values()) - {None}:
         theirs = stored.load(files.file_of(name, entry.sharded, owner), mapped=mapped)
         tensors = tensors_of(theirs["state"] if owner else theirs)

@@ -74,7 +74,7 @@ class Resume:
 
     def finish(self, record: Mapping[str, Any] | None) -> None:
         """`record` is what `built_with` gave at the save, if the checkpoint has it."""
-        record = record or {}
+        record = dict(record or {})
         schedules: dict[int, list[str]] = {}
         for name, scheduler in self._schedulers.items():
             schedules.setdefault(id(layers(scheduler.optimizer)[-1]), []).append(name)

@@ -20,7 +20,6 @@ from ray_syncval._checkpoints.holders import (
     AS_RANK_ZERO,
     Holder,
     ModuleHolder,
-    Notes,
     Values,
     WrapperHolder,
     has_state,
@@ -36,7 +35,6 @@ from ray_syncval._validation.model import is_partitioned
 
 T = TypeVar("T")
 _OPTIONS = ("checkpoint", "keep")
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def save(exchange: Exchange, named: Mapping[str, Any]) -> Pending:
@@ -77,8 +75,8 @@ def save(exchange: Exchange, named: Mapping[str, Any]) -> Pending:
 def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) -> SavedItem:
     rank = exchange.rank
     state: Any = None
-    notes: Notes = {}
     tensors: dict[KeyPath, Tensor] = {}
+    notes: dict[str, Any] = {}
 
     def take() -> per_rank.Marks | None:
         nonlocal state, notes, tensors
@@ -87,7 +85,7 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
             return None
         tensors = tensors_of(state)
         _require_values(tensors)
-        if exchange.size == 1:
+        if exchange.size == 1:  # There is nothing to compare it with.
             return per_rank.Marks({}, {}, {p: {} for p, t in tensors.items() if is_shard(t)})
         return per_rank.marks_of(state, tensors, holder.in_step())
 
@@ -192,11 +190,11 @@ def _require_saved(name: str, holder: Holder, manifest: Manifest, size: int) -> 
         return
     keys = list(entry.per_rank)
     if isinstance(holder, ModuleHolder):
-        # Replicas' buffers drift apart as they train. Rank 0's are the ones that were scored.
-        buffers = {
-            holder.bare(key) for key, _ in holder.model.named_buffers(remove_duplicate=False)
-        }
-        keys = [k for k in keys if k not in buffers or (size > 1 and not k.endswith(_STATISTICS))]
+        if size == 1:  # Rank 0's buffers are the ones that were scored.
+            buffers = {
+                holder.bare(key) for key, _ in holder.model.named_buffers(remove_duplicate=False)
+            }
+            keys = [key for key in keys if key not in buffers]
         if holder.engine is not None and "engine" in entry.notes:
             raise SetupError(
                 f"DeepSpeed split the optimizer of {name!r} over {manifest.ranks} ranks, so it "

@@ -74,6 +74,7 @@ def test_what_ddp_keeps_in_step_is_rank_zeros_and_the_rest_is_each_ranks(ranks, 
             if rank == 0:
                 average.update_parameters(network(nn.BatchNorm1d(8), seed=7))
             save(tmp_path / name, model=model, optimizer=optimizer, average=average)
+            save(tmp_path / f"{name}-dict", state=model.module.state_dict())
             other, _ = build(ignored)
             load_checkpoint(tmp_path / name, model=other)
             found.append((as_lists(model.module), as_lists(other.module)))
@@ -83,6 +84,8 @@ def test_what_ddp_keeps_in_step_is_rank_zeros_and_the_rest_is_each_ranks(ranks, 
     assert all_one[1] == all_zero[0] != all_one[0]
     assert some_one[1] == some_zero[0] | {"0.weight": some_one[0]["0.weight"]} != some_zero[0]
     assert not list(tmp_path.glob("all/*.rank*"))
+    plain = load_checkpoint(tmp_path / "all-dict")["state"]
+    assert {key: value.tolist() for key, value in plain.items()} == all_zero[0]
     assert {k: v.tolist() for k, v in torch.load(tmp_path / "all/model.pt").items()} == all_zero[0]
 
 
@@ -95,7 +98,15 @@ def test_a_sharded_model_may_have_parts_of_each_ranks_own(ranks, tmp_path):
         load_checkpoint(tmp_path, model=second)
         assert as_lists(second) == as_lists(first)
 
+    def whole(rank):
+        model = network(seed=1)
+        model.register_buffer("queue", torch.full([2], 9))
+        load_checkpoint(tmp_path, model=model)
+        return as_lists(model)
+
     ranks.run(2, job)
+    assert whole(0) == {**as_lists(network()), "queue": [0, 0]}
+    assert "its own 'queue'" in ranks.refusal(3, whole)
 
 
 def random_state(seed, rank, depth=3):
