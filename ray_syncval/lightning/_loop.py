@@ -159,7 +159,7 @@ class ExactLoop:
         """Leave one device's values on every rank. `undo` receives what takes that back."""
         loop, trainer = self._loop, self._loop.trainer
         shares = (trainer.distributed_sampler_kwargs or {}).get("num_replicas")
-        if self._has_strategy("DeepSpeedStrategy", "XLAStrategy") or shares != exchange.size:
+        if self._has_strategy("XLAStrategy") or shares != exchange.size:
             kind = type(trainer.strategy).__name__
             raise _Inexact(f"under this {kind}, a rank cannot run batches of its own")
         sets = self._sets()
@@ -187,14 +187,16 @@ class ExactLoop:
             self._names["training"] = names_in(trainer, "on_train_epoch_end")
             # The guard stops a step's collective in time, but must let a sharded model's pass.
             steps = f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end"
-            is_sharded = not self._has_strategy("DDPStrategy")
+            is_sharded = self._has_strategy("DeepSpeedStrategy") or not self._has_strategy(
+                "DDPStrategy"
+            )
             self._names["step"] = names_in(trainer, *steps) if is_sharded else set()
         if call := collective_among(self._names["end"] | self._names["step"]):
             return f"a step or an epoch-end hook uses `{call}`. {_NEEDLESS}"
         return None
 
-    def _has_strategy(self, *names: str) -> bool:
-        return any(kind.__name__ in names for kind in type(self._loop.trainer.strategy).__mro__)
+    def _has_strategy(self, name: str) -> bool:
+        return any(kind.__name__ == name for kind in type(self._loop.trainer.strategy).__mro__)
 
     def _sets(self) -> list[tuple[int, Any, DataOptions]]:
         """Each loader that has batches, behind its `dataloader_idx`."""
