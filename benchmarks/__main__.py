@@ -26,6 +26,7 @@ PARTS = {
     "lightning": "core.lightning_epoch",
     "transformers": "core.transformers_epoch",
     "keeping": "comparison.keeping",
+    "resampling": "comparison.resampling",
     "compare": "comparison.large_sweep",
     "coverage": "comparison.coverage",
     "held-out": "comparison.held_out",

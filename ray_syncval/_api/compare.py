@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow.fs import FileSystem
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.warn import logger, printable
+from ray_syncval._base.warn import logger
 from ray_syncval._results import tables
 from ray_syncval._results.configs import rank_sweep
 from ray_syncval._results.selection import Goal
@@ -121,7 +121,7 @@ def compare(
         goal = goal_of(found, metric, mode)
         standings = rank_sweep(ranked_trials(found, goal), goal, confidence, over)
     for note in standings.notes:
-        logger.warning(printable(note, lines=True))
+        logger.warning(note)
     return Comparison(standings)
 
 

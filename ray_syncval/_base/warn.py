@@ -46,19 +46,11 @@ class Warnings:
 
     def warn(self, message: str, name: str | None = None) -> None:
         """Log it once in a run. With a `name` it is a caveat, which users can turn off."""
-        if name is None:
-            self.once(message)
-        else:
-            self.caveat(name, message)
-
-    def once(self, message: str) -> None:
-        if self.is_first(message):
-            logger.warning(printable(message, lines=True))
-
-    def caveat(self, name: str, message: str) -> None:
-        if name not in self.ignored and self.is_first(caveat := Caveat(name, message)):
-            self._caveats.append(caveat)
-            logger.warning(printable(str(caveat), lines=True))
+        said = message if name is None else Caveat(name, message)
+        if name not in self.ignored and self.is_first(said):
+            if isinstance(said, Caveat):
+                self._caveats.append(said)
+            logger.warning(str(said))
 
     def take_caveats(self) -> list[Caveat]:
         """Those given since the last call."""
@@ -77,6 +69,15 @@ class Warnings:
     def muted(self) -> AbstractContextManager[None]:
         """For trying out what will warn again when it really runs."""
         return replaced(self, _is_muted=True)
+
+
+def _as_text(record: logging.LogRecord) -> bool:
+    """Any message may quote users' text."""
+    record.msg, record.args = printable(record.getMessage(), lines=True), ()
+    return True
+
+
+logger.addFilter(_as_text)
 
 
 def printable(text: str, *, lines: bool = False) -> str:
@@ -99,5 +100,3 @@ def warning_names(given: Collection[str]) -> frozenset[str]:
 # Like the logger, these belong to the process. A driver has its own for each sweep.
 process_warnings = Warnings()
 warn = process_warnings.warn
-warn_once = process_warnings.once
-caveat = process_warnings.caveat

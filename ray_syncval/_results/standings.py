@@ -173,6 +173,9 @@ _ONLY_RECORD = (
     "and not its rivals. If the config holds your own classes or functions, run this where they "
     "can be imported."
 )
+_BUCKETS = "its batches or its groups of rows"
+_SAME_BUCKETS = "Give every trial the same validation batch size and the same `resample_by`."
+_SEED = "Seed the split, and score every trial on the same rows."
 _WAY_OUT = (
     "For other scores, get one for each row with evaluate(..., predictions=path), and pass "
     "compare({name: scores}, mode=...)."
@@ -300,7 +303,7 @@ def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
         if difference := data.difference(sums):
             why_not = (
                 f"The trials were scored on different data: trial {trial.name} differs from those "
-                f"above it in {difference}. Seed the split, and score every trial on the same rows."
+                f"above it in {difference}. {_SAME_BUCKETS if difference == _BUCKETS else _SEED}"
             )
             return replace(board, why_not=f"{why_not} {_WAY_OUT}")
     alike = [(s, sums) for s, sums in others if isinstance(sums, RowSums) and data.fits(sums)]
@@ -353,6 +356,9 @@ class ScoredData:
         if sums.rows != self._winner.rows:
             return f"the number of rows ({sums.rows:,} against {self._winner.rows:,})"
         if sums.data != self._winner.data:
+            # After the name of the rows comes how they were put into buckets.
+            if sums.data.partition("; ")[0] == self._winner.data.partition("; ")[0]:
+                return _BUCKETS
             return "which rows were scored"
         if sums.targets and self._targets.setdefault(*sums.targets) != sums.targets[1]:
             return "the rows' targets"
