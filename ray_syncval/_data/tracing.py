@@ -4,10 +4,12 @@ The collate is called once, and its batch is compared with the values that went 
 by any value that came through as it was, or was only padded, cut, stacked or concatenated.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
-from numbers import Number
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from ray_syncval._metrics.base import BatchPosition, Trace
-from ray_syncval._tensors.batches import children, contents, is_listed
+from ray_syncval._tensors.batches import children, contents, is_listed, possible_rows
 
 # One value of each sample, or of each row of a batch.
 _Field = Sequence[Any] | NDArray[Any]
@@ -25,6 +27,7 @@ _Field = Sequence[Any] | NDArray[Any]
 _Options = list[frozenset[int]]
 _MOST_COMPARED = 1024  # Elements of one value.
 _MOST_FIELDS = 16
+_NUMBERS = int | float | np.number
 # With fewer different numbers than this, a new order of them may be chance, as in `1 - label`.
 _FEWEST_DISTINCT = 4
 
@@ -85,12 +88,13 @@ def _array(value: Any) -> NDArray[Any] | None:
     if isinstance(value, Tensor):
         if not value.is_cpu or value.layout != torch.strided or value.is_nested:
             return None
-        # `Tensor.numpy` would fix the size of the user's storage for good.
-        return np.from_dlpack(value.detach().float() if value.itemsize == 2 else value.detach())
-    if isinstance(value, list) and all(isinstance(item, Number) for item in value[:1] + value[-1:]):
-        return np.array(value) if all(isinstance(item, Number) for item in value) else None
-    if isinstance(value, np.ndarray | np.generic | Number):
-        return array if (array := np.asarray(value)).dtype.kind in "biuf" else None
+        if value.requires_grad or value.dtype == torch.bfloat16:
+            value = value.detach().float()
+        return np.from_dlpack(value)  # `Tensor.numpy` would fix the size of its storage for good.
+    is_numbers = isinstance(value, list) and all(isinstance(each, _NUMBERS) for each in value[:2])
+    if is_numbers or isinstance(value, np.ndarray | _NUMBERS):
+        with suppress(ValueError):  # A list may go on with something else.
+            return array if (array := np.asarray(value)).dtype.kind in "biuf" else None
     return None
 
 
@@ -99,10 +103,10 @@ def _columns(batch: Any, most: int) -> Iterator[_Field]:
     if (array := _array(batch)) is not None:
         if array.ndim:
             yield array
-        if array.ndim > 1:  # Time may come first.
+        if array.ndim > 1 and array.shape[1] <= most:  # Time may come first.
             yield array.swapaxes(0, 1)
     elif batch is not None and not isinstance(batch, str | bytes):
-        if is_listed(batch) and len(batch) <= most:
+        if is_listed(batch) and len(batch) <= most and len(batch) in possible_rows(batch):
             yield from _fields(batch)
         for part in list(_opened(batch).values())[:_MOST_FIELDS]:
             yield from _columns(part, most)
@@ -112,17 +116,18 @@ def _trace(fields: list[_Field], columns: list[_Field], count: int) -> Trace:
     options: _Options | None = None
     is_strong = False
     matched = 0
-    for field in sorted(fields, key=_size, reverse=True):
-        found = [each for column in columns if (each := _match(field, column))]
+    for size, field in sorted(((_size(f), f) for f in fields), key=itemgetter(0), reverse=True):
+        matches = (each for column in columns if (each := _match(field, size, column)))
+        found = list(matches if size == 1 else islice(matches, 1))
         if found and not all(found[0]):  # The collate has put other rows in the place of some.
             return Trace(None, (), True, count, len(found[0]))
         # Single numbers can be alike by chance, so they count only if they leave no choice.
-        if not found or (_size(field) == 1 and found.count(found[0]) < len(found)):
+        if not found or (size == 1 and found.count(found[0]) < len(found)):
             continue
         both = [a & b for a, b in zip(options or found[0], found[0], strict=False)]
         if all(both) and len(found[0]) == len(options or both):
             options, matched = both, matched + 1
-            is_strong |= _size(field) > 1 or len(set(both)) >= _FEWEST_DISTINCT
+            is_strong |= size > 1 or len(set(both)) >= _FEWEST_DISTINCT
             if is_strong and all(len(each) == 1 for each in options):
                 break
     if options is None:
@@ -144,61 +149,78 @@ def _size(field: _Field) -> int:
     return max(len(v) if isinstance(v, str | bytes) else getattr(v, "size", 0) for v in field)
 
 
-def _match(field: _Field, column: _Field) -> _Options | None:
+def _match(field: _Field, size: int, column: _Field) -> _Options | None:
     """Which samples each row of `column` could be, if it is made of the values in `field`."""
-    if isinstance(column, np.ndarray) and len(column) > len(field) and _size(field) > 1:
-        lengths = [len(value) if np.ndim(value) else 0 for value in field]
+    if isinstance(column, np.ndarray) and len(column) > len(field) and size > 1:
+        lengths = [len(value) if getattr(value, "ndim", 0) else 0 for value in field]
         if sum(lengths) == len(column):  # Concatenated, as the nodes of graphs are.
             column = np.split(column, np.cumsum(lengths)[:-1])
     if not 0 < len(column) <= len(field):
         return None
-    for from_end in (False, True) if isinstance(column, np.ndarray) else (False,):
-        options = _options(field, column, from_end)
+    for from_end in (False, True) if isinstance(column, np.ndarray) and size > 1 else (False,):
+        if isinstance(column, np.ndarray):
+            options = _by_corners(field, column, from_end)
+        else:
+            options = _looked_up(enumerate(map(_key, field)), map(_key, column))
         claims = Counter(each for each in options if each)
-        least = len(column) // 2 + 1 if _size(field) > 1 else len(column)
+        least = len(column) // 2 + 1 if size > 1 else len(column)
         if claims.total() >= least and all(n <= len(each) for each, n in claims.items()):
             return options
     return None
 
 
-def _options(field: _Field, column: _Field, from_end: bool) -> _Options:
-    is_array = isinstance(column, np.ndarray)
-    room = np.shape(column[0]) if is_array else None
-    by_shape: dict[tuple[int, ...], dict[Any, set[int]]] = {}
+def _by_corners(field: _Field, column: NDArray[Any], from_end: bool) -> _Options:
+    """Match values to rows that may be padded or cut, at their start if `from_end`."""
+    room, values = column.shape[1:], {}
     for place, value in enumerate(field):
-        if room is None:
-            by_shape.setdefault((), {}).setdefault(_key(value), set()).add(place)
-        elif isinstance(value, np.ndarray):
-            while value.ndim > len(room) and len(value) == 1:
-                value = value[0]
-            value = value.reshape(room) if value.size == 1 and set(room) == {1} else value
-            if value.ndim == len(room):
-                shape = tuple(map(min, value.shape, room))
-                [key] = _corners(value[None], shape, from_end)
-                by_shape.setdefault(shape, {}).setdefault(key, set()).add(place)
-    options: _Options = [frozenset()] * len(column)
-    # A row also begins with any shorter value that its own begins with, so the longest wins.
-    for shape in sorted(by_shape, key=sum):
-        keys = _corners(np.asarray(column), shape, from_end) if is_array else map(_key, column)
-        for row, key in enumerate(keys):
-            if places := by_shape[shape].get(key):
-                options[row] = frozenset(places)
+        if isinstance(value, np.ndarray) and value.ndim == len(room):
+            values[place] = value
+        elif isinstance(value, np.ndarray) and value.size == 1 == math.prod(room):
+            values[place] = value.reshape(room)
+        elif isinstance(value, np.ndarray) and value.shape[:1] == (1,) == (value.ndim - len(room),):
+            values[place] = value[0]
+    if not values:
+        return []
+
+    def match(places: Collection[int], shape: tuple[int, ...]) -> _Options:
+        corner = _corner(tuple(map(min, shape, room)), from_end)
+        own = _as_bytes(np.array([values[place][corner] for place in places]))
+        return _looked_up(zip(places, own, strict=True), _as_bytes(column[(slice(None), *corner)]))
+
+    # The corner that all values have is usually enough to tell them apart.
+    shapes = {value.shape for value in values.values()}
+    options = match(values, tuple(map(min, zip(*shapes, strict=True))))
+    if len(shapes) > 1 and any(len(each) > 1 for each in options):
+        options = [frozenset()] * len(column)
+        # A row also begins with any shorter value that its own begins with, so the longest wins.
+        for shape in sorted(shapes, key=sum):
+            found = match([place for place, each in values.items() if each.shape == shape], shape)
+            options = [new or old for new, old in zip(found, options, strict=True)]
     return options
+
+
+def _looked_up(samples: Iterable[tuple[int, Any]], rows: Iterable[Any]) -> _Options:
+    places: dict[Any, list[int]] = {}
+    for place, key in samples:
+        places.setdefault(key, []).append(place)
+    sets, none = {key: frozenset(own) for key, own in places.items()}, frozenset[int]()
+    return [sets.get(key, none) for key in rows]
 
 
 def _key(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value.shape, *_corners(value[None], value.shape, False)
+        return value.shape, value[_corner(value.shape, False)].astype(np.float32).tobytes()
     return value if isinstance(value, str | bytes) else object()
 
 
-def _corners(rows: NDArray[Any], shape: tuple[int, ...], from_end: bool) -> list[bytes]:
-    """For each row, some elements of the corner that has `shape`, the rest being padding."""
+def _corner(shape: tuple[int, ...], from_end: bool) -> tuple[slice, ...]:
+    """Picks some elements of an array's first or last corner of that shape."""
     most = round(_MOST_COMPARED ** (1 / max(len(shape), 1)))
-    cuts = [
-        slice(whole - size if from_end else 0, whole if from_end else size, size // most + 1)
-        for whole, size in zip(rows.shape[1:], shape, strict=True)
-    ]
-    data = rows[(slice(None), *cuts)].astype(np.float32).tobytes()
+    ends = [(-size, None) if from_end and size else (0, size) for size in shape]
+    return tuple(slice(*end, size // most + 1) for end, size in zip(ends, shape, strict=True))
+
+
+def _as_bytes(rows: NDArray[Any]) -> list[bytes]:
+    data = rows.astype(np.float32).tobytes()
     width = len(data) // len(rows)
     return [data[row * width : (row + 1) * width] for row in range(len(rows))]

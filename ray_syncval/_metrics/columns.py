@@ -1,7 +1,7 @@
 """Takes a batch's nested values apart into columns of rows, and puts columns together again."""
 
 import dataclasses
-from collections import OrderedDict, UserDict, deque
+from collections import OrderedDict, UserDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -136,24 +136,22 @@ class Splitter:
         self._strict = strict  # Whether parts without rows are refused. If not, they become None.
         self._counted = counted  # Whether `asked` is known to be the number of rows.
         self.readings = Readings({}, {}, set())
-        self._waiting: deque[tuple[Any, Any, int | None]] = deque()
+        self._waiting: list[tuple[Any, Any, int | None]] = []
         self._guessing = self._count_is_guessed = False
 
     def split(self, tag: Any, call: Any, asked: int | None) -> list[Split]:
         """The batches that can now be split. `call` is `(args, kwargs)`, of about `asked` rows."""
         try:
-            ready = [self._split(tag, call, asked)]
+            return [self._split(tag, call, asked)]
         except _Unclear:
-            ready = []
             self._waiting.append((tag, copied(call), asked))
-        is_full = len(self._waiting) > _MOST_WAITING
-        if is_full or rough_bytes([each[1] for each in self._waiting]) > _MOST_WAITING_BYTES:
-            return self.rest() + ready
-        return ready
+        size = rough_bytes([call for _, call, _ in self._waiting])
+        is_full = len(self._waiting) > _MOST_WAITING or size > _MOST_WAITING_BYTES
+        return self.rest() if is_full else []
 
     def rest(self) -> list[Split]:
         """The batches that still wait, read as the others were, or else by a guess."""
-        waiting, self._waiting, self._guessing = self._waiting, deque(), True
+        waiting, self._waiting, self._guessing = self._waiting, [], True
         ready = [self._split(*each) for each in waiting]
         self._guessing = False
         return ready
