@@ -118,21 +118,6 @@ def is_listed(value: Any) -> bool:
     return isinstance(value, list | tuple) and not hasattr(value, "_fields")
 
 
-def split_rows(value: Any, count: int) -> list[Any] | None:
-    """A batch of `count` rows as a list of them, or None if it has another number.
-
-    Each row is nested as the batch is. Parts without rows, such as a scalar, are in every row.
-    """
-    if count not in possible_rows(value):
-        return None
-    if (items := children(value)) is None:
-        return list(value)
-    columns = {key: rows for key, item in items if (rows := split_rows(item, count)) is not None}
-    if is_listed(value) and len(value) == count and len(columns) < count:
-        return list(value)
-    return [with_children(value, {k: c[row] for k, c in columns.items()}) for row in range(count)]
-
-
 def rough_bytes(value: Any) -> int:
     """A lower bound on the bytes that sending `value` takes."""
     return sum(

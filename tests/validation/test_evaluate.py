@@ -16,10 +16,11 @@ from ray.train.torch import TorchTrainer, prepare_model
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import Collect, SetupError, SyncValError, SyncValTrainer, best_result
+from ray_syncval import Collect, SetupError, SyncValError, SyncValTrainer, Whole, best_result
 from ray_syncval._api.checkpoints import load_checkpoint, save_checkpoint
 from ray_syncval._api.evaluate import evaluate
 from ray_syncval._base import storage
+from ray_syncval._results.row_files import read_rows
 from tests.helpers import LOSS, as_lists, class_loader, labelled, loss_of, network
 
 
@@ -144,9 +145,14 @@ def test_workers_reproduce_the_winner(sweep, tmp_path, monkeypatch):
         return model
 
     two, three = ScalingConfig(num_workers=2), ScalingConfig(num_workers=3)
-    trainer = SyncValTrainer(loop, scaling_config=two, val_data=class_loader(23), val_metrics=LOSS)
+    scored = {**LOSS, "median": Whole(lambda output, _: output.median())}
+    options = {"val_metrics": scored, "resample": True, "resample_by": lambda _, target: target}
+    trainer = SyncValTrainer(loop, scaling_config=two, val_data=class_loader(23), **options)
     space = {"train_loop_config": {"seed": tune.grid_search([3])}}
     best = best_result(sweep(trainer, space, metric="loss", mode="min")[0])
+    (median,) = read_rows(best.filesystem, best.path, "median").scores
+    sizes = median.sums.weights[median.sums.weights > 0]
+    assert sorted(sizes) == sorted(labelled(23).tensors[1].bincount().tolist())
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     before = set(os.listdir(best.path))
