@@ -19,7 +19,8 @@ from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn, warning_names
 from ray_syncval._checkpoints.settings import Resume, built_with
 from ray_syncval._data.observer import left_alone, samplers_left_alone
-from ray_syncval._ray.worker.transformers import fresh_reports
+from ray_syncval._ray.context import origin_of
+from ray_syncval._ray.worker.transformers import fresh_reports, ray_batches_in
 from ray_syncval.transformers._evaluation import Evaluation
 from ray_syncval.transformers._steps import loss_per_token, watched
 
@@ -181,6 +182,8 @@ def _exact_loop(
         try:
             evaluation.run()
         except (SetupError, RankError, LimitError) as error:
+            if (origin := origin_of(ray_batches_in(dataloader))) and origin.split == "exact":
+                raise  # The usual loop would hang on shards of unequal length.
             reason = failed[prefix] = str(error)
         else:
             output: Any = evaluation.output(predicts=description == "Prediction")
@@ -209,9 +212,8 @@ def _alone(trainer: Any, usual: Callable[[], Any], loss_name: str) -> Any:
 
 def _unsupported(trainer: Any) -> str | None:
     layout = getattr(trainer.accelerator, "parallelism_config", None)
-    shares_batches = any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp"))
-    if trainer.is_deepspeed_enabled or shares_batches:
-        return "It uses DeepSpeed, or tensor, context or sequence parallelism."
+    if any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp")):
+        return "It uses tensor, context or sequence parallelism."
     return None
 
 
