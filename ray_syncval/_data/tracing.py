@@ -216,8 +216,10 @@ def _key(value: Any) -> Any:
 def _corner(shape: tuple[int, ...], from_end: bool) -> tuple[slice, ...]:
     """Picks some elements of an array's first or last corner of that shape."""
     most = round(_MOST_COMPARED ** (1 / max(len(shape), 1)))
-    ends = [(-size, None) if from_end and size else (0, size) for size in shape]
-    return tuple(slice(*end, size // most + 1) for end, size in zip(ends, shape, strict=True))
+    return tuple(
+        slice(-size if from_end else 0, None if from_end and size else size, size // most + 1)
+        for size in shape
+    )
 
 
 def _as_bytes(rows: NDArray[Any]) -> list[bytes]:
