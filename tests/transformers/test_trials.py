@@ -37,8 +37,7 @@ def rates_and_weights(directory, resume=None, **settings):
 
 
 def dpo_scores(directory):
-    """It reads a loader of its own while it is built."""
-    trainer = tiny.of_trl("DPO", directory, lora=True, rows=5, precompute_ref_log_probs=True)
+    trainer = tiny.of_trl("DPO", directory, lora=True, rows=5)
     return tiny.untimed(trainer.evaluate())
 
 
