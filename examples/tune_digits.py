@@ -1,8 +1,8 @@
 """Tune a small CNN on handwritten digits with several workers a trial, and check the winner.
 
-The validation set has 301 rows, so it does not divide evenly between the workers. The script prints
-what rank 0 alone would have reported beside the true score. It then reloads the best checkpoint in
-this process, scores it with scikit-learn, and fails if that is not the reported score.
+The loop is an ordinary one, written for `TorchTrainer`, and only the trainer is swapped. Its 301
+validation rows do not divide between the workers. The script reloads the best checkpoint in this
+process, scores it with scikit-learn, and fails if that is not the reported score.
 It ends with the leaderboard, the winner's score on test rows, and a page about the sweep.
 """
 
@@ -24,17 +24,7 @@ from sklearn.metrics import accuracy_score, log_loss
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from ray_syncval import (
-    Mean,
-    SyncValCallback,
-    SyncValTrainer,
-    best_result,
-    compare,
-    evaluate,
-    load_checkpoint,
-    save_checkpoint,
-    validate,
-)
+from ray_syncval import Mean, SyncValTrainer, compare, evaluate
 
 EPOCHS = 8
 VALIDATION_ROWS = 301
@@ -84,25 +74,30 @@ def train_loop(config: dict) -> None:
             loss_fn(model(images), labels).backward()
             optimizer.step()
 
-        # The usual way: a mean of batch means over this rank's padded shard.
         model.eval()
+        loss, hits, rows = 0.0, 0, 0
         with torch.no_grad():
-            own_loss = np.mean([loss_fn(net(x), y).item() for x, y in val_loader])
+            for images, labels in val_loader:
+                output = model(images)
+                loss += loss_fn(output, labels).item() * len(labels)
+                hits += (output.argmax(1) == labels).sum().item()
+                rows += len(labels)
 
-        scores = validate(model, val_loader, {f"val_{name}": m for name, m in METRICS.items()})
-        ray.train.report({**scores, "rank0_loss": own_loss}, save_checkpoint(model=model))
+        with tempfile.TemporaryDirectory() as directory:
+            torch.save(net.state_dict(), f"{directory}/model.pt")
+            scores = {"val_loss": loss / rows, "val_accuracy": hits / rows}
+            ray.train.report(scores, Checkpoint.from_directory(directory))
 
 
 def load_model(checkpoint: Checkpoint, config: dict) -> nn.Module:
     model = make_model()
-    load_checkpoint(checkpoint, model=model)
+    with checkpoint.as_directory() as directory:
+        model.load_state_dict(torch.load(f"{directory}/model.pt", map_location="cpu"))
     return model
 
 
 def score_in_one_process(checkpoint: Checkpoint, val_set: TensorDataset) -> tuple[float, float]:
-    model = make_model().eval()
-    with checkpoint.as_directory() as directory:
-        model.load_state_dict(torch.load(f"{directory}/model.pt", map_location="cpu"))
+    model = load_model(checkpoint, {}).eval()
     images, labels = val_set.tensors
     with torch.no_grad():
         probabilities = model(images).double().softmax(1).numpy()
@@ -119,7 +114,6 @@ def main() -> int:
             SyncValTrainer(
                 train_loop,
                 train_loop_config={"train_set": train_set, "val_set": val_set},
-                reduce={"rank0_loss": "rank0"},
                 **where,
             ),
             param_space={"lr": tune.grid_search([0.03, 0.001, 0.3, 0.1])},
@@ -133,10 +127,9 @@ def main() -> int:
                 name="digits",
                 storage_path=storage,
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
-                callbacks=[SyncValCallback("val_loss", "min")],
             ),
         ).fit()
-        best = best_result(results)
+        best = results.get_best_result()
         loss, accuracy = score_in_one_process(best.checkpoint, val_set)
         leaderboard = compare(results)
         test = evaluate(best, load_model, DataLoader(test_set, batch_size=100), METRICS).metrics
@@ -146,8 +139,7 @@ def main() -> int:
     ray.shutdown()
 
     reported = best.metrics
-    print(f"\nBest: lr={best.config['lr']}, epoch {reported['training_iteration']}")
-    print(f"  val_loss on rank 0 alone    {reported['rank0_loss']:.6f}")
+    print(f"\nBest by its last report: lr={best.config['lr']}, epoch {reported['training_iteration']}")
     print(f"  val_loss reported           {reported['val_loss']:.6f}")
     print(f"  checkpoint, scikit-learn    {loss:.6f}")
     print(f"  accuracy reported           {reported['val_accuracy']:.6f}")

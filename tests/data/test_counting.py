@@ -330,3 +330,18 @@ def test_the_identity_of_the_data_follows_its_rows_alone():
     ]
     assert len({whole, *others}) == 6
     assert identity(Holder(DataLoader(DATA, 4))) is None
+
+
+class Dynamic:
+    """A batch sampler that cannot tell its length, as PyG's DynamicBatchSampler."""
+
+    def __iter__(self):
+        return (list(range(start, min(start + 5, 23))) for start in range(0, 23, 5))
+
+    def __len__(self):
+        raise ValueError("The length is undefined.")
+
+
+def test_a_batch_sampler_whose_length_raises(ranks):
+    found = outcome(ranks, 2, lambda _: scored(DataLoader(DATA, batch_sampler=Dynamic())))
+    assert found == (scores_of(range(23)), [])

@@ -208,8 +208,7 @@ def test_accelerate_s_prepared_loader(ranks):
         loader = prepare_data_loader(loader, num_processes=2, process_index=rank, **options)
         return scored(loader, presharded=presharded)
 
-    assert "Pass presharded" in ranks.refusal(2, lambda rank: job(rank, None))
-    assert "24 rows from a dataset of 23" in ranks.refusal(2, job)
+    assert outcome(ranks, 2, lambda rank: job(rank, None)) == outcome(ranks, 2, job) == (ALL, [])
     assert outcome(ranks, 2, lambda rank: job(rank, even_batches=False)) == (ALL, [])
 
 

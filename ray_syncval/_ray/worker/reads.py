@@ -46,6 +46,7 @@ class Read(NamedTuple):
     rank: int  # The sampler's, which may count only the data-parallel ranks.
     ranks: int
     fault: str | None
+    unproved: tuple[int, int] | None  # Its rows and the set's, if only all ranks together can tell.
 
 
 def split_faults(reads: Sequence[Sequence[Read]]) -> list[Caveat]:
@@ -57,6 +58,13 @@ def split_faults(reads: Sequence[Sequence[Read]]) -> list[Caveat]:
             "The loop validates on some ranks only, with a loader that gives each rank a part of "
             "the rows. Validate on all ranks, or leave that loader unprepared."
         )
+    for whole in {read.unproved[1] for read in every if read.unproved}:
+        shares = {r.rank: r.unproved[0] for r in every if r.unproved and r.unproved[1] == whole}
+        if (rows := sum(shares.values())) != whole:
+            faults.append(
+                f"The loop validates with a sampler whose shares cannot be made even: {rows} rows "
+                f"read, {whole} in the set. Use a plain loader with `prepare_data_loader`."
+            )
     return [Caveat("inexact-validation", fault) for fault in dict.fromkeys(faults)]
 
 
@@ -131,9 +139,16 @@ class OwnReads:
     def take(self) -> list[Read]:
         """The validation reads that this rank has finished since the last call."""
         self._turn_away()
-        taken = [Read(each.rank, each.ranks, each.fault()) for each in self._finished]
+        taken = [
+            Read(each.rank, each.ranks, each.fault(), each.unproved) for each in self._finished
+        ]
         self._finished.clear()
         return taken
+
+    def settle(self) -> None:
+        """The loop is scoring, so a read that has had its last batch is over."""
+        if (reading := self._latest) and reading.fetched == reading.split.batches:
+            self._turn_away()
 
     # Which reads validate.
 
@@ -293,7 +308,7 @@ class OwnReads:
                 done = reading.fetched - (wrapper.next_batch is not None)
                 if done and self._accept(reading, done):
                     wrapper._prefetch_next_batch()
-            return advance(wrapper)  # type: ignore[no-untyped-call]
+            return advance(wrapper)
 
         return replaced(_WrappedDataLoader, __init__=__init__, __next__=__next__)
 

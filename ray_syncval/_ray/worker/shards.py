@@ -99,8 +99,8 @@ class ShardSplit(Split):
         if sizes is None:
             self.obstacle, self._runs = TOO_FEW, None
             return False
-        self._runs = [(sum(same), size) for size, same in groupby(sizes[self.rank])]
-        self.is_even = True
+        self.sizes = sizes[self.rank]
+        self._runs = [(sum(same), size) for size, same in groupby(self.sizes)]
         return True
 
     def make_lossless(self) -> bool:

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.data import DistributedSampler, SequentialSampler
+from torch.distributed.distributed_c10d import _get_process_group_store
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from ray_syncval._base.libraries import is_instance, replaced
 from ray_syncval._data.copies import copy_of
@@ -50,10 +51,15 @@ class Split:
     rows: int | None = 0  # Those that reach the loop, if they can be counted.
     padding = 0  # The repeats at their end.
     divides = False  # Whether it is known that the rows divide by the ranks.
-    is_even = False
+    unproved: tuple[int, int] | None = None
+    sizes: Sequence[int] = ()  # Of its batches, once it is even.
     obstacle = _TOO_LATE  # Why it is not even, and what to do.
     batcher: Any = None  # A loader's batch sampler.
     has_repeated = False  # Whether a gather has needed a repeat of a row.
+
+    @property
+    def is_even(self) -> bool:
+        return bool(self.sizes)
 
     def make_even(self, done: int) -> bool:
         """Change the batches after the first `done`, if that can be done."""
@@ -108,8 +114,8 @@ class LoaderSplit(Split):
         if (sizes := even_sizes(left, self.batches - done, self.ranks)) is None:
             self.obstacle = self.obstacle if done else TOO_FEW
             return False
-        self.is_even, self.padding = True, 0
-        self.rows = done * self._size() + sum(sizes[self.rank])
+        self.sizes, self.padding = sizes[self.rank], 0
+        self.rows = done * self._size() + sum(self.sizes)
         self._plan = self._cut(done, sizes)
         if done:  # The loader has asked for later batches already, so a copy loads them.
             # With a generator of its own, as the loop's random numbers must not move on.
@@ -123,7 +129,7 @@ class LoaderSplit(Split):
 
     def _cut(self, done: int, sizes: Sequence[Sequence[int]]) -> Iterator[list[Any]]:
         rows = chain.from_iterable(chain(self._drawn[done:], self._sampler))
-        for size in sizes[self.rank]:
+        for size in self.sizes:
             yield list(islice(rows, size))
 
     def next_index(self, sampler: Iterator[Any]) -> Any:
@@ -204,18 +210,34 @@ class AccelerateSplit(LoaderSplit):
         return None if self.is_trimmed and self._read > self._whole else super().fault()
 
 
-def split_of(loader: Any, *, is_prepared: bool) -> LoaderSplit | None:
+class ForeignSplit(Split):
+    """A distributed sampler of somebody's own. Where its padding is, if it has any, is unknown."""
+
+    def __init__(self, loader: Any, sampler: Any) -> None:
+        self.rank, self.ranks, self.batcher = (
+            sampler.rank,
+            sampler.num_replicas,
+            loader.batch_sampler,
+        )
+        self.batches, self.rows, self.divides = len(loader), len(sampler), True
+        if getattr(self.batcher, "drop_last", False):
+            self.rows -= self.rows % self.batcher.batch_size
+        # A sampler that wraps another has that one's rows for its dataset.
+        self.unproved = self.rows, len(getattr(sampler, "dataset", loader.dataset))
+
+
+def split_of(loader: Any, *, is_prepared: bool) -> Split | None:
     """None for a loader that is not split between the ranks in a way that we know."""
     batcher = loader.batch_sampler
     if is_instance(batcher, "accelerate.data_loader", "BatchSamplerShard"):
         return AccelerateSplit(loader) if batches_rows(batcher.batch_sampler) else None
-    if not batches_rows(batcher):
-        return None
-    if iterates_as(batcher.sampler, DistributedSampler):
-        return LoaderSplit(loader)
+    sampler = loader.sampler if batcher is None else batcher.sampler
     # With one worker `prepare_data_loader` adds no sampler.
-    is_alone = not dist.is_initialized() or dist.get_world_size() == 1
-    return LoaderSplit(loader) if is_prepared and is_alone else None
+    is_alone = is_prepared and not (dist.is_initialized() and dist.get_world_size() > 1)
+    kinds = [DistributedSampler, *([SequentialSampler, RandomSampler] if is_alone else [])]
+    if batches_rows(batcher) and any(iterates_as(sampler, kind) for kind in kinds):
+        return LoaderSplit(loader)
+    return ForeignSplit(loader, sampler) if getattr(sampler, "num_replicas", 1) > 1 else None
 
 
 # A process group's gathers, under their names in all versions of torch.
@@ -257,10 +279,10 @@ class PaddedGathers:
         """`given` in the first rank's shape, with room for that made in `outputs`."""
         [own], key = leaves(given), f"syncval/gather/{self._calls[group.group_name]}"
         if group.rank() == 0:
-            group.get_group_store().set(key, json.dumps(own.shape))
-        if group.rank() == 0 or not any(each.may_be_short() for each in self.after):
+            _get_process_group_store(group).set(key, json.dumps(own.shape))
+        if group.rank() == 0 or not self._may_hold_rows(own):
             return given
-        shape, buffers = json.loads(group.get_group_store().get(key)), list(leaves(outputs))
+        shape, buffers = json.loads(_get_process_group_store(group).get(key)), [*leaves(outputs)]
         # Buffers of several shapes show that the loop has allowed for the difference.
         if len(shape) != own.ndim or len({each.shape for each in buffers}) > 1:
             return given
@@ -278,6 +300,14 @@ class PaddedGathers:
                 grown[at] = grown[at] * shape[dim] // own.shape[dim]
                 buffer.resize_(grown)
         return padded if isinstance(given, Tensor) else [padded]
+
+    def _may_hold_rows(self, tensor: Tensor) -> bool:
+        """Whether it may be of a last batch, of a read or of all of them, and so too short."""
+        if not (short := [each for each in self.after if each.may_be_short()]):
+            return False
+        rows = [each.rows or 0 for each in self.after]
+        counts = [*(each.sizes[-1] for each in short), *rows, sum(rows)]
+        return any(count and length % count == 0 for count in counts for length in tensor.shape)
 
     def in_accelerate(self) -> AbstractContextManager[None]:
         """A block in which Accelerate's `gather` leaves that repeat out of a last batch."""

@@ -264,6 +264,21 @@ def test_what_cannot_be_made_even_keeps_its_batches_and_is_told(rows, options, p
     assert [part for part in parts if part not in warning] == []
 
 
+class OwnSampler(DistributedSampler):
+    def __iter__(self):
+        return super().__iter__()
+
+
+@pytest.mark.parametrize(("kind", "size"), [(OwnSampler, 32), (DistributedSampler, None)])
+def test_a_sampler_that_we_cannot_split_is_told_only_if_it_pads(kind, size):
+    def make(rows, rank, ranks):
+        data = loader_of(rows, rank).dataset
+        return DataLoader(data, size, sampler=kind(data, ranks, rank, shuffle=False))
+
+    assert on_each_rank(without_gradients, 198, make)[1] == []
+    assert "198 rows read, 197 in the set" in on_each_rank(without_gradients, 197, make)[1][0]
+
+
 def test_a_single_batch_that_was_out_too_early_is_told_once():
     loop = after_training(inside_each_batch, shuffle=False)
     assert "torch.no_grad()" in on_each_rank(loop, 41)[1][0]
@@ -294,6 +309,21 @@ def test_the_loops_objects_stay_as_they_are():
         assert held() is None
     assert dict(vars(_BaseDataLoaderIter)) == before
     assert not nn.modules.module._global_forward_pre_hooks
+
+
+def test_compiled_code_runs_and_trains_as_it_did():
+    def loop(model):
+        compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(2):
+            for x, y, _ in prepared(100, 1):
+                train_step(compiled, optimizer, x, y)
+            batches = without_gradients(compiled, prepared(197, 1))
+        return model[0].weight.tolist(), len([*chain(*batches)])
+
+    weights, _ = loop(network())
+    with watched(model := network()):
+        assert loop(model) == (weights, 98)
 
 
 def gathers(rank, size, rows):
@@ -331,11 +361,12 @@ def test_a_loop_that_gathers_tensors_and_trims_them_has_every_row(ranks, size, r
     assert found == ([list(range(rows))] * 4, rows // size * size)
 
 
-def test_a_gather_does_not_wait_for_a_read_that_rank_zero_made_alone(ranks):
+@pytest.mark.parametrize("alone", [0, 1])
+def test_a_gather_does_not_wait_for_a_read_that_one_rank_made_alone(ranks, alone):
     def job(rank):
         with watched(model := network()):
-            if rank == 0:
-                without_gradients(model, prepared(197, 0))
+            if rank == alone:
+                without_gradients(model, prepared(197, rank))
             dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], torch.ones(1))
         return sum(parts).item()
 
