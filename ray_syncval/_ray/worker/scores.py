@@ -47,7 +47,7 @@ _AMBIGUOUS = "several passes gave that very value, and it could be from any of t
 _TOO_MANY = f"only the tuned metric and a report's first {_MOST_SUMS} means over rows are kept"
 _UNSCORED = "unscored-checkpoint"
 # Doubts about the loop's own validation, which say nothing of a score from a pass.
-_OF_OWN_VALIDATION = ("inexact-validation", "short-batch")
+_OF_OWN_VALIDATION = ("inexact-validation",)
 
 
 class _Pass(NamedTuple):
