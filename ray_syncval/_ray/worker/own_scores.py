@@ -92,9 +92,12 @@ class _Values(NamedTuple):
 
 
 class OwnScores:
-    """One run's, on each rank."""
+    """One run's, on each rank. `settle` has a read that is over noted, if it has not been yet."""
 
-    def __init__(self, layout: RunLayout | None = None) -> None:
+    def __init__(
+        self, layout: RunLayout | None = None, settle: Callable[[], None] = lambda: None
+    ) -> None:
+        self._settle = settle
         self._layout = layout
         self._rows: deque[_Rows] = deque(maxlen=_MOST_KEPT)
         self._calls: deque[_Call] = deque(maxlen=_MOST_KEPT)
@@ -129,6 +132,7 @@ class OwnScores:
         def with_values() -> tuple[_Values | None, T]:
             return self._values(values, rules, is_report) if self._rows else None, extra()
 
+        self._settle()
         reduced, sent, used = reduce_over(
             exchange,
             values,
@@ -225,6 +229,7 @@ class OwnScores:
 
         @wraps(function)
         def score(*args: Any, **kwargs: Any) -> Any:
+            self._settle()
             if not self._rows or getattr(self._scoring, "is_inside", False):
                 return function(*args, **kwargs)
             with self._unwatched():  # One score calls another.

@@ -90,7 +90,7 @@ class Session(DistributedTrainFnUtils):
         self._reads = OwnReads(
             self._models.all, context.sources, self.note_read, exact=settings.exact_validation
         )
-        self._own_scores = OwnScores(context.layout)
+        self._own_scores = OwnScores(context.layout, self._reads.settle)
         self._scored = Scored(*place, settings.tuned_metrics, settings.run)
         self._uploads = Uploads(settings, exchange, gate.fail, self._scored.await_check)
         files, layout = partial(LogFiles, *place), context.layout or RunLayout()

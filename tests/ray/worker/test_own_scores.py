@@ -12,10 +12,12 @@ import pytest
 import torch
 from sklearn import metrics
 from sklearn.metrics import f1_score, roc_auc_score
+from torch.utils.data import DataLoader, DistributedSampler
 
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.own_scores import OwnScores
-from tests.helpers import logged
+from ray_syncval._ray.worker.reads import OwnReads
+from tests.helpers import labelled, logged, network, train_step
 
 RANDOM = np.random.default_rng(0)
 LABEL, CLASS = RANDOM.integers(2, size=47), RANDOM.integers(3, size=47)
@@ -164,6 +166,24 @@ def test_a_rank_that_validates_alone_weighs_nothing(ranks):
         return own.reduce(current_context().exchange("report"), values, None, int)[0]
 
     assert ranks.agreed(2, job) == {"score": 0.8, "loss": 5}
+
+
+def test_a_read_with_gradients_on_counts_for_the_scores_that_follow_it(ranks):
+    inputs, target = (rows := labelled(48)).tensors
+
+    def job(rank):
+        model, sources = network(), current_context().sources
+        reads = OwnReads(lambda: [model], sources, lambda n, *_: own.note_read(n), exact=True)
+        own = OwnScores(settle=reads.settle)
+        with reads.watching(), own.watching():
+            train_step(model, torch.optim.SGD(model.parameters(), 0), inputs, target)
+            loader = DataLoader(rows, 8, sampler=DistributedSampler(rows, shuffle=False))
+            pairs = [(y, model.eval()(x).argmax(1)) for x, y in loader]
+            score = f1_score(*map(torch.cat, zip(*pairs, strict=True)), average="macro")
+            return own.reduce(current_context().exchange("report"), {"f1": score}, None, int)[0]
+
+    expected = f1_score(target, network()(inputs).argmax(1), average="macro")
+    assert ranks.agreed(2, job) == {"f1": expected}
 
 
 @pytest.mark.parametrize("rows", [20_000, 200_000])
