@@ -72,8 +72,10 @@ SUPPORTED = ">=2.55,<2.62"
 # Each table maps a module, a class or a function to names in it.
 Table = Mapping[str, tuple[str, ...]]
 
-# This imports a framework, so only our tests check it.
-INTEGRATION = "ray.train.huggingface.transformers"
+_TRANSFORMERS = "ray.train.huggingface.transformers"
+_MLFLOW = "ray.air.integrations.mlflow"
+# These import other libraries, so only our tests check them.
+INTEGRATIONS = _TRANSFORMERS, _MLFLOW
 _V1 = "ray.train._internal"
 _V2 = "ray.train.v2._internal"
 _RUN = f"{_V2}.execution"
@@ -92,7 +94,8 @@ IMPORTED: Table = {
     "ray._private.worker": ("print_worker_logs",),
     "ray.data.iterator": ("_IterableFromIterator",),
     f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult"),
-    f"{INTEGRATION}._transformers_utils": ("RayTorchIterableDataset",),
+    f"{_TRANSFORMERS}._transformers_utils": ("RayTorchIterableDataset",),
+    "ray.data.block": ("BlockAccessor",),
     "ray.train.torch.train_loop_utils": ("_WrappedDataLoader",),
     f"{_V2}.callbacks": ("DatasetsCallback", "WorkingDirectorySetupCallback"),
     f"{_V2}.callbacks.placement_group_callback": ("PlacementGroupCleanerCallback",),
@@ -173,7 +176,7 @@ OVERRIDDEN: Table = {
 # What we set on Ray's objects, and count on Ray to read.
 PATCHED: Table = {
     _SNAPSHOTS: ("_storage", "_sync_every_n_trial_checkpoints", "sync_up_experiment_state"),
-    f"{INTEGRATION}:RayTrainReportCallback": ("on_save",),
+    f"{_TRANSFORMERS}:RayTrainReportCallback": ("on_save",),
     _TRAINABLE: ("_last_result", "_last_training_result"),
     _TRAINER: (
         "data_config",
@@ -189,7 +192,10 @@ PATCHED: Table = {
         "_resource_manager",
         "schedule_actor_task",
     ),
-    "ray.data:DataIterator": ("_iter_batches",),
+    "ray.data:DataIterator": ("_create_batch_iterator", "_iter_batches", "_to_ref_bundle_iterator"),
+    "ray.data._internal.block_batching.iter_batches:BatchIterator": ("_prefetch_blocks",),
+    "ray.train.torch": ("prepare_model",),
+    "ray.train.torch.train_loop_utils:_WrappedDataLoader": ("_prefetch_next_batch", "next_batch"),
     "ray.data.iterator:_IterableFromIterator": ("iterator_gen",),
     "ray.train:DataConfig": ("_datasets_to_split",),
     f"{_V1}.session": ("_session",),
@@ -228,9 +234,13 @@ READ: Table = {
         "_trial_checkpoint_config",
     ),
     "ray.data:DataContext": ("_set_current",),
-    "ray.data:DataIterator._iter_batches": ("drop_last",),
+    "ray.data:DataIterator._iter_batches": ("batch_size", "drop_last", "local_shuffle_buffer_size"),
     "ray.data._internal.iterator.iterator_impl:DataIteratorImpl": ("_base_dataset",),
-    "ray.data:Dataset": ("_meta_count",),
+    "ray.data._internal.iterator.stream_split_iterator:StreamSplitDataIterator": (
+        "_coord_actor",
+        "_iter_stats",
+    ),
+    f"{_MLFLOW}:MLflowLoggerCallback": ("_trial_runs", "mlflow_util"),
     "ray.train:DataConfig": ("_enable_shard_locality",),
     "ray.train.torch.train_loop_utils:_WrappedDataLoader": ("_dataloader",),
     f"{_V1}.storage:StorageContext": ("_timestamp",),
@@ -273,8 +283,10 @@ MEMBERS: Table = {
         "scheduler_alg",
         "search_alg",
     ),
-    f"{INTEGRATION}._transformers_utils:RayTorchIterableDataset": ("data_iterable",),
+    f"{_TRANSFORMERS}._transformers_utils:RayTorchIterableDataset": ("data_iterable",),
     "ray.tune.impl.tuner_internal:TunerInternal": ("get_run_config",),
+    "ray.data.block:BlockAccessor": ("for_block", "num_rows", "slice"),
+    "ray.data._internal.execution.interfaces:RefBundle": ("block_refs", "metadata", "size_bytes"),
     f"{_V1}.session:_FutureTrainingResult": ("future",),
     f"{_V1}.storage:StorageContext": (
         "experiment_dir_name",
@@ -293,7 +305,7 @@ MEMBERS: Table = {
     # `Barriers` stands in for this actor.
     f"{_RUN}.checkpoint.sync_actor:SynchronizationActor": ("broadcast_from_rank_zero",),
     f"{_RUN}.controller.state:FinishedState": ("is_terminal",),
-    f"{_RUN}.worker_group.poll:WorkerGroupPollStatus": ("errors", "worker_statuses"),
+    f"{_RUN}.worker_group.poll:WorkerGroupPollStatus": ("errors", "finished", "worker_statuses"),
     f"{_RUN}.worker_group.poll:WorkerStatus": ("error", "running", "training_report"),
     f"{_RUN}.worker_group.thread_runner:ThreadRunner": ("get_exception_queue",),
     f"{_RUN}.worker_group.worker:Worker": ("actor",),
@@ -302,7 +314,9 @@ MEMBERS: Table = {
 TABLES = IMPORTED, OVERRIDDEN, PATCHED, READ, MEMBERS
 
 # Only Ray's C++ knows these, and it fails the call that names one that it does not know.
-IN_CORE = ("_ray_system",)
+IN_CORE = ("_ray_system", "__ray_call__")
+# We clear these on our copy of a dataset's shard, which does no harm where Ray has none.
+OPTIONAL = ("_active_epoch", "_checkpointer")
 
 PREPARE_MODEL = Frame("ray.train.torch:prepare_model", ("model",))
 TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self", "trial"))
@@ -319,7 +333,7 @@ def missing_names(*, in_integration: bool = False) -> list[str]:
     """What this Ray lacks."""
     missing = []
     for home, names in [*(entry for table in TABLES for entry in table.items()), *FRAMES]:
-        if home.startswith(INTEGRATION) != in_integration:
+        if home.startswith(INTEGRATIONS) != in_integration:
             continue
         if (owner := find(home)) is not None:
             missing += [f"{home}.{name}" for name in names if not has(owner, name)]
@@ -363,12 +377,3 @@ def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
     frame = frame or inspect.currentframe()
     while frame is not None and (frame := frame.f_back) is not None:
         yield frame
-
-
-def variables(frame: FrameType) -> list[object]:
-    """The values of a running frame's variables, without keeping them alive."""
-    values = list(frame.f_locals.values())
-    # Before Python 3.13 that was a copy, which the frame would hold with all its tensors.
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        frame.f_locals.clear()
-    return values

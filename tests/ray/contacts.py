@@ -39,12 +39,16 @@ PUBLIC = {
 PUBLIC_FIELDS = {"num_to_keep", "num_workers"}
 # Of the standard library and the frameworks, whose names Ray's source also has.
 STANDARD = {
+    "__init__",
     "__iter__",
+    "__next__",
     "_current_frames",
     "batch_sampler",
+    "gather",
     "get_last_checkpoint",
     "msg",
     "reducer_override",
+    "remainder",
 }
 # Internal classes have these too, but we use them on public ones, of Ray's or of others.
 ALSO_PUBLIC = {
@@ -63,11 +67,14 @@ ALSO_PUBLIC = {
     "is_finished",
     "iter_batches",
     "last_result",
+    "log_trial_result",
+    "max",
     "num_workers",
     "on_checkpoint",
     "on_trial_result",
     "placement_group",
     "resolve",
+    "sort",
     "storage_context",
     "storage_path",
     "train",

@@ -24,7 +24,10 @@ pytestmark = pytest.mark.contract
 ROOT = Path(ray_syncval._ray.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 LISTED = {name for table in TABLES for names in table.values() for name in names}
-LISTED |= {name for frame in contract.FRAMES for name in frame.variables} | {*contract.IN_CORE}
+LISTED |= {name for frame in contract.FRAMES for name in frame.variables} | {
+    *contract.IN_CORE,
+    *contract.OPTIONAL,
+}
 # Beside the frameworks' own names, these files can reach only what is in Ray's modules for them.
 INTEGRATIONS = "train/lightning/*.py", "train/huggingface/**/*.py"
 
@@ -33,7 +36,7 @@ def used_names():
     ours = {name for path in ROOT.parent.rglob("*.py") for name in defined_names(path.read_text())}
     homes = [home for table in TABLES for home in table if ":" in home]
     homes += [f"{module}:{name}" for module, names in contract.IMPORTED.items() for name in names]
-    classes = [find(home) for home in homes if not home.startswith(contract.INTEGRATION)]
+    classes = [find(home) for home in homes if not home.startswith(contract.INTEGRATIONS)]
     used = {}
     for path in SOURCES:
         if path.name != "contract.py":

@@ -32,6 +32,7 @@ from ray_syncval._ray.driver.checkpoint_index import (
 )
 from ray_syncval._ray.driver.schedulers import PbtRounds, restore_scheduler, store_scheduler
 from ray_syncval._ray.driver.snapshots import PARTIAL_PREFIX, store_whole_snapshots
+from ray_syncval._ray.driver.trackers import Tracker, is_tracker
 from ray_syncval._ray.messages import ScalingConfig, TrainerSummary, add_to_label, label_of
 from ray_syncval._ray.trial.trainable import RETURN_VALUE_FILE
 from ray_syncval._results.caveats import warn_of_caveats
@@ -129,12 +130,24 @@ class SweepMonitor(Callback):
         if (marker := summary.marker) not in self._markers:
             storage.write_marker(self._fs, posixpath.join(self._experiment, marker))
             self._markers.add(marker)
+            self._wrap_trackers(summary)
         if summary.has_datasets and self._spare_cpu is None:
             actors: Any = self._controller._actor_manager
             self._spare_cpu = SpareCpu(actors._resource_manager, self.warnings)
             actors._resource_manager = self._spare_cpu
         if trial is not None:
             add_to_label(trial, {"ranked_by": self.ranked_by})
+
+    def _wrap_trackers(self, summary: TrainerSummary) -> None:
+        tunes = self._controller._callbacks
+        if any(map(is_tracker, tunes._callbacks)):
+            trainer, _ = ray.get(summary.trainer)
+            tunes._callbacks = [
+                Tracker(each, trainer.train_loop_config or {}, self.warnings)
+                if is_tracker(each)
+                else each
+                for each in tunes._callbacks
+            ]
 
     @contextmanager
     def harmless(self, what: str) -> Iterator[None]:

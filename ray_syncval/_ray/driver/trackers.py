@@ -7,11 +7,11 @@ from typing import Any
 
 from ray.tune import Callback
 from ray.tune.experiment import Trial
-from ray.tune.utils import merge_dicts
 
 from ray_syncval._base.errors import describe
 from ray_syncval._base.libraries import is_instance
 from ray_syncval._base.warn import Warnings
+from ray_syncval._ray.trial.trainable import merge_configs
 from ray_syncval._results.log_files import LogReader
 from ray_syncval._results.selection import finite
 from ray_syncval._results.tables import cell
@@ -138,5 +138,4 @@ def _as_parameters(config: Mapping[Any, Any]) -> dict[Any, Any]:
 def _merged(own: Mapping[str, Any], sample: Mapping[str, Any]) -> dict[str, Any]:
     """The trainer's config under the trial's sample, in the form that the sample has."""
     nested = "train_loop_config" in sample
-    merged: dict[str, Any] = merge_dicts({"train_loop_config": own} if nested else own, sample)
-    return merged
+    return merge_configs({"train_loop_config": own} if nested else own, sample)

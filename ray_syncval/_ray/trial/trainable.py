@@ -59,14 +59,14 @@ def loop_config(base: Mapping[str, Any] | None, sample: Mapping[str, Any]) -> di
                 "`train_loop_config` and `scaling_config`. Set it on the trainer. To choose among "
                 "datasets, pass them all and tune the name that the loop asks for."
             )
-    return _merged(_merged(base or {}, nested), flat)
+    return merge_configs(merge_configs(base or {}, nested), flat)
 
 
-def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def merge_configs(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in over.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merged(merged[key], value) if both else value
+        merged[key] = merge_configs(merged[key], value) if both else value
     return merged
 
 

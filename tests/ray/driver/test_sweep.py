@@ -15,13 +15,12 @@ import torch
 import torch.distributed as dist
 from ray import tune
 from ray.air import session
-from ray.air.integrations.wandb import WandbLoggerCallback
 from ray.train import Checkpoint, CheckpointUploadMode, ScalingConfig
 from ray.train.torch import TorchConfig
 from ray.train.v2._internal.execution.train_fn_utils import get_train_fn_utils
 from tensorboardX.proto.event_pb2 import Event
 
-from ray_syncval import SyncValCallback, SyncValTrainer, best_result
+from ray_syncval import SyncValTrainer, best_result
 from tests.ray.trial.test_lone_fit import Log
 from tests.support import scripted
 from tests.support.scripted import assert_nothing_left, eventually, note_process, rank, sweep
@@ -79,24 +78,19 @@ def results(cluster, root):
         torch_config=TorchConfig(backend="gloo"),
         run_config=ray.train.RunConfig(callbacks=[Log(root / "log")]),
     )
-    wandb = WandbLoggerCallback(project="test", mode="offline", dir=str(root))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WANDB_MODE", "offline")
-        patch.setenv("WANDB_ERROR_REPORTING", "false")
-        return tune.Tuner(
-            trainer,
-            param_space={
-                "train_loop_config": {"optimizer": {"lr": 5}},
-                "losses": tune.grid_search([[1, 9], [3, 3]]),
-            },
-            tune_config=tune.TuneConfig(metric="loss", mode="min"),
-            run_config=tune.RunConfig(
-                storage_path=str(root),
-                name="sweep",
-                verbose=0,
-                callbacks=[SyncValCallback("loss", "min"), wandb],
-            ),
-        ).fit()
+    return tune.Tuner(
+        trainer,
+        param_space={
+            "train_loop_config": {"optimizer": {"lr": 5}},
+            "losses": tune.grid_search([[1, 9], [3, 3]]),
+        },
+        tune_config=tune.TuneConfig(metric="loss", mode="min"),
+        run_config=tune.RunConfig(
+            storage_path=str(root),
+            name="sweep",
+            verbose=0,
+        ),
+    ).fit()
 
 
 def facts(root, trial, worker):
@@ -122,26 +116,11 @@ def tensorboard_values(directory, tag):
     return values
 
 
-def wandb_values(directory):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    values = []
-    for path in Path(directory).glob("wandb/offline-run-*/*.wandb"):
-        data = path.read_bytes()[7:]
-        while len(data) >= 7:  # After the header: a checksum, a length, a kind and a record.
-            _, length, kind = struct.unpack_from("<IHB", data)
-            body, data = data[7 : 7 + length], data[7 + length :]
-            items = Record.FromString(body).history.item if kind == 1 else ()
-            values += [float(i.value_json) for i in items if "loss" in (i.key, *i.nested_key)]
-    return values
-
-
 def test_loggers_and_callbacks_see_reduced_values(results, root):
     for result, loss in zip(results, (5, 3), strict=True):
         assert pd.read_csv(Path(result.path, "progress.csv"))["loss"].tolist() == [loss]
         assert json.loads(Path(result.path, "result.json").read_text())["loss"] == loss
         assert set(tensorboard_values(result.path, "ray/tune/loss")) == {loss}
-    assert sorted(wandb_values(root)) == [3, 5]
     seen = sorted(json.loads(line)[1]["loss"] for line in (root / "log").read_text().splitlines())
     assert seen == [3, 5]
 
