@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import Parameter, is_lazy
 
 from ray_syncval._base.warn import warn
 from ray_syncval._tensors.batches import UNREAD, children, contents, raw_bytes
@@ -58,9 +59,10 @@ def is_large(value: Any) -> bool:
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is an ordinary tensor with values."""
+    """Whether it is an ordinary tensor with values, as bitsandbytes' packed parameters are too."""
+    kind = type(value)
     return (
-        type(value) in (Tensor, torch.nn.Parameter)
+        (kind is Tensor or (issubclass(kind, Parameter) and not is_lazy(value)))
         and value.layout == torch.strided
         and not (value.is_quantized or value.is_nested or value.is_meta)
     )
@@ -72,7 +74,11 @@ def version(tensor: Tensor) -> int:
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+        # As torchao's quantized weights, which would take several times their size to unpack.
+        inner = (getattr(value, name) for name in value.__tensor_flatten__()[0])
+        yield from _parts([each for each in inner if isinstance(each, Tensor)])
+    elif isinstance(value, Tensor):
         yield from _tensor_parts(value)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()

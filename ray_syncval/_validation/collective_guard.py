@@ -231,8 +231,6 @@ class Guard:
         if rule is None or thread in self._handling or torch._guards.TracingContext.try_get():
             return call.proceed()
         if not self._works_for_us(call):
-            if call.floats() and not (site := call.site()).is_wrapper:
-                self.on_another_thread = self.on_another_thread or str(site)
             return call.proceed()
         if isinstance(call.group, str):
             call = call._replace(group=dist.distributed_c10d._resolve_process_group(call.group))  # type: ignore[arg-type]
@@ -247,11 +245,16 @@ class Guard:
         thread = threading.current_thread()
         if thread is self._thread or torch._C._is_key_in_tls(_THREAD_KEY):
             return True
-        if thread in self._older_threads or call.name in ("rank", "size"):
+        is_older = thread in self._older_threads
+        if call.name in ("rank", "size") or (is_older and not call.floats()):
             return False
-        time.sleep(0.05)  # For a step to get from starting this thread to waiting for it.
+        time.sleep(0.05)  # For a step to get from handing out the work to waiting for it.
         frame = sys._current_frames().get(self._thread.ident or 0)
-        return self.rule is not None and frame is not None and _module_of(frame) == "threading"
+        is_awaited = self.rule is not None and frame and _module_of(frame) == "threading"
+        # An older thread may have work of its own, which a refusal would break.
+        if is_awaited and is_older and not (site := call.site()).is_wrapper:
+            self.on_another_thread = self.on_another_thread or str(site)
+        return bool(is_awaited) and not is_older
 
 
 @contextmanager
@@ -291,7 +294,7 @@ def _module_of(frame: FrameType) -> str:
 
 @contextmanager
 def _patched(patches: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    # `replaced` would copy the holder's dict for each name, which a small pass would feel.
+    # With `replaced`, a context manager for each name, a small pass would feel the cost.
     originals = [vars(holder)[name] for holder, name, _ in patches]
     try:
         for holder, name, patch in patches:

@@ -95,10 +95,8 @@ class Lockstep:
             raise RankError("\n".join(story[:4]), ranks=left) from error
 
     def _call(self, position: BatchPosition | None, batch: Any) -> Any:
-        loop = self._loop
-        loop.replaying = position is None
         # A shallow copy, so that a step that pops the labels leaves them for a replay.
-        return loop.guard.run(self._watch, loop.call, position, copy.copy(batch))
+        return self._loop.guard.run(self._watch, self._loop.call, position, copy.copy(batch))
 
     def _announce(self, *, communicates: bool) -> Any:
         """Meet at the step's first collective, or its end. Those that had none get a batch."""

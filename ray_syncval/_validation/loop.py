@@ -48,19 +48,21 @@ class Progress:
         self._next = _QUIET_S if shown else float("inf")
         self._terminal = shown and sys.stderr is not None and sys.stderr.isatty()
         self._drawn = False
+        self._start = time.monotonic()
 
-    def update(self, done: int, elapsed: float) -> None:
-        if elapsed >= self._next:
+    def update(self, done: int) -> None:
+        if (elapsed := time.monotonic() - self._start) >= self._next:
             self._next = elapsed + (0 if self._terminal else _LINE_EVERY_S)
-            self._draw(done, elapsed, "" if self._terminal else "\n")
+            self._draw(done, "" if self._terminal else "\n")
 
-    def close(self, done: int, elapsed: float) -> None:
+    def close(self, done: int) -> None:
         if self._drawn:
-            self._draw(done, elapsed, "\n")
+            self._draw(done, "\n")
 
-    def _draw(self, done: int, elapsed: float, end: str) -> None:
+    def _draw(self, done: int, end: str) -> None:
         from tqdm import tqdm
 
+        elapsed = time.monotonic() - self._start
         bar = tqdm.format_meter(
             done, self._total or 0, elapsed, 79, "validate (rank 0)", not self._terminal, "batch"
         )
@@ -91,17 +93,15 @@ class Loop(ABC):
     """What a pass does with a batch: it is placed, run by a step, and then scored or skipped."""
 
     model: Model
-    step: Step
     share: Share
     layout: Layout
     exchange: Exchange
     guard: Guard
-    progress: Progress
+    step: Step
 
     def __post_init__(self) -> None:
-        self._start = self._looked = time.monotonic()
+        self._looked = time.monotonic()
         self.scored = self.skipped = 0
-        self.replaying = False
 
     @abstractmethod
     def placed(self, batch: Any) -> Any: ...
@@ -138,11 +138,7 @@ class Loop(ABC):
         if now - self._looked < _LOOK_EVERY_S:
             return False
         self._looked = now
-        self.progress.update(self.scored + self.skipped, now - self._start)
         return True
-
-    def close(self) -> None:
-        self.progress.close(self.scored + self.skipped, time.monotonic() - self._start)
 
 
 @dataclass
@@ -151,6 +147,7 @@ class ScoringLoop(Loop):
 
     scorer: Scorer
     observers: Sequence[PassObserver]
+    progress: Progress
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -190,6 +187,7 @@ class ScoringLoop(Loop):
     def due(self) -> bool:
         if not super().due():
             return False
+        self.progress.update(self.scored + self.skipped)
         held, limit = self.scorer.held_bytes(), self.exchange.limits.max_exchange_bytes
         if self.exchange.size > 1 and sum(held.values()) > limit:
             raise too_large(held, "max_exchange_bytes", limit)

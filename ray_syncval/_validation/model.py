@@ -186,7 +186,10 @@ class Model:
             return torch.empty(0, device=self._specs[0].mesh.device_type).device
         if self.fsdp1:
             return torch.device(self.fsdp1[0].compute_device)
-        return self._tensors[0].device if self._tensors else None
+        if self._engines:
+            return torch.device(self._engines[0].device)
+        # Accelerate leaves offloaded weights on the meta device, and moves the inputs itself.
+        return next((tensor.device for tensor in self._tensors if not tensor.is_meta), None)
 
     def parallel_groups(self) -> ParallelGroups:
         """The groups of ranks that this rank's model is spread or copied over."""

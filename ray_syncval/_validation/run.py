@@ -110,11 +110,6 @@ def in_pass() -> bool:
     return bool(_passes)
 
 
-def replaying() -> bool:
-    """Whether the step that is running only keeps a sharded model's ranks in step."""
-    return any(each.loop is not None and each.loop.replaying for each in _passes)
-
-
 def run_validation(
     exchange: Exchange,
     sources: Sources,
@@ -169,7 +164,7 @@ def run_steps(
     """
     with _Pass(exchange, sources, data, options) as one:
         one.agree(exchange.all_gather(lambda: one.open(Model(model)), read_only=True))
-        loop = FrameworkLoop(*one.loop_parts(step, progress=False))
+        loop = FrameworkLoop(*one.loop_parts(), step)
         closings = one.run_batches(loop, list, trial=trial)
         if not one.in_lockstep:
             loop.replay_if_idle([each.scored for each in closings])
@@ -217,7 +212,6 @@ class _Pass(ExitStack):
         self._guard = Guard()
         self.layout = Layout(exchange.rank, exchange.size)
         self.in_lockstep = False
-        self.loop: Loop | None = None
         self.enter_context(exchange.exclusive())
         _passes.append(self)
         self.callback(_passes.remove, self)
@@ -273,11 +267,8 @@ class _Pass(ExitStack):
             return process_warnings.muted()
         return nullcontext()
 
-    def loop_parts(
-        self, step: Step, *, progress: bool
-    ) -> tuple[Model, Step, Share, Layout, Exchange, Guard, Progress]:
-        bar = Progress(self._share.length, progress and self._exchange.rank == 0)
-        return self._model, step, self._share, self.layout, self._exchange, self._guard, bar
+    def loop_parts(self) -> tuple[Model, Share, Layout, Exchange, Guard]:
+        return self._model, self._share, self.layout, self._exchange, self._guard
 
     def run_batches(
         self,
@@ -288,10 +279,9 @@ class _Pass(ExitStack):
         trial: int | None = None,
     ) -> list[_Closing]:
         """Run this rank's share, and exchange every rank's `results()`."""
-        self.loop, share = loop, self._share
+        share = self._share
         batches: Any = iter(share)
         self.callback(batches.close)
-        self.callback(loop.close)
         if trial is not None:
             batches = takewhile(lambda item: item[0].order[1] < trial, batches)
         lockstep = Lockstep(loop) if self.in_lockstep else None
@@ -361,8 +351,10 @@ class _ScoringPass(_Pass):
         def parts(closing: _Closing | None) -> dict[str, Any]:
             return dict(zip(shared, closing.results[0], strict=True)) if closing else {}
 
-        common = self.loop_parts(options.step or default_step, progress=options.progress)
-        loop = ScoringLoop(*common, scorer, self._observers)
+        progress = Progress(self._share.length, options.progress and exchange.rank == 0)
+        step = options.step or default_step
+        loop = ScoringLoop(*self.loop_parts(), step, scorer, self._observers, progress)
+        self.callback(lambda: progress.close(loop.scored + loop.skipped))
         closings = self.run_batches(loop, partial(alone, results), parts)
         if exchange.rank == 0:
             _warn(closings)

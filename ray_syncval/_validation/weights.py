@@ -5,6 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from ray_syncval._base.errors import SetupError, name_ranks
 from ray_syncval._base.warn import warn
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._distributed.groups import GROUP_ADVICE, ParallelGroups, Ranks, joined
-from ray_syncval._tensors.batches import map_tensors
+from ray_syncval._tensors.batches import leaves, map_tensors, to_host
 from ray_syncval._tensors.checksums import checksums, glances, is_large, version
 from ray_syncval._validation.model import (
     Model,
@@ -26,6 +27,16 @@ from ray_syncval._validation.model import (
     overwrite,
     piece_of,
     spec_of,
+)
+
+_PARTS = (
+    ". Each rank uses its own, which is right if they are different parts of the model, such as "
+    "experts. If they are copies, no checkpoint reproduces the score: build them with one seed, "
+    "and keep them equal."
+)
+_DRIFTED = (
+    ", though the model is wrapped. Rank {}'s weights are scored. Check that every rank loads the "
+    "same checkpoint and steps the same optimizer."
 )
 
 
@@ -104,13 +115,22 @@ class State:
         }
 
     def load_extras(self, extras: dict[str, Any]) -> None:
+        """Each tensor goes to the device of the one that it replaces."""
         given: Any = OrderedDict(copy.deepcopy(extras))
+        for name, own in self.extras().items():
+            if name in given:
+                given[name] = _placed_like(given[name], own)
         if self._model.fsdp1:
             for name, value in given.items():
                 self._model.inner.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
         else:
             given._metadata = self._metadata
             self._model.inner.load_state_dict(given, strict=False)
+
+
+def _placed_like(value: Any, other: Any) -> Any:
+    devices = (leaf.device for leaf in leaves(other) if isinstance(leaf, Tensor))
+    return map_tensors(value, lambda tensor: tensor.to(next(devices, tensor.device)))
 
 
 def _overrides(module: nn.Module, method: str) -> bool:
@@ -193,17 +213,15 @@ class Weights:
         """Lend each rank what differs from its own, from the lowest rank that should hold it."""
         with ExitStack() as undo:
             if self._extras:
-                with suppress(Exception):
-                    undo.callback(
-                        self._restore, copy.deepcopy(self._extras), summaries[exchange.rank]
-                    )
+                with suppress(Exception):  # On the host, as the scales of 4-bit weights are large.
+                    saved = copy.deepcopy(to_host(self._extras))
+                    undo.callback(self._restore, saved, summaries[exchange.rank])
             if summaries.count(summaries[0]) != len(summaries):
                 peers = _peers([each.parallel_groups for each in summaries])
                 if loans := _loans(summaries, peers):
                     self._lend(loans, summaries, exchange, undo)
                 if doubt := _between_parts(summaries, peers):
-                    name = self._name(doubt, exchange)
-                    _warn_of_parts(doubt, name, exchange.rank)
+                    self._warn([doubt], exchange, _PARTS)
             yield
 
     def _name(self, loan: WeightCopy, exchange: Exchange) -> str:
@@ -211,6 +229,11 @@ class Weights:
         mine = exchange.rank == loan.lender
         names = exchange.all_gather(lambda: [*self._state.tensors][int(loan.item)] if mine else "")
         return names[loan.lender]
+
+    def _warn(self, loans: list[WeightCopy], exchange: Exchange, rest: str) -> None:
+        name = self._name(loans[0], exchange)
+        if exchange.rank == 0:
+            warn(_difference(loans, name) + rest, name="weights-differ")
 
     def _of_own_parts(self, drifted: list[WeightCopy], exchange: Exchange) -> list[WeightCopy]:
         """The loans that would overwrite what a borrower shards apart from its lender."""
@@ -244,12 +267,14 @@ class Weights:
             if apart := [loan for loan in drifted if team[loan.lender] != team[loan.borrower]]:
                 raise _refusal(apart, self._name(apart[0], exchange), parallel_groups)
             if parts := self._of_own_parts(drifted, exchange):
-                _warn_of_parts(parts[0], self._name(parts[0], exchange), rank)
+                self._warn(parts[:1], exchange, _PARTS)
                 kept = set(parts)
                 loans = [loan for loan in loans if loan not in kept]
                 drifted = [loan for loan in drifted if loan not in kept]
         if drifted:
-            _warn_of_drift(drifted, self._name(drifted[0], exchange), parallel_groups, rank)
+            undeclared = parallel_groups[0].tensor_parallel and parallel_groups[0].given is None
+            advice = f" If that layer is split by hand, pass {GROUP_ADVICE}." if undeclared else ""
+            self._warn(drifted, exchange, _DRIFTED.format(drifted[0].lender) + advice)
         own = self._extras | dict(enumerate(self._state.tensors.values()))
         lent = exchange.all_gather(
             lambda: {
@@ -311,23 +336,19 @@ def _peers(parallel_groups: Sequence[ParallelGroups]) -> list[list[int]]:
     With `data_parallel`, the ranks of one dp_rank may each hold another part of the model.
     """
     everyone = tuple(range(len(parallel_groups)))
-    groups = [each.given or everyone for each in parallel_groups] + [
-        e.copies for e in parallel_groups if e.copies
-    ]
+    groups = [each.given or everyone for each in parallel_groups]
+    groups += [each.copies for each in parallel_groups if each.copies]
     numbers = joined(groups, len(parallel_groups))
     return [[rank for rank in everyone if numbers[rank] == n] for n in range(max(numbers) + 1)]
 
 
 def _teams(parallel_groups: Sequence[ParallelGroups]) -> Ranks:
     """A number for each rank, which is the same for ranks that the model links."""
-    return joined(
-        (
-            g
-            for each in parallel_groups
-            for g in each.tensor_parallel + each.replicated + each.data_parallel
-        ),
-        len(parallel_groups),
-    )
+    return joined(chain.from_iterable(map(_links, parallel_groups)), len(parallel_groups))
+
+
+def _links(groups: ParallelGroups) -> tuple[Ranks, ...]:
+    return groups.tensor_parallel + groups.replicated + groups.data_parallel
 
 
 def _loans(summaries: Sequence[Summary], groups: list[list[int]]) -> list[WeightCopy]:
@@ -376,30 +397,6 @@ def _difference(loans: list[WeightCopy], name: str) -> str:
     return f"The weights on {others} differ from rank {loans[0].lender}'s, as in {name!r}"
 
 
-def _warn_of_parts(loan: WeightCopy, name: str, rank: int) -> None:
-    if rank == 0:
-        warn(
-            f"{_difference([loan], name)}. Each rank uses its own, which is right if they are "
-            "different parts of the model, such as experts. If they are copies, no checkpoint "
-            "reproduces the score: build them with one seed, and keep them equal.",
-            name="weights-differ",
-        )
-
-
-def _warn_of_drift(
-    drifted: list[WeightCopy], name: str, parallel_groups: Sequence[ParallelGroups], rank: int
-) -> None:
-    if rank == 0:
-        undeclared = parallel_groups[0].tensor_parallel and parallel_groups[0].given is None
-        warn(
-            f"{_difference(drifted, name)}, though the model is wrapped. Rank "
-            f"{drifted[0].lender}'s weights are scored. Check that every rank loads the same "
-            "checkpoint and steps the same optimizer."
-            + (f" If that layer is split by hand, pass {GROUP_ADVICE}." if undeclared else ""),
-            name="weights-differ",
-        )
-
-
 def _refusal(
     apart: list[WeightCopy], name: str, parallel_groups: Sequence[ParallelGroups]
 ) -> SetupError:
@@ -409,9 +406,7 @@ def _refusal(
             "though `data_parallel` says that they hold the same part of one model. Pass the axis "
             "along which the data differs, and build that part alike along it."
         )
-    elif any(
-        each.tensor_parallel or each.replicated or each.data_parallel for each in parallel_groups
-    ):
+    elif any(map(_links, parallel_groups)):
         fix = (
             "and the model is wrapped over a part of the ranks only, so the layout is ambiguous. "
             f"If the groups hold parts of one model, pass {GROUP_ADVICE}. If each has a model of "

@@ -1,6 +1,7 @@
 """Users' code that communicates gives its one-process answer, or is refused on every rank."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -221,6 +222,24 @@ def test_a_step_that_hands_a_collective_to_an_older_thread_gets_a_warning(ranks)
 
     [message], none = ranks.run(2, job)
     assert "step-communicates" in message and "all_reduce" in message and not none
+
+
+def test_an_unrelated_thread_s_collective_gets_no_warning(ranks):
+    def job(rank):
+        go = threading.Event()
+        monitor = threading.Thread(target=lambda: go.wait() and summed(torch.ones(1)))
+        monitor.start()
+
+        def step(model, batch):
+            go.set()
+            while monitor.is_alive():  # The step is at work for as long as the collective takes.
+                time.sleep(0.2)
+            return model(batch[0]), batch[1]
+
+        with logged() as messages:
+            return validate(network(), class_loader(9), LOSS, step=step), messages
+
+    assert ranks.agreed(2, job) == (EXPECTED, [])
 
 
 def test_code_that_does_not_communicate_sees_its_real_rank(ranks):
