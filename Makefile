@@ -12,7 +12,7 @@ ARGS ?=
 
 .PHONY: demo check bench soak install
 .PHONY: test test-fast test-slow test-examples test-installs test-ray test-python
-.PHONY: test-ecosystem test-floors test-hosts
+.PHONY: test-ecosystem test-floors test-hosts test-gpu bytecode
 
 demo: $(VENV)/.demo
 	$(RUN) $(BIN)/python examples/tune_digits.py
@@ -31,6 +31,11 @@ test-ecosystem: $(VENV)/.ecosystem
 
 test-hosts: install
 	$(RUN) $(BIN)/pytest -rs tests/hosts
+
+test-gpu: install
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f'No test ran: torch {torch.__version__} sees no CUDA device.')"
+	$(RUN) $(BIN)/pytest -rs -m gpu
 
 test-floors: $(VENV)/.model
 	$(BIN)/python tests/environments.py floors $(RUN)
@@ -59,6 +64,12 @@ soak: install
 	$(RUN) $(BIN)/python -m benchmarks.soak $(ARGS)
 
 install: $(VENV)/.dev
+
+# pip compiles what it installs, but not an editable package. Where Python may not write bytecode,
+# each of Ray's processes would compile ours anew.
+demo test test-slow test-examples test-hosts test-ray bench soak: bytecode
+bytecode: | $(BIN)/pip
+	$(BIN)/python -m compileall -q ray_syncval
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

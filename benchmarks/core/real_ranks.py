@@ -5,7 +5,7 @@ import torch.distributed as dist
 from benchmarks.core import passes, syncs
 from benchmarks.core.problem import make_problem
 from benchmarks.harness.answers import Answer, require
-from benchmarks.harness.findings import OURS, Findings, duration, ratio
+from benchmarks.harness.findings import OURS, Findings, Target, duration, ratio
 from benchmarks.harness.race import Laps, race, timed
 from benchmarks.harness.ranks import on_ranks
 
@@ -23,18 +23,19 @@ def _measure(rows: int, rounds: int, repeats: int) -> tuple[Laps, Laps, Answer]:
 
 
 def run(quick: bool) -> Findings:
-    sizes, work = ((2, 4), (200, 1, 2)) if quick else ((2, 4, 8), (10_000, 11, 30))
-    table, answers = [], []
+    sizes, work = ((1, 4), (200, 1, 2)) if quick else ((1, 2, 4, 8), (10_000, 11, 30))
+    table, answers, overheads = [], [], []
     for size in sizes:
         step, whole, answer = on_ranks(size, _measure, *work)
         answers.append(answer)
+        overheads.append(whole.ratio(OURS, passes.FLOOR))
         table.append(
             [
                 size,
                 duration(step.medians()[OURS]),
                 ratio(step.ratio(OURS, syncs.FLOOR)),
                 duration(whole.medians()[OURS]),
-                ratio(whole.ratio(OURS, passes.FLOOR)),
+                ratio(overheads[-1]),
             ]
         )
     require(answers.count(answers[0]) == len(answers), f"The world size changed bits: {answers}.")
@@ -42,4 +43,5 @@ def run(quick: bool) -> Findings:
         "Growth with the ranks: real processes",
         ["Ranks", "Step", "Against one `all_reduce`", "Pass", "Against the bare loop"],
         table,
+        [Target("Small pass, against the bare loop, at its worst size", max(overheads), 1.15)],
     )
