@@ -1,4 +1,4 @@
-"""Trials on a real GPU, with NCCL."""
+"""Trials of two workers that share a real GPU, with NCCL."""
 
 import os
 
@@ -12,24 +12,23 @@ from ray.train import ScalingConfig
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.gpu.conftest import share_one_gpu
 from tests.support.scripted import assert_nothing_left, note_process, sweep
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 GIB = 2**30
 
 
 @pytest.fixture(scope="module")
 def one_gpu(no_cluster):
-    ray.init(address="local", num_cpus=2, num_gpus=1, include_dashboard=False)
+    ray.init(address="local", num_cpus=3, num_gpus=1, include_dashboard=False)
     yield
     ray.shutdown()
 
 
 def loop(config):
     note_process(config)
+    share_one_gpu(dist.get_rank())
     held_at_start = torch.cuda.memory_reserved()
     net = nn.Linear(1, 1)
     nn.init.constant_(net.weight, config["weight"])
@@ -55,7 +54,9 @@ def test_each_trial_finds_the_gpu_free(tmp_path, pids, reuse):
         loop,
         {"weight": tune.grid_search([1, 2, 3]), "pids": pids},
         trainer={
-            "scaling_config": ScalingConfig(num_workers=1, use_gpu=True),
+            "scaling_config": ScalingConfig(
+                num_workers=2, use_gpu=True, resources_per_worker={"GPU": 0.5}
+            ),
             "val_data": make_loader,
             "val_metrics": {"score": nn.L1Loss()},
         },
@@ -65,7 +66,7 @@ def test_each_trial_finds_the_gpu_free(tmp_path, pids, reuse):
     assert not results.errors
     assert [result.metrics["score"] for result in results] == [2, 4, 6]
     for result in results:
-        assert (result.metrics["total"], result.metrics["backend"]) == (1, "nccl")
+        assert (result.metrics["total"], result.metrics["backend"]) == (2, "nccl")
         assert result.metrics["held"] < GIB / 4
-    assert len(os.listdir(pids)) == (1 if reuse else 3)
+    assert len(os.listdir(pids)) == (2 if reuse else 6)
     assert_nothing_left(pids)

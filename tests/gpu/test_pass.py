@@ -1,0 +1,170 @@
+"""A pass with the model on a device, in one process."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.data import DataLoader
+from torchmetrics import MeanSquaredError, PearsonCorrCoef
+from torchmetrics.classification import MulticlassAccuracy
+
+from ray_syncval import ByGroup, Collect, Mean, Sum, Whole, validate
+from ray_syncval._tensors.checksums import checksums, is_large
+from tests.gpu.conftest import refusing_to_wait
+from tests.helpers import LOSS, class_loader, cross_entropy, labelled, loss_of, network
+
+WEIGHT = torch.tensor([0.5, 1.0, 4.0])
+
+
+def test_inputs_and_metrics_follow_the_model(devices):
+    def first_logit(output, target):
+        return output[:, 0], target.float()
+
+    def job(rank, device):
+        metrics = {
+            "loss": nn.CrossEntropyLoss(WEIGHT),
+            "accuracy": MulticlassAccuracy(3, average="micro"),
+            "mse": (MeanSquaredError(), first_logit),
+            "pearson": (PearsonCorrCoef(), first_logit),
+            "largest": Whole(lambda output, _: float(output.max())),
+            "by class": ByGroup(Mean(lambda output, _: output[:, 0]), lambda _, target: target),
+            "devices": Collect(lambda output, target: [output.device.type, target.device.type]),
+        }
+        loader = class_loader(21, pin_memory=device.type == "cuda")
+        found = validate(network().to(device), loader, metrics)
+        assert set(found.pop("devices")) == {device.type}
+        assert metrics["loss"].weight.is_cpu and metrics["accuracy"].device.type == "cpu"
+        return found
+
+    found = devices.agreed(1, job)
+    inputs, target = labelled(21).tensors
+    logits = network()(inputs).detach().double()
+    by_class = found.pop("by class")["groups"]
+    for label in range(3):
+        mean = logits[target == label, 0].mean()
+        assert by_class[str(label)] == pytest.approx(float(mean), abs=1e-5)
+    expected = {
+        "loss": nn.functional.cross_entropy(logits, target, WEIGHT.double()).item(),
+        "accuracy": (logits.argmax(1) == target).double().mean().item(),
+        "mse": (logits[:, 0] - target).square().mean().item(),
+        "pearson": torch.corrcoef(torch.stack([logits[:, 0], target.double()]))[0, 1].item(),
+        "largest": logits.max().item(),
+    }
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("placed", [False, True], ids=["from the host", "already there"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_pass_over_means_does_not_wait_for_the_device_in_each_batch(devices, size, placed):
+    def job(rank, device):
+        metrics = {
+            "loss": nn.CrossEntropyLoss(WEIGHT, ignore_index=1),
+            "mean": Mean(lambda output, target: output.argmax(1) == target),
+            "by rows": Mean(lambda output, _: output.mean(), weight=lambda _, target: len(target)),
+            "by tokens": Mean(lambda output, _: output.mean(), weight=lambda _, t: (t > 0).sum()),
+            "masked": Mean(lambda output, _: output[:, 0], weight=lambda _, target: target > 0),
+            "sum": Sum(lambda _, target: target),
+            "rows": Collect(lambda output, _: output),
+        }
+        with pytest.raises(RuntimeError, match="synchroniz"), refusing_to_wait(device):
+            torch.ones((), device=device).item()  # The trap is really set.
+        batches = [[t.to(device) if placed else t for t in batch] for batch in class_loader(48)]
+
+        def watched():
+            yield from batches[:4]  # A first batch may set things up.
+            with refusing_to_wait(device):
+                yield from batches[4:]
+
+        found = validate(network().to(device), watched(), metrics, presharded=False)
+        return found["sum"], len(found["rows"])
+
+    assert devices.agreed(size, job) == (labelled(48).tensors[1].sum().item(), 48)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_applies_to_the_model_and_not_to_the_totals(devices, dtype):
+    def job(rank, device):
+        model, (inputs, target) = network().to(device), labelled(64).tensors
+        metrics = {**LOSS, "big": Sum(lambda output, _: torch.full_like(output, 60_001))}
+
+        def step(model, batch):
+            assert torch.is_autocast_enabled(device.type)
+            return model(batch[0]).to(dtype), batch[1]
+
+        if device.type != "cuda":  # The stand-in has no kernels that cast.
+            keys = torch._C.DispatchKey.AutocastPrivateUse1
+            library = torch.library.Library("_", "IMPL")
+            library.fallback(torch.library.fallthrough_kernel, keys.name)
+        with torch.autocast(device.type, dtype):
+            found = validate(model, class_loader(64, 64), metrics, step=step)
+            logits = model(inputs.to(device)).to(dtype)
+        assert logits.requires_grad
+        return found, cross_entropy(logits, target)
+
+    found, loss = devices.agreed(1, job)
+    assert found == {"loss": pytest.approx(loss, rel=1e-6), "big": 64 * 3 * 60_001}
+
+
+def test_a_checksum_is_the_same_on_the_device(devices):
+    def job(rank, device):
+        values = [torch.randn(7), torch.randn(301, 301).T, torch.randn(70_001).bfloat16()[1:]]
+        return checksums(values), checksums([value.to(device) for value in values])
+
+    on_host, on_device = devices.agreed(1, job)
+    assert on_host == on_device and len(set(on_host)) == 3
+
+
+def test_packed_weights_are_read_as_they_are_stored():
+    """In the forms of bitsandbytes and of torchao."""
+
+    class Packed(nn.Parameter):
+        pass
+
+    values = torch.zeros(2**19, dtype=torch.uint8)
+    assert is_large(Packed(values, requires_grad=False))
+    marks = checksums(TwoTensor(values, other) for other in (values, values.clone(), values + 1))
+    assert marks[0] == marks[1] != marks[2]
+
+
+def test_weights_that_accelerate_has_offloaded(devices_or_cpu):
+    def job(rank, device):
+        from accelerate import cpu_offload
+
+        model = cpu_offload(network(), device)
+        assert model[0].weight.is_meta
+        return validate(model, class_loader(9), LOSS)["loss"]
+
+    expected = loss_of(network(), labelled(9))
+    assert devices_or_cpu.agreed(2, job) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.gpu
+def test_the_device_s_random_state_is_restored(cuda):
+    def job(rank, device):
+        def step(model, batch):
+            return model(batch[0] + 0 * torch.rand(1, device=device)), batch[1]
+
+        model = network().to(device)
+        before = torch.cuda.get_rng_state()
+        validate(model, class_loader(9), LOSS, step=step)
+        return torch.equal(torch.cuda.get_rng_state(), before)
+
+    assert cuda.agreed(1, job)
+
+
+@pytest.mark.gpu
+def test_device_memory_grows_neither_with_the_rows_nor_with_the_model(cuda):
+    def job(rank, device):
+        def added(model, rows):
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            validate(model, DataLoader(labelled(rows), 1), LOSS, progress=False)
+            return torch.cuda.max_memory_allocated() - before
+
+        model = network().to(device)
+        assert added(model, 9000) + 2**20 > added(model, 27_000)
+        for number in range(8):
+            model.register_buffer(f"table{number}", torch.ones(2**25, device=device))
+        return added(model, 4) <= 2**28
+
+    assert cuda.agreed(2, job)
