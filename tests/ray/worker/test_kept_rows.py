@@ -125,7 +125,7 @@ def test_the_tuned_metric_is_kept_wherever_it_stands(tmp_path, tuned):
         ({"metrics": {"loss": Sum(lambda o, t: o)}}, "not a mean over rows"),
         (
             {"metrics": {"loss": Mean(lambda o, t: o.mean(), weight=lambda o, t: len(t))}},
-            "which rows were scored",
+            "its batches or its groups of rows",
         ),
     ],
 )
