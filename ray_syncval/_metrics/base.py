@@ -56,6 +56,8 @@ class Accumulator(ABC):
 
     # States that grow with the rows go to rank 0 alone, which sends back only the result.
     at_root = False
+    # Whether it needs each row's index, which takes time to find after a collate of the user's.
+    follows_rows = False
 
     def held_bytes(self) -> int:
         """A lower bound on the size of such a state, so that a pass over the limit ends early."""

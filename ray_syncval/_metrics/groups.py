@@ -72,7 +72,7 @@ class _GroupsState(NamedTuple):
 
 
 class GroupAccumulator(Accumulator):
-    at_root = True
+    at_root = follows_rows = True
 
     def __init__(self, make: Callable[[], Accumulator], key: Callable[..., Any]) -> None:
         self._make = make

@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
 class RowStore(Accumulator):
     """The base of accumulators that send all their rows to rank 0."""
 
-    at_root = True
+    at_root = follows_rows = True
 
     def __init__(self) -> None:
         self._chunks: list[Chunk] = []

@@ -30,7 +30,7 @@ class PickedAccumulator(Accumulator):
     def __init__(self, inner: Accumulator, pick: Callable[..., Any] | None) -> None:
         self._inner = inner
         self._pick = pick
-        self.at_root = inner.at_root
+        self.at_root, self.follows_rows = inner.at_root, inner.follows_rows
         self.sinks: list[Callable[..., None]] = []
 
     def held_bytes(self) -> int:
@@ -144,6 +144,7 @@ class Scorer:
                 self._accumulators[name] = accumulator_for(pair, device)
             except Exception as error:
                 raise _blame(name, error) from error
+        self.follows_rows = any(each.follows_rows for each in self._accumulators.values())
 
     def names(self) -> list[str]:
         return list(self._accumulators)
