@@ -10,7 +10,7 @@ import ray.data
 import ray.train
 import torch
 from ray import tune
-from ray.train import Checkpoint
+from ray.train import Checkpoint, ScalingConfig
 from ray.train.torch import prepare_data_loader, prepare_model
 from sklearn.datasets import load_digits
 from sklearn.metrics import log_loss
@@ -160,6 +160,28 @@ def test_a_checkpoint_with_other_weights_than_were_scored_gets_one(varied):
     (warning,) = varied.warnings
     assert "In 1 of 3 trials" in warning and "'unscored-checkpoint'" in warning
     assert warnings_of(varied.results.experiment_path) == [warning]
+
+
+def shard_loop():
+    model = prepare_model(nn.Linear(1, 1)).eval()
+
+    def rows_in(name, size):
+        batches = ray.train.get_dataset_shard(name).iter_torch_batches(batch_size=size)
+        with torch.no_grad():
+            return sum(len(model(batch["id"].float()[:, None])) for batch in batches)
+
+    ray.train.report({"val_loss": 0, "even": rows_in("val", 4), "single": rows_in("val", 1)})
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_dataset_that_is_computed_loses_no_row_or_the_sweep_says_so(tmp_path):
+    datasets = {"val": ray.data.range(11, override_num_blocks=2).map_batches(lambda batch: batch)}
+    rules = {"even": "sum", "single": "sum"}
+    options = {"scaling_config": ScalingConfig(num_workers=2), "reduce": rules}
+    found = run(tmp_path, shard_loop, {}, datasets=datasets, **options)
+    assert [found.results[0].metrics[name] for name in rules] == [11, 10]
+    (warning,) = [each for each in found.warnings if "inexact-validation" in each]
+    assert "'val'" in warning and "larger batches" in warning
 
 
 @pytest.mark.usefixtures("cluster")
