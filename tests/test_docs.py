@@ -1,4 +1,4 @@
-"""The code in the README and on the migration page runs, as a user would run it.
+"""The manual's scripts run as a user would run them, and its fragments compile.
 
 `make test-examples` runs this against an installed wheel.
 """
@@ -9,27 +9,41 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
-CHECK_README = """
-with best.checkpoint.as_directory() as directory:
-    state = torch.load(f"{directory}/model.pt")
-logits = inputs[200:].double() @ state["weight"].double().T + state["bias"]
-assert abs(nn.functional.cross_entropy(logits, labels[200:]) - best.metrics["val_loss"]) < 1e-6
-"""
+CHECKS = {
+    "tutorial": """
+x, y = val_set.tensors
+exact = loss_fn(load_model(best.checkpoint, {})(x), y).item()
+assert abs(best.metrics["val_loss"] / exact - 1) < 0.01 and test.metrics["loss"] < 0.6
+""",
+    "folds": """
+assert ranking.config == {"lr": 0.3} and ranking.tied is not None
+""",
+    "trackers": """
+from mlflow import MlflowClient
+client = MlflowClient(tracker.tracking_uri)
+(run,) = client.search_runs([client.get_experiment_by_name("demo").experiment_id])
+assert len(client.get_metric_history(run.info.run_id, "train_loss")) == 100
+""",
+}
 
 
-@pytest.mark.parametrize(
-    ("page", "check"),
-    [("README.md", CHECK_README), ("docs/migration.md", "")],
-    ids=["readme", "migration"],
-)
-def test_the_code_on_a_page_runs(tmp_path, page, check):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    script = "\n".join([*blocks, check])
-    assert "assert " in script
+def blocks_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def test_every_block_compiles():
+    blocks = [block for page in ROOT.glob("docs/*.md") for block in blocks_of(page)]
+    assert len([compile(block, "page", "exec") for block in blocks]) > 15
+
+
+def test_the_scripts_run(tmp_path):
+    script = "\n".join(
+        part
+        for page in ("tutorial", "folds", "trackers", "migration")
+        for part in (*blocks_of(ROOT / "docs" / f"{page}.md"), CHECKS.get(page, ""))
+    )
     (tmp_path / "page.py").write_text(script)
     env = {**os.environ, "HOME": str(tmp_path), "RAY_ADDRESS": "local"}
-    env["RAY_USAGE_STATS_ENABLED"] = "0"
-    subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=env, check=True, timeout=240)
+    env |= {"RAY_USAGE_STATS_ENABLED": "0", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=env, check=True, timeout=290)

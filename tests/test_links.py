@@ -18,7 +18,7 @@ def anchors(page):
 def test_no_link_is_broken():
     links = [
         (page, link)
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
         for link in re.findall(r"\]\((?!http)([^)]+)\)", prose(page))
     ]
     assert links

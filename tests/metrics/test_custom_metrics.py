@@ -36,7 +36,7 @@ def with_state(default, reduction, update, compute=lambda state: state):
 
 
 class RootMeanSquare(tm.Metric):
-    """The example in docs/validation.md."""
+    """The example in docs/metrics.md."""
 
     def __init__(self):
         super().__init__()
