@@ -48,7 +48,8 @@ class SavedItem(NamedTuple):
     sharded: bool
     notes: dict[str, Any]  # What loading needs, and the bare state dict has no place for.
     own_files: tuple[int, ...] = ()  # The ranks whose state differs from rank 0's.
-    per_rank: tuple[str, ...] = ()  # The keys that mean nothing at another world size.
+    per_rank: tuple[str, ...] = ()  # The keys under which the ranks' states differ.
+    pieces: tuple[str, ...] = ()  # Of those, the ones that may hold a piece of a larger whole.
 
 
 class Manifest(NamedTuple):

@@ -1,5 +1,6 @@
 """Finds the state that differs between ranks, by checksums, and keeps each rank's own."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +24,7 @@ class Marks(NamedTuple):
 
     tensors: dict[KeyPath, Any]  # Each one's checksum and form, or None if DDP keeps it in step.
     rest: dict[Any, int]  # By key, a checksum of all but the tensors.
-    shards: dict[
-        KeyPath, dict[Any, int]
-    ]  # The checksums of parts that may have copies, by offsets.
+    shards: dict[KeyPath, dict[Any, int]]  # By offsets, checksums of parts that may have copies.
 
 
 def marks_of(state: Any, tensors: dict[KeyPath, Tensor], in_step: set[int]) -> Marks:
@@ -76,21 +75,23 @@ def require_one_model(marks: list[Marks]) -> None:
         )
 
 
-def differences(marks: list[Marks]) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """The ranks whose state is not rank 0's, and the keys under which rank 0's will not do."""
-    ranks, keys = [], set()
+def differences(marks: list[Marks]) -> tuple[tuple[int, ...], tuple[str, ...], tuple[str, ...]]:
+    """A `SavedItem`'s `own_files`, `per_rank` and `pieces`."""
+    ranks, keys, pieces = [], set(), set()
     for rank, each in enumerate(marks):
-        paths = {path for path, _ in each.tensors.items() ^ marks[0].tensors.items()}
-        others = {key for key, _ in each.rest.items() ^ marks[0].rest.items()}
-        if paths or others:
+        tensors = each.tensors.items() ^ marks[0].tensors.items()
+        others = each.rest.items() ^ marks[0].rest.items()
+        if tensors or others:
             ranks.append(rank)
-            keys |= {
-                str(p[0]) if p else ""
-                for p in paths
-                if not (p and str(p[-1]).endswith(_STATISTICS))
-            }
-            keys |= set(map(str, others))
-    return tuple(ranks), tuple(sorted(keys))
+        keys |= {str(key) for key, _ in others}
+        for path, mark in tensors:
+            key, last = (str(path[0]), str(path[-1])) if path else ("", "")
+            if not last.endswith(_STATISTICS):
+                keys.add(key)
+                # Not a single number, nor the bytes of a random generator's state.
+                if mark is None or (math.prod(mark[2]) > 1 and mark[1] != "torch.uint8"):
+                    pieces.add(key)
+    return tuple(ranks), tuple(sorted(keys)), tuple(sorted(pieces))
 
 
 def write_own(path: Path, state: Any, marks: list[Marks], rank: int) -> None:
@@ -119,6 +120,12 @@ def read(stored: Stored, name: str, entry: SavedItem, rank: int, *, mapped: bool
     return files.replace(own["state"], found)
 
 
+def _is_measurement(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and value.numel() == 1
+    return isinstance(value, float)
+
+
 def refusal(name: str, keys: Any, saved: int, now: int) -> SetupError:
     return SetupError(
         f"Each of {saved} ranks saved its own {', '.join(map(repr, keys[:3]))}, so it cannot be "
@@ -128,14 +135,17 @@ def refusal(name: str, keys: Any, saved: int, now: int) -> SetupError:
 
 
 class LoadedValues(dict[str, Any]):
-    """Plain values, without those that belong to the ranks of another world size.
+    """Rank 0's plain values at another world size, without those that cannot stand for all.
 
-    Only asking for one of those is refused, so that the rest of the checkpoint still loads.
+    One process takes any but the piece of a whole. Several ranks take only a measurement, such as
+    a loss, since they would all get the same random numbers or the same place in the data. Only
+    asking for a withheld value is refused, so that the rest of the checkpoint still loads.
     """
 
-    def __init__(self, values: dict[str, Any], withheld: Any, saved: int, now: int) -> None:
-        super().__init__({key: value for key, value in values.items() if key not in withheld})
-        self._withheld, self._sizes = withheld, (saved, now)
+    def __init__(self, values: dict[str, Any], entry: SavedItem, saved: int, now: int) -> None:
+        own = [key for key in entry.per_rank if not _is_measurement(values.get(key))]
+        self._withheld, self._sizes = entry.pieces if now == 1 else own, (saved, now)
+        super().__init__({key: v for key, v in values.items() if key not in self._withheld})
 
     def __missing__(self, key: str) -> Any:
         if key in self._withheld:

@@ -5,6 +5,7 @@ starts the next one after another has failed.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,7 +31,7 @@ from ray_syncval._checkpoints.settings import Resume, built_with
 from ray_syncval._checkpoints.wrappers import is_engine, layers
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import Path as KeyPath
-from ray_syncval._tensors.checksums import is_dense
+from ray_syncval._tensors.checksums import is_dense, is_large
 from ray_syncval._validation.model import is_partitioned
 
 T = TypeVar("T")
@@ -86,27 +87,43 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
         tensors = tensors_of(state)
         _require_values(tensors)
         if exchange.size == 1:  # There is nothing to compare it with.
+            write_first()
             return per_rank.Marks({}, {}, {p: {} for p, t in tensors.items() if is_shard(t)})
-        return per_rank.marks_of(state, tensors, holder.in_step())
+        mark = partial(per_rank.marks_of, state, tensors, holder.in_step())
+        # The checksums of a CPU take nearly as long as the writing. A device's are quick, and
+        # must stay on this thread's stream.
+        on_cpu = all(is_dense(tensor) and tensor.is_cpu for tensor in tensors.values())
+        if rank == 0 and on_cpu and any(map(is_large, tensors.values())):
+            with ThreadPoolExecutor(1) as beside:
+                marking = beside.submit(mark)
+                write_first()
+                return marking.result()
+        if rank == 0:
+            write_first()
+        return mark()
 
-    def write() -> None:
-        path = directory / files.file_of(name, sharded, rank)
+    def write_first() -> None:
+        """Rank 0's file is the same whatever the others hold."""
+        sharded = any(map(is_shard, tensors.values()))
+        outlines = {key: files.outline(t) for key, t in tensors.items()} if sharded else {}
+        files.write_state(directory / files.file_of(name, sharded), files.replace(state, outlines))
+
+    def write_others() -> None:
         if rank == 0:
             per_rank.require_one_model(marks)
-            outlines = {key: files.outline(t) for key, t in tensors.items()} if sharded else {}
-            files.write_state(path, files.replace(state, outlines))
         elif rank in own_files:
-            per_rank.write_own(path, state, marks, rank)
+            per_rank.write_own(directory / files.file_of(name, sharded, rank), state, marks, rank)
 
     found: list[Any] = _step(exchange, name, take)
     marks = [each or found[0] for each in found]
     sharded = any(each.shards for each in marks)
-    own_files, keys = per_rank.differences(marks)
-    _step(exchange, name, write)
+    own_files, keys, pieces = per_rank.differences(marks)
+    if sharded or own_files:
+        _step(exchange, name, write_others)
     if sharded:
         mine = {path: t for path, t in tensors.items() if rank == 0 or is_shard(t)}
         _step(exchange, name, lambda: files.write_shards(mine, directory / name, rank))
-    return SavedItem(holder.kind, sharded, notes, own_files, keys)
+    return SavedItem(holder.kind, sharded, notes, own_files, keys, pieces)
 
 
 def _require_values(tensors: Mapping[KeyPath, Tensor]) -> None:
@@ -169,8 +186,8 @@ def load(
         else:
             _load_one(exchange, name, holders[name], manifest, stored)
     exchange.all_gather(lambda: resume.finish(manifest.built_with))
-    if manifest.ranks != exchange.size and (withheld := manifest.entries[VALUES].per_rank):
-        return per_rank.LoadedValues(values, withheld, manifest.ranks, exchange.size)
+    if manifest.ranks != exchange.size and (entry := manifest.entries[VALUES]).per_rank:
+        return per_rank.LoadedValues(values, entry, manifest.ranks, exchange.size)
     return values
 
 
@@ -190,11 +207,10 @@ def _require_saved(name: str, holder: Holder, manifest: Manifest, size: int) -> 
         return
     keys = list(entry.per_rank)
     if isinstance(holder, ModuleHolder):
-        if size == 1:  # Rank 0's buffers are the ones that were scored.
-            buffers = {
-                holder.bare(key) for key, _ in holder.model.named_buffers(remove_duplicate=False)
-            }
-            keys = [key for key in keys if key not in buffers]
+        if size == 1:  # Rank 0's buffers and extra state are the ones that were scored.
+            named = holder.model.named_buffers(remove_duplicate=False)
+            buffers = {holder.bare(key) for key, _ in named}
+            keys = [key for key in keys if key not in buffers and not key.endswith("_extra_state")]
         if holder.engine is not None and "engine" in entry.notes:
             raise SetupError(
                 f"DeepSpeed split the optimizer of {name!r} over {manifest.ranks} ranks, so it "

@@ -52,10 +52,58 @@ def test_halves_and_generators_come_back_to_their_ranks(ranks, tmp_path):
     )
     model = network(seed=1)
     values = load_checkpoint(tmp_path, model=model)
-    assert as_lists(model) == as_lists(network()) and values == {"epoch": 2}
-    for ask in (values.__getitem__, values.get, values.pop):
-        with pytest.raises(SetupError, match="its own 'rng', so it cannot be loaded on 1"):
-            ask("rng")
+    assert as_lists(model) == as_lists(network()) and values["epoch"] == 2
+
+
+def test_at_another_size_a_plain_value_is_rank_zeros_unless_that_would_be_wrong(ranks, tmp_path):
+    def own(rank):
+        model = network(nn.BatchNorm1d(8))
+        model(ROWS[0][rank::2])
+        return {
+            "loss": 0.5 + rank,
+            "last": torch.tensor(0.5 + rank),
+            "rows": 7 + rank,
+            "rng": torch.Generator().manual_seed(rank).get_state(),
+            "all": {"weights": model.state_dict(), "losses": [rank / 2]},
+            "half": torch.full([2], rank),
+        }
+
+    def refused(rank):
+        values, found = load_checkpoint(tmp_path), set()
+        assert repr(dict(values)) == repr({key: own(0)[key] for key in values})
+        for key in own(0).keys() - values.keys():
+            for ask in (values.__getitem__, values.get, values.pop):
+                with pytest.raises(SetupError, match=f"its own '{key}', so it cannot be loaded"):
+                    ask(key)
+            found.add(key)
+        return found
+
+    ranks.run(2, lambda rank: save(tmp_path, **own(rank)))
+    assert refused(0) == {"half"}
+    assert ranks.agreed(3, refused) == {"rows", "rng", "all", "half"}
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+def test_one_process_loads_the_model_that_was_scored(ranks, tmp_path):
+    def build(rank):
+        model = network(nn.BatchNorm1d(8))
+        model(ROWS[0][rank::2])
+        model.append(Counting())[-1].calls = 5 + rank
+        return model
+
+    ranks.run(2, lambda rank: save(tmp_path, model=build(rank)))
+    model = build(1)
+    load_checkpoint(tmp_path, model=model)
+    assert repr(model.state_dict()) == repr(build(0).state_dict())
 
 
 def test_what_ddp_keeps_in_step_is_rank_zeros_and_the_rest_is_each_ranks(ranks, tmp_path):
@@ -141,14 +189,14 @@ def test_random_mixes_of_equal_and_own_state_come_back(ranks, tmp_path):
 def test_a_tensor_is_stored_once_and_never_sent(ranks, tmp_path):
     def job(rank):
         sizes, dumps = [], wire.dumps
-        state = {"all": torch.zeros(2**16), "some": torch.ones(2**16) + min(rank, 1), "own": rank}
+        state = {"all": torch.zeros(2**17), "some": torch.ones(2**16) + min(rank, 1), "own": rank}
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(wire, "dumps", lambda each: sizes.append(len(dumps(each))) or dumps(each))
             save(tmp_path, box=Box(state))
         return sum(sizes)
 
     assert 0 < max(ranks.run(3, job)) < 2**13
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) // 2**18 == 3
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) // 2**18 == 4
 
 
 def test_a_rank_reads_only_its_shards_from_remote_storage(ranks, tmp_path):
