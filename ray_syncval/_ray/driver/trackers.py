@@ -84,8 +84,8 @@ class Tracker(Callback):
 
     def _send_logged(self, iteration: int, view: "_TrialView") -> None:
         steps: dict[int, dict[str, float]] = {}
-        for key, values in view.logged.news().items():
-            for step, value in values.items():
+        for key, series in view.logged.news().items():
+            for step, value in series.items():
                 if finite(value) is not None:
                     steps.setdefault(step, {})[key] = value
         for step, values in sorted(steps.items()):
@@ -100,7 +100,7 @@ class Tracker(Callback):
             try:
                 call()
             except Exception as error:
-                if self._warnings.is_first((self, type(error))):
+                if self._warnings.is_first((self, type(error).__name__)):
                     name = type(self._inner).__name__
                     self._warnings.warn(f"{name} failed, and the sweep goes on: {describe(error)}")
 
