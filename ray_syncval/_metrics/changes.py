@@ -1,5 +1,6 @@
 """Tells what a call has changed in an object or a function. It only ever reads them."""
 
+import dis
 import logging
 import sys
 import sysconfig
@@ -7,7 +8,15 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from itertools import pairwise
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +74,23 @@ def is_count_of_calls(before: Any, after: Any) -> bool:
     if isinstance(before, _Items) and isinstance(after, _Items):
         return after.length == before.length + 1 and all(item in (1, None) for item in after.last)
     return type(after) is int and type(before or 0) is int and after == (before or 0) + 1
+
+
+def only_appends_to(holder: Any, name: Any, now: Any) -> bool:
+    """Whether `holder` is a function that adds to the list in that variable, and never reads it."""
+    if not (isinstance(holder, FunctionType) and isinstance(now, _Items)):
+        return False
+    return _uses(holder.__code__, name) in ({"append"}, {"extend"}, {"append", "extend"})
+
+
+def _uses(code: CodeType, name: Any) -> set[str | None]:
+    """The attribute that the code takes wherever it names a variable, or None if it takes none."""
+    uses = {
+        after.argval if after.opname in ("LOAD_ATTR", "LOAD_METHOD") else None
+        for one, after in pairwise(dis.get_instructions(code))
+        if one.opcode not in dis.hasconst and isinstance(name, str) and one.argval == name
+    }
+    return uses.union(*(_uses(each, name) for each in code.co_consts if type(each) is CodeType))
 
 
 class Reach:

@@ -20,7 +20,7 @@ from ray_syncval._metrics.base import (
     RowSink,
     require_callable,
 )
-from ray_syncval._metrics.changes import Reach, changed, is_count_of_calls
+from ray_syncval._metrics.changes import Reach, changed, is_count_of_calls, only_appends_to
 from ray_syncval._metrics.objects import (
     accumulates_error,
     advice_for,
@@ -202,7 +202,10 @@ class _Calls:
         _lately_left.append(after.marks)
         changes = changed(before.marks, after.marks)
         for key, now in changes.items():
-            if key[0] in before.holders and not is_count_of_calls(before.marks.get(key), now):
+            if (holder := before.holders.get(key[0])) is None:
+                continue
+            is_count = is_count_of_calls(before.marks.get(key), now)
+            if not (is_count or only_appends_to(holder, key[1], now)):
                 self._owners[key] = after.owners[key[0]]
                 self._again.update([key] if self.count > 1 else ())
         self._is_still = not (changes or self._owners) and (self.count > 1 or not after.marks)

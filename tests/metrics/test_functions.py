@@ -199,6 +199,23 @@ def test_row_values_that_depend_on_earlier_batches_get_a_warning():
     assert len(messages) == 1 and "against_bank accumulates" in messages[0]
 
 
+def test_a_function_that_only_stores_its_batches_gets_no_warning():
+    outputs, labels = [], []
+
+    def stores(output, target):
+        outputs.append(output)
+        labels.extend(target.tolist())
+        return losses(output, target)
+
+    def so_far():
+        return len(labels)
+
+    with logged() as messages:
+        assert score(stores) == pytest.approx(LOSSES.mean())
+    assert (messages, labels) == ([], LABELS.tolist()) and torch.equal(torch.cat(outputs), LOGITS)
+    assert "so_far accumulates" in said_about(lambda *b: stores(*b) / so_far(), batches_of())
+
+
 def test_a_count_of_what_is_new_gets_a_warning():
     def make():
         seen = set()
