@@ -29,8 +29,11 @@ from ray_syncval._results.tables import LOOP_CONFIG, plain
 # The last is the key by which Tune's `Repeater` numbers its repeats.
 _USUAL_KEYS = ("fold", "seed", "__trial_index__")
 _FIT_ROUNDS = 100
+_NONE_WHOLE = "No config has a score for every repeat. Run the missing ones, or pass over=()."
+# The values of the keys that pair repeats up, and a number for those that they leave alike.
+Repeat = tuple[tuple[Hashable, ...], int]
 # A config's trials, by the repeat that they are.
-Repeats = dict[Hashable, list[ScoredTrial]]
+Repeats = dict[Repeat, list[ScoredTrial]]
 
 
 def rank_sweep(
@@ -48,8 +51,10 @@ def rank_sweep(
     repeats = list(dict.fromkeys(repeat for config in configs for repeat in config))
     if over is None:
         whole = sum(len(config) == len(repeats) for config in configs)
+        # A random search draws some configs more often than others, and those are no repeats.
+        least = len(configs) / 2 if any(label for label, _ in repeats) else len(configs)
         # Trials of a single config, with no key to tell them apart, are all there is to rank.
-        if len(repeats) < 2 or 2 * whole < len(configs) or (len(configs) == 1 and not keys):
+        if len(repeats) < 2 or whole < least or (len(configs) == 1 and not keys):
             return standings_of_sweep(trials, goal, confidence)
     return _standings(configs, repeats, keys, goal, confidence)
 
@@ -104,7 +109,7 @@ def _grouped(
 
 def _standings(
     configs: Sequence[Repeats],
-    repeats: Sequence[Hashable],
+    repeats: Sequence[Repeat],
     keys: Sequence[str],
     goal: Goal,
     confidence: float,
@@ -141,7 +146,7 @@ def _standings(
     )
     whole = int((counts == len(scored)).sum())
     if not whole:
-        return replace(board, why_not="No config has a score for every repeat.")
+        return replace(board, why_not=_NONE_WHOLE)
     if whole < len(configs):
         note = (
             f"{len(configs) - whole} of {len(configs)} configs lack a repeat, and so come last. "
@@ -195,7 +200,8 @@ def _with_intervals(
     sums = _sums(cells)
     if isinstance(sums, str):
         if scores.shape[1] == 1 or len(scores) == 1:
-            return replace(board, why_not=f"There are too few repeats, and no rows: {sums}.")
+            why_not = f"Run two or more configs, each two or more times. Rows cannot help: {sums}."
+            return replace(board, why_not=why_not)
         note = (
             "The intervals take in the spread between repeats, but not that of rows which all "
             f"repeats share: {sums}."

@@ -22,6 +22,7 @@ _HIGHEST_CONFIDENCE = 0.995
 _FEW_ROWS = 30
 # In standard errors of its score. Luck among a million equal candidates is worth five.
 _MOST_LUCK = 10
+_ONE_ROW = "One row, or one group of rows, cannot show how much the scores vary. Score more."
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def with_intervals(board: Standings, candidates: Sequence[tuple[float, RowSums]]
     scores, sums = zip(*candidates, strict=True)
     rows, sign = sums[0].rows, sign_of(board.goal)
     if np.count_nonzero(sums[0].weights) < 2:
-        return replace(board, why_not="One row cannot show how much the scores vary.")
+        return replace(board, why_not=_ONE_ROW)
     count = sum(line.score is not None for line in board.lines)
     with np.errstate(over="ignore", invalid="ignore"):  # A diverged trial's score may be huge.
         found = estimate(sums, sign * (np.array(scores) - scores[0]), count, sign, board.confidence)
@@ -164,9 +165,8 @@ _READERS = 8  # On an object store, most of the time goes in waiting.
 # Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
 _MOST_REPORTS_UNASKED = 50_000
 _NOT_KEPT = (
-    "no rows were stored for it. They are kept for the scores of `validate`, `val_metrics`, "
-    "Lightning and Transformers under our trainers, but not for a number that the loop worked out, "
-    "with keep_rows=False, or by an earlier version of ray_syncval"
+    "no rows were stored for it. Report a score from `validate` or `val_metrics` as it is, and "
+    "leave `keep_rows` on"
 )
 _ONLY_RECORD = (
     "Tune's snapshot could not be read, so only the report that SyncValCallback recorded is known, "
@@ -177,7 +177,7 @@ _BUCKETS = "its batches or its groups of rows"
 _SAME_BUCKETS = "Give every trial the same validation batch size and the same `resample_by`."
 _SEED = "Seed the split, and score every trial on the same rows."
 _WAY_OUT = (
-    "For other scores, get one for each row with evaluate(..., predictions=path), and pass "
+    "For these trials, get each row's score from evaluate(..., predictions=path), and pass "
     "compare({name: scores}, mode=...)."
 )
 
@@ -377,4 +377,6 @@ def _no_rows(metric: str, lacking: Sequence[tuple[str, str]], total: int, usable
     more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
     where = "" if len(lacking) == total else f" in the best report of trial {name}{more}"
     instead = f" These metrics can be compared: {', '.join(map(repr, usable))}." if usable else ""
-    return f"{metric!r} cannot be traced to rows{where}: {why}.{instead} {_WAY_OUT}"
+    # A score that is no mean has no value for each row, so predictions would not help.
+    way_out = "" if "resample=True" in why else f" {_WAY_OUT}"
+    return f"{metric!r} cannot be traced to rows{where}: {why}.{instead}{way_out}"

@@ -93,6 +93,13 @@ def test_seeds_drawn_at_random_and_identical_trials_are_repeats(tmp_path):
     assert "but not that of rows" in str(result)
 
 
+@pytest.mark.parametrize("seeded", [False, True])
+def test_a_config_that_a_random_search_drew_less_often_can_win(tmp_path, seeded):
+    sizes = [16, 32, 16, 32, 16]
+    trials = [({"size": size, "seed": n * seeded}, n / 100 - size) for n, size in enumerate(sizes)]
+    assert compared(tmp_path, trials).config["size"] == 32
+
+
 def test_functions_that_print_alike_are_different_configs(tmp_path):
     kinds = [lambda x: x, lambda x: -x]
     trials = [({"f": f, "fold": k}, k + n) for n, f in enumerate(kinds) for k in range(2)]
@@ -119,7 +126,20 @@ def test_with_no_whole_config_the_folds_that_each_has_are_allowed_for(tmp_path):
     trials = [each for number, each in enumerate(folds((0.0, 0.4, 0.8))) if number not in (0, 5, 7)]
     result = compared(tmp_path, trials, "fold")
     assert [line["level"] for line in result.table["config"].to_pylist()] == [0.0, 0.4, 0.8]
-    assert result.reason == "No config has a score for every repeat."
+    assert result.reason.startswith("No config has a score for every repeat. Run the missing")
+
+
+@pytest.mark.parametrize(
+    ("trials", "over", "how"),
+    [
+        ([({"lr": 0}, 1.0), ({"lr": 1}, 2.0)], None, "Report a score from `validate`"),
+        ([({"lr": 0}, np.ones(1)), ({"lr": 1}, np.zeros(1))], None, "Score more"),
+        ([({"fold": 0}, 1.0), ({"fold": 1}, 2.0)], "fold", "Run two or more configs"),
+    ],
+)
+def test_a_leaderboard_without_intervals_says_how_to_get_them(tmp_path, trials, over, how):
+    lines = str(compared(tmp_path, trials, over)).splitlines()
+    assert lines[-1].startswith("No intervals.") and how in lines[-1]
 
 
 def test_the_page_has_repeats_beneath_their_config_and_the_tied_values(tmp_path):
