@@ -1,27 +1,17 @@
 """`evaluate`: one exact pass over a checkpoint, in this process or on workers of its own."""
 
 import os
-import pickle
-import posixpath
-import tempfile
-import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ray
-import ray.train
-import ray.train.torch
 import torch
-from pyarrow.fs import FileSystem, LocalFileSystem
-from ray.data import Dataset
 from ray.train import Checkpoint
 
 from ray_syncval._api.checkpoints import as_checkpoint
-from ray_syncval._api.trainer import SyncValTrainer
-from ray_syncval._base import storage
-from ray_syncval._base.errors import SetupError, SyncValError
+from ray_syncval._api.workers import Sets, on_workers
+from ray_syncval._base.errors import SetupError
 from ray_syncval._base.limits import Limits
 from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._ray.context import current_context
@@ -100,7 +90,17 @@ def evaluate(
     Scorer(metrics, None)
     with nullcontext() if predictions is None else claimed(predictions) as where:
         job = _Job(checkpoint, config, load_model, metrics, options, data_parallel, limits, where)
-        scores = job.run(sets) if scaling_config is None else _on_workers(job, sets, scaling_config)
+        if scaling_config is None:
+            scores = job.run(sets)
+        else:
+            scores = on_workers(
+                job.run,
+                sets,
+                checkpoint,
+                scaling_config=scaling_config,
+                timeout=limits.timeout,
+                ignore_warnings=ignore_warnings,
+            )
     return Evaluation(scores, checkpoint, where and where.name)
 
 
@@ -131,7 +131,7 @@ class _Job:
     limits: Limits
     where: Destination | None
 
-    def run(self, sets: dict[str | None, Any], device: Any = None) -> dict[str, Any]:
+    def run(self, sets: Sets, device: Any = None) -> dict[str, Any]:
         model = self.load_model(self.checkpoint, self.config)
         if not isinstance(model, torch.nn.Module):
             raise SetupError(f"`load_model` must return the model, not {type(model).__name__}.")
@@ -153,67 +153,3 @@ class _Job:
             return run_validation(
                 exchange, context.sources, model, data, self.metrics, options, writers
             )
-
-
-def _on_workers(job: _Job, sets: dict[str | None, Any], scaling_config: Any) -> dict[str, Any]:
-    shards = {n: f"set{i}" for i, (n, each) in enumerate(sets.items()) if isinstance(each, Dataset)}
-    others = {name: each for name, each in sets.items() if name not in shards}
-    order = list(sets)
-    with _scratch(job.checkpoint) as (fs, directory):
-        # The scores do not travel as a report, which is limited in size and goes into logs.
-        outbox = posixpath.join(directory, "scores.pickle")
-
-        def loop() -> None:
-            own = others | {n: ray.train.get_dataset_shard(key) for n, key in shards.items()}
-            scores = job.run({name: own[name] for name in order}, ray.train.torch.get_device())
-            if ray.train.get_context().get_world_rank() == 0:
-                storage.write(fs, outbox, pickle.dumps(scores))
-
-        parent, name = posixpath.split(directory)
-        run_config: Any = ray.train.RunConfig
-        trainer = SyncValTrainer(
-            loop,
-            scaling_config=scaling_config,
-            run_config=run_config(name=name, storage_path=parent, storage_filesystem=fs),
-            datasets={key: sets[name] for name, key in shards.items()},
-            exact_datasets=list(shards.values()),
-            timeout=job.limits.timeout,
-            ignore_warnings=job.options.ignore_warnings,
-            keep_rows=False,
-        )
-        try:
-            trainer.fit()
-        except ray.train.WorkerGroupError as error:
-            for failure in error.worker_failures.values():
-                if isinstance(failure, SyncValError):
-                    raise failure from error
-            raise
-        scores: dict[str, Any] = pickle.loads(storage.read(fs, outbox))
-        return scores
-
-
-@contextmanager
-def _scratch(checkpoint: Checkpoint) -> Iterator[tuple[FileSystem, str]]:
-    """A directory for the run, beside the checkpoint, since every worker must reach that.
-
-    Counting nodes would not do: a cluster that has scaled down starts new ones for the run.
-    """
-    name = f"syncval-evaluate-{uuid.uuid4().hex[:8]}"
-    fs, parent = checkpoint.filesystem, posixpath.dirname(checkpoint.path.rstrip("/"))
-    if not storage.exists(fs, checkpoint.path):
-        raise SetupError(f"The checkpoint {checkpoint.path!r} does not exist.")
-    if isinstance(fs, LocalFileSystem):
-        parent = os.path.abspath(parent)
-    try:
-        storage.write_marker(fs, posixpath.join(parent, name, storage.new_marker_name()))
-    except OSError as error:
-        if ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1:
-            raise SetupError(
-                f"On several nodes, `evaluate` needs to write beside the checkpoint: {error}. Copy "
-                "it to shared storage that you may write to, or leave out `scaling_config`."
-            ) from error
-        fs, parent = LocalFileSystem(), tempfile.gettempdir()
-    try:
-        yield fs, posixpath.join(parent, name)
-    finally:
-        storage.discard(fs, posixpath.join(parent, name))
