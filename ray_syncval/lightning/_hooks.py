@@ -5,6 +5,7 @@ have been dealt. So its code is read beforehand.
 """
 
 import re
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType
@@ -13,15 +14,21 @@ from typing import Any
 _FRAMEWORKS = ("lightning", "lightning_fabric", "pytorch_lightning", "ray", "torch", "torchmetrics")
 _COLLECTIVE = re.compile(
     r"\w*all_(gather|reduce)\w*|gather_(object|all_tensors)|_?sync_ddp\w*|reduce_metrics"
-    r"|(torch\.distributed|strategy)\.(gather|reduce)"
+    r"|(torch\.distributed|strategy)\.(gather|reduce)|torch\.distributed\.all_gather"
 )
+# Code that knows of the number of ranks may count on a gather having that many parts.
+_KNOWS_RANKS = re.compile(r"\w*(world_size|devices|device_count|gpus|ranks)|torch\.distributed")
 _CALLS_DEEP = 4
 _EMPTY = CellType()
 
 
 def is_frameworks(kind: Any) -> bool:
     """Whether a class or function is no user's, so that it holds no outputs and gathers none."""
-    return str(kind.__module__).partition(".")[0] in (*_FRAMEWORKS, "ray_syncval")
+    return _is_frameworks(kind.__module__)
+
+
+def _is_frameworks(module: Any) -> bool:
+    return str(module).partition(".")[0] in (*_FRAMEWORKS, "ray_syncval")
 
 
 def holders(trainer: Any) -> dict[str, Any]:
@@ -38,6 +45,23 @@ def holders(trainer: Any) -> dict[str, Any]:
 
 def collective_among(names: Iterable[str]) -> str | None:
     return min(filter(_COLLECTIVE.fullmatch, names), default=None)
+
+
+def gathers_through_lightning(names: set[str]) -> bool:
+    """Whether the only collective is `self.all_gather`, which can do as it does on one rank."""
+    collectives = set(filter(_COLLECTIVE.fullmatch, names))
+    return collectives == {"all_gather"} and not any(map(_KNOWS_RANKS.fullmatch, names))
+
+
+def names_in_caller() -> set[str]:
+    """Those of the function that has called the trainer, if that function gathers."""
+    frame = sys._getframe()
+    while frame.f_back and _is_frameworks(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    names = set(frame.f_code.co_names)
+    return (
+        names if any("gather" in name for name in filter(_COLLECTIVE.fullmatch, names)) else set()
+    )
 
 
 def names_in(trainer: Any, *hooks: str) -> set[str]:

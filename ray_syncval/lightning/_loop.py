@@ -4,6 +4,7 @@ Where a pass cannot give one device's values, what it did is taken back and Ligh
 """
 
 import math
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -24,18 +26,28 @@ from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
-from ray_syncval._tensors.batches import count_rows
+from ray_syncval._tensors.batches import count_rows, to_host
 from ray_syncval._validation.collective_guard import noting, refused_call
 from ray_syncval._validation.model import preserved_randomness
 from ray_syncval._validation.run import run_steps
-from ray_syncval.lightning._hooks import collective_among, names_in
+from ray_syncval.lightning._hooks import (
+    collective_among,
+    gathers_through_lightning,
+    names_in,
+    names_in_caller,
+)
 from ray_syncval.lightning._kept import Kept, Path, attribute_of, name_of
 from ray_syncval.lightning._logs import HookLogs, StepLogs, forget_logs
 from ray_syncval.lightning._metrics import LiveMetrics
+from ray_syncval.lightning._sums import LoggedSums
 
 _CALL = "Lightning's evaluation"
 _LOGGING = {"log", "log_dict", "log_metrics", "callback_metrics", "report"}
 _NEEDLESS = "Remove that call: every rank gets all rows in its lists, metrics and logged values"
+_DRAWS = (
+    "validation draws random numbers, so other batches would change those of training. To allow "
+    "that, call ray_syncval.lightning.with_exact_validation(trainer)"
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,10 @@ class _Inexact(Exception):
 class ExactLoop:
     """Puts its methods in the place of a loop's. No closures, as `ddp_spawn` pickles a trainer."""
 
+    # While it runs.
+    _sums: LoggedSums
+    _until_the_end: ExitStack
+
     def __init__(self, loop: Any, options: Options, metrics: LiveMetrics) -> None:
         self._loop, self._options, self._metrics = loop, options, metrics
         self._is_left = False  # To Lightning, until the trainer's next call.
@@ -99,12 +115,19 @@ class ExactLoop:
                     loop._max_batches[number] = most
 
     def run(self) -> Any:
-        loop, ours = self._loop, {}
-        if loop.trainer.world_size > 1 and (not self._is_left or loop._combined_loader is None):
-            ours = {"reset": self._reset, "on_run_start": self._start}
-            ours["_on_evaluation_epoch_end"] = self._end_epoch
-        ignored = self._options.ignored_warnings
-        with process_warnings.ignoring(ignored), replaced(loop, **ours), left_alone():
+        loop, ignored = self._loop, self._options.ignored_warnings
+        with process_warnings.ignoring(ignored), left_alone(), ExitStack() as stack:
+            sums, ours = LoggedSums(loop, self._metrics), dict[str, Any]()
+            if loop.trainer.world_size > 1 and (not self._is_left or loop._combined_loader is None):
+                ours = {"reset": self._reset, "on_run_start": self._start}
+                ours["_on_evaluation_epoch_end"] = self._end_epoch
+            elif sums and not (dist.is_initialized() and dist.get_world_size() > 1):
+                ours = {"_evaluation_step": sums.step_alone}
+                ours["_on_evaluation_epoch_end"] = self._end_epoch_alone
+                stack.enter_context(sums.watching_logs())
+            stack.enter_context(replaced(self, _sums=sums, _until_the_end=stack))
+            stack.enter_context(sums.watching_metrics() if ours else nullcontext())
+            stack.enter_context(replaced(loop, **ours))
             return type(loop).run(loop)
 
     @property
@@ -170,6 +193,30 @@ class ExactLoop:
             if position:
                 loop._store_dataloader_outputs()
             self._score_loader(exchange, number, data, options, undo)
+        if gathers_through_lightning(self._names["end"]):
+            apart = set[Path]().union(*(kept.apart for kept in self._kept))
+            if not self._has_all or _named(apart, self._names["end"]):
+                raise _Inexact(
+                    "an epoch-end hook gathers what is in no list of the module or a callback. "
+                    "Append each batch's values to such a list"
+                )
+            self._until_the_end.enter_context(replaced(trainer.strategy, all_gather=self._gather))
+
+    def _gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """What every rank holds whole comes once, as the part of a single rank."""
+        parts = current_context().exchange("self.all_gather").all_gather(lambda: to_host(tensor))
+        if len({part.shape for part in parts}) > 1:
+            joined = torch.cat(parts)[None]
+        elif all(part.isclose(parts[0], equal_nan=True).all() for part in parts):
+            return parts[0][None].to(tensor.device)
+        else:
+            joined = torch.stack(parts)
+        self._doubts.add("an epoch-end hook gathers values that are each rank's own")
+        return joined.to(tensor.device)
+
+    @property
+    def _has_all(self) -> bool:
+        return bool(self._metrics.merged) or any(kept.merged for kept in self._kept)
 
     def _obstacle(self) -> str | None:
         """What shows before any batch has run."""
@@ -191,7 +238,8 @@ class ExactLoop:
                 "DDPStrategy"
             )
             self._names["step"] = names_in(trainer, *steps) if is_sharded else set()
-        if call := collective_among(self._names["end"] | self._names["step"]):
+        end = set() if gathers_through_lightning(self._names["end"]) else self._names["end"]
+        if call := collective_among(end | self._names["step"]):
             return f"a step or an epoch-end hook uses `{call}`. {_NEEDLESS}"
         return None
 
@@ -230,22 +278,25 @@ class ExactLoop:
         undo.callback(kept.restore)
         undo.callback(metrics.saved())
         self._kept.append(kept)
-        # The generators before the first step, after it, and after loading and running a second.
-        states: list[Any] = []
+        watches_draws = not self._options.is_asked_for
+        has_run, states = False, None
 
         def step(position: BatchPosition | None, batch: Any) -> None:
+            nonlocal has_run, states
             logs.order = position.order if position else None
             if position is None:
-                self._replay(batch, number, has_run=bool(states))
+                self._replay(batch, number, has_run=has_run)
                 return
-            if not states:
-                states.append(_random_states())
+            # A loader draws a seed as it starts, and a CombinedLoader may start one anew.
+            if watches_draws and not (has_run and loop._is_sequential):
+                states = _random_states()
+            has_run = True
             self._rows += count_rows(batch) or 1
-            loop._evaluation_step(batch, position.order[1], number, None)
+            self._sums.step(position, batch, number)
             kept.note_batch(position.order)
             metrics.note_batch(position.order)
-            if len(states) < 2 + loop._is_sequential:  # A CombinedLoader may start a loader anew.
-                states.append(_random_states())
+            if watches_draws and _random_states() != states:
+                raise SetupError(_DRAWS)
 
         model = strategy.model
         # DDP's forward would wait for all ranks, to share the buffers.
@@ -253,6 +304,7 @@ class ExactLoop:
         try:
             with (
                 logs.recording(),
+                self._sums.watching_logs(),
                 metrics.stepping(exchange.rank),
                 replaced(strategy, _model=inner),
             ):
@@ -260,18 +312,14 @@ class ExactLoop:
         except (RankError, SetupError) as error:
             if call := refused_call(error):
                 raise _Inexact(f"a step calls {call}. {_NEEDLESS}") from error
+            if _DRAWS in str(error):
+                raise _Inexact(_DRAWS) from error
             error.args = (str(error).replace("max_batches", self._limit),)
             if self._options.raises(error):
                 raise
             raise _Inexact(error) from error
-        draws = any(each != states[0] for each in states)
-        if not self._options.is_asked_for and any(exchange.all_gather(lambda: draws)):
-            raise _Inexact(
-                "validation draws random numbers, so other batches would change those of training. "
-                "To allow that, call ray_syncval.lightning.with_exact_validation(trainer)"
-            )
         with _giving_up():
-            kept.merge(exchange, strategy.root_device, is_idle=not states)
+            kept.merge(exchange, strategy.root_device, is_idle=not has_run)
             self._doubts |= metrics.merge(exchange) | logs.merge(exchange, strategy.root_device)
         self._judge(kept, logs, mixing)
 
@@ -288,6 +336,8 @@ class ExactLoop:
         later = self._names["training"]
         if _named(kept.merged, later) and (collective_among(later) or "reduce_fx" in later):
             raise _Inexact(f"`on_train_epoch_end` joins what the steps keep. {_NEEDLESS}")
+        if joined := _named(kept.merged, names_in_caller()):
+            raise _Inexact(f"the script gathers {min(joined)} from the ranks. {_NEEDLESS}")
         apart = self._read_apart() | ({*map(name_of, kept.totals)} if logs.has_numbers else set())
         if apart:
             self._doubts.add(
@@ -309,7 +359,7 @@ class ExactLoop:
             type(loop)._on_evaluation_epoch_end(loop)
             return
         logs, are_apart = HookLogs(loop), bool(self._read_apart())
-        has_all = bool(self._metrics.merged) or any(kept.merged for kept in self._kept)
+        has_all = self._has_all
         alone = nullcontext() if are_apart else self._metrics.as_one_process()
         with logs.recording(), alone, noting() as calls:
             type(loop)._on_evaluation_epoch_end(loop)
@@ -322,9 +372,14 @@ class ExactLoop:
         for call in calls if has_all else ():
             if ("gather" in call or "reduce" in call) and "torchmetrics" not in call:
                 self._doubts.add(f"an epoch-end hook calls {call}, though it has all ranks' rows")
+        self._sums.finish(exchange)
         if self._doubts and not loop.trainer.sanity_checking:
             doubts = "; ".join(sorted(self._doubts))
             self._warn(f"Some of Lightning's values may not be those of one device: {doubts}.")
+
+    def _end_epoch_alone(self) -> None:
+        type(self._loop)._on_evaluation_epoch_end(self._loop)
+        self._sums.finish(current_context().exchange(_CALL))
 
     def _warn(self, message: str) -> None:
         if self._loop.trainer.is_global_zero:
@@ -362,7 +417,8 @@ def _random_states() -> list[Any]:
     tensors = [torch.get_rng_state()]
     tensors += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     _, keys, *place = np.random.get_state()
-    return [*(each.numpy().tobytes() for each in tensors), np.asarray(keys).tobytes(), place]
+    arrays = [*(each.numpy() for each in tensors), np.asarray(keys)]
+    return [*(each.tobytes() for each in arrays), place, random.getstate()]
 
 
 def _draw_as_lightning(loop: Any, *, is_new: bool) -> None:

@@ -51,13 +51,22 @@ class LiveMetrics:
         # This rank's part of those whose merged states are stacks, which take no further update.
         self._stacked: dict[str, _Part] = {}
 
-    def _find(self) -> None:
+    def find(self) -> dict[str, Metric]:
         found: dict[str, nn.Module] = {}
         seen: set[int] = set()
         for name, holder in holders(self._trainer).items():
             found.update(_search(vars(holder), name, seen))
         self.by_path = {path: m for path, m in found.items() if isinstance(m, Metric)}
         self._collections = [m for m in found.values() if isinstance(m, MetricCollection)]
+        return self.by_path
+
+    def leaders(self) -> Iterator[tuple[str, str]]:
+        """Each metric of a collection, and the one that is updated in its place."""
+        paths = {id(metric): path for path, metric in self.by_path.items()}
+        for collection in self._collections:
+            for names in collection.compute_groups.values():
+                first, *others = (paths[id(collection._modules[name])] for name in names)
+                yield from ((other, first) for other in others)
 
     def path_of(self, metric: Metric) -> str:
         for path, known in self.by_path.items():
@@ -83,12 +92,12 @@ class LiveMetrics:
 
     def saved(self) -> Callable[[], None]:
         """A function that takes back all updates from now on."""
-        self._find()
+        self.find()
         parts = {p: (n, _copied(_states(self.by_path[p]))) for p, n in self._updates().items()}
 
         def restore() -> None:
             self.split(0)
-            self._find()  # A step may have made one.
+            self.find()  # A step may have made one.
             self._updates()
             for path, metric in self.by_path.items():
                 _load(metric, parts.get(path) or _initial(metric))
@@ -129,7 +138,7 @@ class LiveMetrics:
         """Give every rank the states of one device. Returns why some results may not be its."""
 
         def report() -> tuple[set[str], set[str], set[str]]:
-            self._find()
+            self.find()
             self.note_batch((sys.maxsize, exchange.rank))  # For those that a step has made.
             if self._reset_early:
                 raise SetupError(f"a step resets {min(self._reset_early)}")

@@ -204,6 +204,25 @@ def test_hooks_for_modes_and_moving_batches_run_and_a_callback_keeps_rows(ranks)
     assert [*map(len, as_on_one_device(ranks, 3, job)[1])] == [23, 7]
 
 
+@pytest.mark.parametrize(("size", "rows"), [(2, 19), (3, 7)])
+def test_a_hook_that_gathers_its_outputs_gets_each_row_once(ranks, size, rows):
+    def step(self, logits, target, batch_idx):
+        self.losses.append(cross_entropy(logits, target, reduction="none"))
+
+    def end(self):
+        losses = self.all_gather(torch.cat(self.losses)).reshape(-1)
+        self.log("in_order", (losses * torch.arange(len(losses))).mean(), sync_dist=True)
+        outputs = self.all_gather([{"losses": each, "rows": len(each)} for each in self.losses])
+        if self.trainer.is_global_zero:
+            assert sum(each["rows"].sum() for each in outputs) == rows
+
+    def job():
+        module = module_of(pl, step, end, losses=[])
+        return trainer_of(pl).validate(module, loader(rows), verbose=False)
+
+    as_on_one_device(ranks, size, job)
+
+
 def test_hooks_on_rank_zero_alone_and_at_the_end_of_training_get_all_rows(ranks):
     def job():
         def end(self):

@@ -1,5 +1,6 @@
 """Scripts whose values cannot all be one device's. They still run, and one warning says why."""
 
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,8 +57,30 @@ def reduce_in_the_step(self, logits, target, batch_idx):
 
 
 def gather_in_the_hook(self):
-    self.log("sum", self.all_gather(torch.cat(self.losses)).sum())
+    self.log("sum", self.all_gather(torch.cat(self.losses)).sum() / self.trainer.world_size)
     self.losses.clear()
+
+
+def gather_a_counter(self):
+    self.log("rows", self.all_gather(self.total).sum().float())
+
+
+def count_rows(self, logits, target, batch_idx):
+    self.total += len(target)
+
+
+def gather_through_torch(self):
+    rows = torch.cat(self.losses)
+    dist.all_gather(parts := [rows.clone(), rows.clone()], rows)
+    self.log("sum", sum(parts).sum())
+
+
+def draw_late(self, logits, target, batch_idx):
+    keep(self, logits + (torch.rand(()) if len(target) < 4 or batch_idx == 2 else 0), target, 0)
+
+
+def draw_from_python(self, logits, target, batch_idx):
+    keep(self, logits + 0 * random.random(), target, batch_idx)
 
 
 class Evaluator:
@@ -106,6 +129,10 @@ LEFT_TO_LIGHTNING = {
     "calls torch.distributed's all_reduce": (reduce_in_the_step, log_kept, loader),
     "uses `all_gather`": (keep, gather_in_the_hook, loader),
     "uses `all_gather_object`": (keep, gather_in_a_helper, loader),
+    "gathers what is in no list": (count_rows, gather_a_counter, loader),
+    "hook uses `all_gather`": (keep, gather_through_torch, loader),
+    "would change those of training": (draw_late, log_kept, loader),
+    "To allow that": (draw_from_python, log_kept, loader),
     "draws random numbers": (draw_noise, log_kept, loader),
     "validation draws": (keep, log_kept, lambda: loader(collate_fn=with_noise)),
     "start it anew": (start_anew(lambda self: setattr(self, "losses", [])), log_kept, loader),
@@ -168,6 +195,17 @@ def test_a_metric_that_the_first_batch_resets(ranks):
 
     (count, (message,)), _ = ranks.run(2, lambda rank: by_default(job))
     assert count == 24 and "a step resets self.count" in message
+
+
+def test_a_list_that_the_script_gathers_afterwards_is_not_doubled(ranks):
+    def job():
+        module = module_with_state(keep, None)
+        trainer_of(pl).validate(module, loader(24), verbose=False)
+        dist.all_gather_object(parts := [None, None], torch.cat(module.losses))
+        return len(torch.cat(parts))
+
+    (rows, (message,)), _ = ranks.run(2, lambda rank: by_default(job))
+    assert rows == 24 and "the script gathers self.losses" in message
 
 
 def test_a_step_that_fails_raises_its_own_error(ranks):
@@ -254,6 +292,10 @@ def log_rank_zeros_batches(self, logits, target, batch_idx):
         self.log("first", logits.mean(), rank_zero_only=True)
 
 
+def gather_what_is_out_of_sight(self):
+    assert self.all_gather(self.global_rank).tolist() == [0, 1]
+
+
 def gather_by_a_hidden_name(self):
     getattr(self, "_".join(["all", "gather"]))(torch.cat(self.losses))
 
@@ -266,6 +308,7 @@ def gather_by_a_hidden_name(self):
         (log_a_running_total, None, "steps update self.total from its own"),
         (log_a_running_metric, None, "computes self.count from its own"),
         (log_rank_zeros_batches, None, "['first'] are logged from rank 0's batches"),
+        (keep, gather_what_is_out_of_sight, "gathers values that are each rank's own"),
         (keep, gather_by_a_hidden_name, "an epoch-end hook calls torch.distributed's all_gather"),
     ],
 )

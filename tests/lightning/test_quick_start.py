@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from ray_syncval import SyncValTrainer
 from ray_syncval._results.caveats import read_caveats
+from ray_syncval._results.row_files import read_rows
 from tests.helpers import labelled, loss_of
 from tests.lightning.modules import QUIET, loader, module_of, pl
 
@@ -50,7 +51,7 @@ def train_loop(config):
         **QUIET,
     )
     trainer = ray_lightning.prepare_trainer(trainer)
-    val_loader = loader()
+    val_loader = loader(batch=2)
     if case == "Ray Data":
         val_loader = ray.train.get_dataset_shard("val").iter_torch_batches(
             batch_size=4, collate_fn=lambda batch: labelled(23)[batch["id"].tolist()]
@@ -61,7 +62,7 @@ def train_loop(config):
 
 @pytest.fixture(scope="module")
 def trials(sweep):
-    """By case: the last report's loss, that of its checkpoint, and the warnings' names."""
+    """By case: the last report's loss, that of its checkpoint, the warnings' names, and sums."""
     trainer = SyncValTrainer(
         train_loop,
         scaling_config=ScalingConfig(num_workers=2),
@@ -75,6 +76,7 @@ def trials(sweep):
             each.metrics["val_loss"],
             true_loss(each.checkpoint),
             {caveat.name for caveat in read_caveats(each.filesystem, each.path)},
+            [s.sums for s in read_rows(each.filesystem, each.path, "val_loss").scores],
         )
         for each in results
     }
@@ -88,13 +90,19 @@ def true_loss(checkpoint):
 
 @pytest.mark.parametrize("case", ["plain", "Ray Data"])
 def test_the_swap_alone_gives_the_true_loss(trials, case):
-    reported, true, warnings = trials[case]
+    reported, true, warnings, _ = trials[case]
     assert (reported, warnings) == (pytest.approx(true, rel=1e-6), set())
+
+
+def test_the_swap_alone_keeps_each_epochs_sums_for_compare(trials):
+    _, true, _, (first, last) = trials["plain"]
+    assert (first.rows, last.rows) == (23, 23)
+    assert last.totals.sum() / last.weights.sum() == pytest.approx(true, rel=1e-6)
 
 
 @pytest.mark.parametrize(
     ("case", "name"), [("gathers", "inexact-validation"), ("other weights", "unscored-checkpoint")]
 )
 def test_the_swap_alone_warns_of_a_score_that_is_not_the_checkpoints(trials, case, name):
-    reported, true, warnings = trials[case]
+    reported, true, warnings, _ = trials[case]
     assert reported != pytest.approx(true, rel=1e-4) and warnings == {name}

@@ -1,0 +1,254 @@
+"""Gives `compare` the sums behind the means and torchmetrics scores that an evaluation logs.
+
+Only its end shows which scores there are, and under which names. So the batches are noted as they
+run, and handed to the observer then.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
+
+from ray_syncval._base.errors import RankError
+from ray_syncval._base.libraries import replaced
+from ray_syncval._data.plan import subsets
+from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._ray.context import current_context
+from ray_syncval._results.intervals import scrambled
+from ray_syncval._results.selection import flatten
+from ray_syncval._tensors.batches import map_tensors, rough_bytes, widened
+from ray_syncval._validation.row_sums import RowSumsObserver
+from ray_syncval._validation.run import PassOptions
+from ray_syncval.lightning._metrics import LiveMetrics
+
+_TARGET_KEYS = ("labels", "label", "target", "y")
+_MOST_IN_A_TARGET = 64  # Elements of one row.
+_MOST_BYTES = 2**23  # Of one metric's arguments, unless the user has asked for more.
+
+
+class _Batch(NamedTuple):
+    position: BatchPosition
+    target: Any
+    means: dict[tuple[str, str], list[tuple[Tensor, float]]]  # By hook and name, with weights.
+    updates: dict[str, Any]  # The arguments that each metric got, by its path.
+
+
+class _Score(NamedTuple):
+    source: Any  # A mean's hook and name, or a metric's path.
+    value: float
+    part: str = ""  # Its key, in a metric's result that is a dict.
+
+
+class LoggedSums:
+    """Those of one evaluation. It does nothing where no report would store them."""
+
+    def __init__(self, loop: Any, metrics: LiveMetrics) -> None:
+        self._loop, self._metrics = loop, metrics
+        found = (
+            [] if loop.trainer.sanity_checking else current_context().observers(PassOptions(), 0)
+        )
+        self._observer = next((each for each in found if isinstance(each, RowSumsObserver)), None)
+        self._batches: dict[int, list[_Batch]] = defaultdict(list)  # By loader.
+        self._now = _Batch(BatchPosition((0, 0)), None, {}, {})
+        self._bytes = Counter[str]()
+        self._too_large: set[str] = set()
+        self._results: dict[str, Any] = {}
+
+    def __bool__(self) -> bool:
+        return self._observer is not None
+
+    @contextmanager
+    def watching_metrics(self) -> Iterator[None]:
+        def update(path: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if path not in self._too_large and self._now.position.rows is not None:
+                self._now.updates[path] = map_tensors((args, kwargs), lambda t: t.detach().clone())
+            return original(*args, **kwargs)
+
+        def compute(path: str, original: Callable[[], Any]) -> Any:
+            self._results[path] = result = original()
+            return result
+
+        with ExitStack() as undo:
+            for path, metric in self._metrics.find().items() if self else ():
+                ours = {"update": torch.compiler.disable(partial(update, path, metric.update))}
+                ours["compute"] = partial(compute, path, metric.compute)
+                undo.enter_context(replaced(metric, **ours))
+            yield
+
+    def watching_logs(self) -> AbstractContextManager[Any]:
+        results, original = self._loop._results, self._loop._results.log
+
+        def log(hook: str, name: str, value: Any, **options: Any) -> None:
+            original(hook, name, value, **options)
+            if options["on_epoch"] and isinstance(value, Tensor):
+                given = options["batch_size"]
+                weight = float(results.batch_size or 1 if given is None else given)
+                self._now.means.setdefault((hook, name), []).append((value.detach(), weight))
+
+        return replaced(results, log=torch.compiler.disable(log)) if self else ExitStack()
+
+    def step(self, position: BatchPosition, batch: Any, number: int) -> None:
+        """Run a batch of the loader with that number."""
+        loop = self._loop
+        now = self._now = _Batch(position, _target_of(batch) if self else None, {}, {})
+        type(loop)._evaluation_step(loop, batch, position.order[1], number, None)
+        self._now = _Batch(BatchPosition((0, 0)), None, {}, {})
+        if self._observer is None:
+            return
+        self._batches[number].append(now)
+        for path, leader in self._metrics.leaders() if now.updates else ():
+            if leader in now.updates:
+                now.updates[path] = now.updates[leader]
+        for path, arguments in now.updates.items():
+            self._bytes[path] += rough_bytes(arguments)
+            if self._bytes[path] > _MOST_BYTES and not self._observer._resample:
+                self._too_large.add(path)
+
+    def step_alone(self, batch: Any, index: int, number: int, iterator: Any = None) -> None:
+        """In the place of Lightning's own step, on one device."""
+        loop = self._loop
+        if iterator is not None or not loop._is_sequential:
+            type(loop)._evaluation_step(loop, batch, index, number, iterator)
+        else:
+            rows = _rows_of(loop._combined_loader.flattened[number], index)
+            self.step(BatchPosition((0, index), rows), batch, number)
+
+    def finish(self, exchange: Exchange) -> None:
+        """Once the epoch-end hooks have run. Every rank must make the call."""
+        for number, loader in enumerate(self._loop._combined_loader.flattened if self else ()):
+            with suppress(RankError):  # All ranks raise it together, and it only costs the sums.
+                self._hand_over(exchange, number, getattr(loader, "dataset", None))
+
+    def _hand_over(self, exchange: Exchange, number: int, dataset: Any) -> None:
+        observer, batches = self._observer, self._batches.pop(number, [])
+        assert observer is not None
+        sent = exchange.all_gather(partial(self._summary, number, batches))
+        scores, hashes, too_large, means = zip(*sent, strict=True)
+        if not (scores := scores[0]):
+            return
+        scorer: Any = _Sinks({name: self._metric(each, too_large) for name, each in scores.items()})
+        rows = f"{sum(hashes) % 2**64:016x}"
+        share: Any = SimpleNamespace(
+            identity=lambda: "; ".join([f"{rows} of {len(dataset)}", *subsets(dataset)])
+        )
+        observer.start(scorer, share)
+        shifts = {name: _rounding(each, means) for name, each in scores.items()}
+        for batch in batches:
+            for name, sink in scorer.sinks.items():
+                source = scores[name].source
+                if scorer.metrics[name] is None:
+                    total, weight = _summed(batch.means.get(source, []))
+                    pair = [[total + shifts[name] * weight], [weight]]
+                    sink(*torch.tensor(pair, dtype=torch.float64))
+                elif source in batch.updates:
+                    args, kwargs = widened(batch.updates[source])
+                    sink(batch.position, *args, **kwargs)
+            observer.batch(batch.position, None, batch.target)
+        nested = {n: {s.part: s.value} if s.part else s.value for n, s in scores.items()}
+        observer.finish(exchange, None, nested)
+
+    def _metric(self, score: _Score, too_large: Any) -> Any:
+        """None for a mean. For what is no metric, the observer says to ask with `resample`."""
+        if isinstance(score.source, tuple):
+            return None
+        is_kept = not any(score.source in each for each in too_large)
+        return self._metrics.by_path.get(score.source, ...) if is_kept else ...
+
+    def _summary(self, number: int, batches: list[_Batch]) -> tuple[Any, ...]:
+        """The scores, a hash of this rank's rows, the metrics not kept, and each mean's sums."""
+        rows = [row for each in batches for row in each.position.rows or ()]
+        means = defaultdict(list)
+        for each in batches:
+            for key, pairs in each.means.items():
+                means[key] += pairs
+        hashed = int(scrambled(np.array(rows, np.int64)).sum())
+        sums = {key: _summed(pairs) for key, pairs in means.items()}
+        return dict(self._scores(number)), hashed, self._too_large, sums
+
+    def _scores(self, number: int) -> Iterator[tuple[str, _Score]]:
+        results, values = (
+            self._loop._results,
+            self._loop.trainer._logger_connector._callback_metrics,
+        )
+        computed = [
+            _Score(path, float(value), part[1:])
+            for path, result in self._results.items()
+            for part, value in flatten({"": result}).items()
+            if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
+        ]
+        for logged in results.values():
+            meta, name = logged.meta, results._forked_name(logged, False)[1]
+            if not meta.on_epoch or name not in values or meta.dataloader_idx not in (None, number):
+                continue
+            value = float(values[name])
+            equal = [each for each in computed if each.value == value]
+            if not logged.is_tensor:
+                equal = [e for e in equal if self._metrics.by_path.get(e.source) is logged.value]
+            elif not meta.fx.endswith("epoch_end"):
+                hook = meta.fx.partition(".")[0]  # Without the loader's number.
+                equal = [_Score((hook, meta.name), value)] if meta.is_mean_reduction else []
+            elif len(equal) > 1:  # Two scores are often equal by chance.
+                equal = [e for e in equal if (e.part or e.source.rpartition(".")[2]) in name]
+            if len(equal) == 1:
+                yield name, equal[0]
+
+
+class _Sinks:
+    """Stands for a `Scorer` before the observer. The scores exist, so it updates no metric."""
+
+    def __init__(self, metrics: dict[str, Any]) -> None:
+        self.metrics = metrics
+        self.sinks: dict[str, Callable[..., None]] = {}
+
+    def names(self) -> list[str]:
+        return list(self.metrics)
+
+    def observe_rows(self, name: str, sink: Callable[..., None]) -> bool:
+        if self.metrics[name] is None:
+            self.sinks[name] = sink
+        return name in self.sinks
+
+    def observe_inputs(self, name: str, sink: Callable[..., None]) -> None:
+        self.sinks[name] = sink
+
+
+def _summed(pairs: list[tuple[Tensor, float]]) -> tuple[float, float]:
+    return sum(float(value) * weight for value, weight in pairs), sum(w for _, w in pairs)
+
+
+def _rounding(score: _Score, ranks: Any) -> float:
+    """What Lightning's float32 sum has added to a mean."""
+    total, weight = np.sum([each.get(score.source, (0, 0)) for each in ranks], axis=0)
+    is_close = weight and math.isclose(score.value, total / weight, rel_tol=1e-4)
+    return float(score.value - total / weight) if is_close else 0.0
+
+
+def _target_of(batch: Any) -> Any:
+    """By this `compare` tells one split from another. A large one is not kept."""
+    if isinstance(batch, Mapping):
+        target = next((batch[key] for key in _TARGET_KEYS if key in batch), None)
+    else:
+        target = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+    is_small = isinstance(target, Tensor) and math.prod(target.shape[1:]) <= _MOST_IN_A_TARGET
+    return target.clone() if is_small else None
+
+
+def _rows_of(loader: Any, index: int) -> range | None:
+    """The dataset indices of a batch on one device, if the loader reads them in order."""
+    batches = getattr(loader, "batch_sampler", None)
+    if type(batches) is not BatchSampler:
+        return None
+    sampler, size = batches.sampler, batches.batch_size
+    is_whole = type(sampler) is DistributedSampler and sampler.num_replicas == 1
+    if type(sampler) is SequentialSampler or (is_whole and not sampler.shuffle):
+        return range(len(sampler))[index * size : (index + 1) * size]
+    return None

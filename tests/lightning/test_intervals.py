@@ -1,0 +1,92 @@
+"""The scores that a module logs have sums for `compare`, from the record that a session keeps."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torchmetrics as tm
+from pyarrow.fs import LocalFileSystem
+from sklearn.metrics import f1_score
+from torch.nn.functional import cross_entropy
+
+from ray_syncval._ray.context import current_context, set_context
+from ray_syncval._ray.worker.scores import Scored
+from ray_syncval._results.intervals import RowSums, scrambled
+from ray_syncval._results.row_files import read_rows
+from tests.helpers import labelled, network
+from tests.lightning.modules import by_default, loader, module_of, pl, trainer_of
+
+ROWS = 83
+
+
+def step(self, logits, target, batch_idx):
+    self.log("loss", cross_entropy(logits, target), on_step=True, on_epoch=True)
+    self.log("worst", cross_entropy(logits, target), reduce_fx="max")
+    self.accuracy(logits, target)
+    self.log("accuracy", self.accuracy)
+    self.several.update(logits, target)
+
+
+def end(self):
+    self.log_dict(self.several.compute())
+    self.several.reset()
+
+
+def stored(directory, tuned, data=lambda: loader(ROWS)):
+    """On rank 0, the sums of each key of a report, or why it has none."""
+    classes = {"task": "multiclass", "num_classes": 3, "average": "macro"}
+    several = {"f1": tm.F1Score(**classes), "a_precision": tm.Precision(**classes)}
+    metrics = {"accuracy": tm.Accuracy(**classes), "several": tm.MetricCollection(several)}
+    module, trainer = module_of(pl, step, end, **metrics), trainer_of(pl)
+    before, scored = current_context(), Scored(LocalFileSystem(), str(directory), [tuned])
+    session = SimpleNamespace(observers=lambda _, m: scored.observers(m), note_scored=scored.note)
+    set_context(replace(before, session=session))
+    try:
+        by_default(lambda: trainer.validate(module, data(), verbose=False))
+        values = {key: value.item() for key, value in trainer.callback_metrics.items()}
+        scored.report(values, values)
+        scored.close()
+    finally:
+        set_context(before)
+    found = (read_rows(LocalFileSystem(), str(directory), key).scores for key in values)
+    return {key: each[0].sums for key, each in zip(values, found, strict=True) if each}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_means_and_metrics_have_the_sums_of_their_rows(ranks, tmp_path, size):
+    def job(rank):
+        return stored(tmp_path, "val_score")
+
+    sums = ranks.run(size, job)[0] if size > 1 else job(0)
+    assert {k for k, each in sums.items() if isinstance(each, RowSums)} == sums.keys() - {"worst"}
+    inputs, target = labelled(ROWS).tensors
+    logits = network()(inputs).detach()
+    losses = cross_entropy(logits, target, reduction="none").split(4)
+    loss = sums["loss_epoch"]
+    expected = sorted(float(each.sum()) for each in losses)
+    assert sorted(loss.totals[loss.weights > 0]) == pytest.approx(expected, rel=1e-5)
+
+    def f1(rows):
+        return f1_score(target[rows], logits.argmax(1)[rows], average="macro")
+
+    buckets = (scrambled(np.arange(ROWS)) % 64).astype(int)
+    sizes, whole = np.bincount(buckets, minlength=64), f1(buckets >= 0)
+    pull = (whole - np.array([f1(buckets != k) for k in range(64)])) * (ROWS - sizes)
+    expected = pull + sizes * (whole - pull.sum() / ROWS)
+    np.testing.assert_allclose(sums["f1"].totals[:64], expected, 0, 1e-3)
+
+
+def test_only_the_same_rows_are_paired(ranks, tmp_path):
+    def f1(name, **options):
+        return stored(tmp_path / name, "f1", lambda: loader(ROWS, **options)).get("f1")
+
+    ours, other = ranks.run(2, lambda rank: (f1("a"), f1("b", seed=1)))[0]
+    alone = f1("c", batch=9)
+    assert (ours.data, ours.targets) == (alone.data, alone.targets) != (other.data, other.targets)
+
+
+def test_each_loader_has_its_own_sums(ranks, tmp_path):
+    sums = ranks.run(2, lambda rank: stored(tmp_path, "f1", lambda: [loader(40), loader(3)]))[0]
+    assert sums["loss_epoch/dataloader_idx_0"].rows == 40
+    assert isinstance(sums["loss_epoch/dataloader_idx_1"], str) and isinstance(sums["f1"], str)
