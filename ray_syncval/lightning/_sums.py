@@ -166,7 +166,7 @@ class LoggedSums:
     def _summary(self, number: int, batches: list[_Batch]) -> tuple[Any, ...]:
         """The scores, a hash of this rank's rows, the metrics not kept, and each mean's sums."""
         rows = [row for each in batches for row in each.position.rows or ()]
-        means = defaultdict(list)
+        means: dict[Any, list[tuple[Tensor, float]]] = defaultdict(list)
         for each in batches:
             for key, pairs in each.means.items():
                 means[key] += pairs
@@ -238,8 +238,9 @@ def _target_of(batch: Any) -> Any:
         target = next((batch[key] for key in _TARGET_KEYS if key in batch), None)
     else:
         target = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
-    is_small = isinstance(target, Tensor) and math.prod(target.shape[1:]) <= _MOST_IN_A_TARGET
-    return target.clone() if is_small else None
+    if type(target) is not Tensor or target.is_nested:
+        return None
+    return target.clone() if math.prod(target.shape[1:]) <= _MOST_IN_A_TARGET else None
 
 
 def _rows_of(loader: Any, index: int) -> range | None:
@@ -247,7 +248,8 @@ def _rows_of(loader: Any, index: int) -> range | None:
     batches = getattr(loader, "batch_sampler", None)
     if type(batches) is not BatchSampler:
         return None
-    sampler, size = batches.sampler, batches.batch_size
+    sampler: Any = batches.sampler
+    size = batches.batch_size
     is_whole = type(sampler) is DistributedSampler and sampler.num_replicas == 1
     if type(sampler) is SequentialSampler or (is_whole and not sampler.shuffle):
         return range(len(sampler))[index * size : (index + 1) * size]
