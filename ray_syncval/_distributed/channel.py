@@ -196,7 +196,7 @@ class Channel:
     def _run(self, start: Callable[[], Any], options: Any, call: str, timeout: float) -> None:
         self.connect(call, timeout)
         # Our own timeout, which can name the absent ranks, must come first.
-        options.timeout = timedelta(seconds=timeout + 60)
+        options.timeout = timedelta(seconds=min(timeout + 60, _GROUP_TIMEOUT.total_seconds()))
         self.waiting = self.turn, call
         try:
             self._guarded(call, lambda: self._finish(start(), call, timeout))

@@ -30,9 +30,10 @@ from ray_syncval.transformers._steps import (
     Loss,
     Path,
     RunningScores,
-    loss_per_token,
+    mean_of,
     one_process,
     watched,
+    weighed,
 )
 
 _HIDDEN = "Its steps gather values, and keep them elsewhere than in the trainer's lists."
@@ -210,8 +211,8 @@ class Evaluation:
         self._all = sorted(chain(*shares), key=lambda each: each.order)
         return any(gathers) and (any(counts) or not any(each.appended for each in self._all))
 
-    def output(self, predicts: bool) -> EvalLoopOutput:
-        """What one process's loop would return, with no prefix to the names of the scores."""
+    def output(self, predicts: bool) -> tuple[EvalLoopOutput, Any]:
+        """What one process's loop would return, with no prefixes, and the weighed losses."""
         trainer, batches = self._trainer, [each.kept for each in self._all]
         by_batch = trainer.args.batch_eval_metrics
         arrays: Any = {
@@ -230,20 +231,12 @@ class Evaluation:
                     compute_result=batch is batches[-1],
                 )
         scores = denumpify_detensorize(scores or {})
-        if with_loss := [each for each in self._all if each.loss is not None]:
-            scores["loss"] = self._loss(with_loss)
-        rows = sum(each.rows for each in self._all)
-        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), scores, rows)
-
-    def _loss(self, scored: list[Any]) -> float:
-        if (loss := loss_per_token(self._trainer, [each.loss for each in scored])) is not None:
-            return loss
-        means = np.repeat(
-            [float(each.loss.mean) for each in scored], [each.rows for each in scored]
-        )
-        if self._trainer.args.logging_nan_inf_filter and np.isfinite(means).any():
-            means = means[np.isfinite(means)]
-        return float(means.mean())
+        rows = [each.rows for each in self._all]
+        losses, _ = weighed(trainer, [each.loss for each in self._all], rows)
+        if any(each.loss for each in self._all):
+            scores["loss"] = mean_of(losses)
+        predictions, labels = arrays.get("predictions"), arrays.get("label_ids")
+        return EvalLoopOutput(predictions, labels, scores, sum(rows)), losses
 
     def _joined(self, name: str) -> Any:
         joined = EvalLoopContainer(self._trainer.args.eval_do_concat_batches, padding_index=IGNORED)

@@ -90,17 +90,26 @@ def _by_token(loss: torch.Tensor, labels: Any, value: Any, args: Any, kwargs: An
     return Loss(loss, total.where(tokens > 0, 0.0), tokens.where(is_loss, np.nan))
 
 
-def loss_per_token(trainer: Any, losses: Sequence[Loss]) -> float | None:
-    """The loss of all batches as one, or None if nothing shows it to be a mean over labels."""
+def weighed(trainer: Any, losses: Sequence[Loss | None], rows: Sequence[int]) -> tuple[Any, bool]:
+    """Each batch's total and weight, and whether those are by scored label, or else by row."""
     model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()  # Inside peft's.
     is_stock = type(model).__module__.startswith("transformers.") and (
         type(trainer).compute_loss is Trainer.compute_loss and not trainer.compute_loss_func
     )
+    numbers = np.array([[*map(float, each or (0, 0, 0))] for each in losses]).reshape(-1, 3)
+    means, by_label = numbers[:, 0], numbers[:, 1:]
     # With one row to a batch, a mean over rows looks like a mean over labels.
-    if not losses or (trainer.args.eval_batch_size == 1 and not is_stock):
-        return None
-    total, tokens = np.sum([(float(each.total), float(each.tokens)) for each in losses], axis=0)
-    return None if np.isnan(tokens) else float(total / tokens if tokens else np.nan)
+    if (is_stock or trainer.args.eval_batch_size > 1) and not np.isnan(by_label[:, 1]).any():
+        return by_label, True
+    counts = np.array([each is not None for each in losses], bool)
+    if trainer.args.logging_nan_inf_filter and np.isfinite(means[counts]).any():
+        counts &= np.isfinite(means)
+    return np.stack([np.where(counts, means, 0) * rows, counts * rows], axis=1), False
+
+
+def mean_of(losses: Any) -> float:
+    total, weight = losses.sum(axis=0)
+    return float(total / weight if weight else np.nan)
 
 
 class RunningScores:

@@ -8,7 +8,9 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+import transformers.trainer
 from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.trainer_callback import CallbackHandler
@@ -22,7 +24,8 @@ from ray_syncval._data.observer import left_alone, samplers_left_alone
 from ray_syncval._ray.context import origin_of
 from ray_syncval._ray.worker.transformers import fresh_reports, ray_batches_in
 from ray_syncval.transformers._evaluation import Evaluation
-from ray_syncval.transformers._steps import loss_per_token, watched
+from ray_syncval.transformers._steps import mean_of, watched, weighed
+from ray_syncval.transformers._sums import keep_sums
 
 T = TypeVar("T", bound=Trainer)
 _RECORD = "syncval_settings.json"
@@ -94,10 +97,25 @@ def _prepare_own(prepare: Any, *args: Any, **kwargs: Any) -> Any:
 def _keeping_mutations() -> Iterator[None]:
     """A resumed optimizer and scheduler keep the settings that this run gave them anew."""
     save, load = Trainer._save_optimizer_and_scheduler, Trainer._load_optimizer_and_scheduler
-    begin = CallbackHandler.on_train_begin
+    train, begin = Trainer.train, CallbackHandler.on_train_begin
+    module: Any = transformers.trainer
+    load_engine, early = module.deepspeed_load_checkpoint, []
 
     def steered(holder: Any) -> dict[str, Any]:
         return {"optimizer": holder.optimizer, "scheduler": holder.lr_scheduler}
+
+    @wraps(train)
+    def training(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        def loading_engine(*args: Any, **kwargs: Any) -> Any:
+            """DeepSpeed loads the optimizer with the model, before the Trainer's own load."""
+            early.append(Resume(steered(trainer)))
+            return load_engine(*args, **kwargs)
+
+        try:
+            with replaced(module, deepspeed_load_checkpoint=loading_engine):
+                return train(trainer, *args, **kwargs)
+        finally:
+            early.clear()
 
     def noting(handler: Any, *args: Any, **kwargs: Any) -> Any:
         Resume(steered(handler))  # Notes what they were built with, before training changes it.
@@ -109,7 +127,7 @@ def _keeping_mutations() -> Iterator[None]:
             Path(output_dir, _RECORD).write_text(json.dumps(built_with(steered(trainer))))
 
     def loading(trainer: Any, checkpoint: str | None) -> None:
-        resume = Resume(steered(trainer))
+        resume = early.pop() if early else Resume(steered(trainer))
         load(trainer, checkpoint)
         if checkpoint is not None:
             record = Path(checkpoint, _RECORD)
@@ -117,6 +135,7 @@ def _keeping_mutations() -> Iterator[None]:
 
     with (
         replaced(CallbackHandler, on_train_begin=noting),
+        replaced(Trainer, train=training),
         replaced(
             Trainer, _save_optimizer_and_scheduler=saving, _load_optimizer_and_scheduler=loading
         ),
@@ -169,7 +188,10 @@ def _exact_loop(
         return Trainer.evaluation_loop(trainer, loader, *options)
 
     if trainer.args.world_size == 1:
-        return _alone(trainer, partial(usual, dataloader), f"{prefix}loss")
+        with _noting_prediction(trainer) as given:
+            output, losses = _alone(trainer, dataloader, usual, f"{prefix}loss")
+        keep_sums(trainer, dataloader, output.metrics, prefix, losses, *given)
+        return output
     # While it trains, what failed once would fail again.
     failed = vars(trainer).setdefault("_inexact_because", {}) if trainer.is_in_train else {}
     reason = failed.get(prefix) or _unsupported(trainer)
@@ -186,28 +208,48 @@ def _exact_loop(
                 raise  # The usual loop would hang on shards of unequal length.
             reason = failed[prefix] = str(error)
         else:
-            output: Any = evaluation.output(predicts=description == "Prediction")
+            with _noting_prediction(trainer) as given:
+                output, losses = evaluation.output(predicts=description == "Prediction")
             named = {prefix + name.removeprefix(prefix): v for name, v in output.metrics.items()}
+            keep_sums(trainer, dataloader, named, prefix, losses, *given)
             return output._replace(metrics={**named, **timings})
     output = usual(dataloader)  # If the fault was the user's, this raises it as it is.
     _doubt(trainer, reason)
     return output
 
 
-def _alone(trainer: Any, usual: Callable[[], Any], loss_name: str) -> Any:
+@contextmanager
+def _noting_prediction(trainer: Any) -> Iterator[list[Any]]:
+    """The list's one item becomes what `compute_metrics` gets, if that is all rows at once."""
+    given, compute = [None], trainer.compute_metrics
+
+    def noting(prediction: Any) -> Any:
+        given[0] = prediction
+        with replaced(trainer, compute_metrics=compute):
+            return compute(prediction)
+
+    is_whole = compute is not None and not trainer.args.batch_eval_metrics
+    with replaced(trainer, compute_metrics=noting) if is_whole else nullcontext():
+        yield given
+
+
+def _alone(trainer: Any, loader: Any, usual: Callable[[Any], Any], loss_name: str) -> Any:
     """In one process every row counts once. Only the loss may still depend on the batches."""
-    step, losses = trainer.prediction_step, []
+    step, found = trainer.prediction_step, []
 
     def noting(*args: Any, **kwargs: Any) -> Any:
         result, loss = watched(step, *args, **kwargs)
-        losses.extend([] if loss is None else [loss])
+        found.append(loss)
         return result
 
     with replaced(trainer, prediction_step=noting):
-        output = usual()
-    if (loss := loss_per_token(trainer, losses)) is not None:
-        output.metrics[loss_name] = loss
-    return output
+        output = usual(loader)
+    size = trainer.args.eval_batch_size
+    rows = np.clip(output.num_samples - size * np.arange(len(found)), 0, size)
+    losses, is_by_label = weighed(trainer, found, rows.tolist())
+    if is_by_label and any(found):
+        output.metrics[loss_name] = mean_of(losses)
+    return output, losses
 
 
 def _unsupported(trainer: Any) -> str | None:

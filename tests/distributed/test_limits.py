@@ -1,6 +1,7 @@
 """Past the size limit every rank gets an error that names the metric. A higher limit lets it by."""
 
 import itertools
+import time
 
 import pytest
 import torch
@@ -50,3 +51,12 @@ def test_a_pass_over_the_limit_ends_early(ranks):
         return validate(nn.Identity(), endless, metrics, presharded=True, max_exchange_bytes=9999)
 
     assert "'big' is the largest" in ranks.refusal(2, job)
+
+
+@pytest.mark.parametrize("timeout", [1e7, 1e12, 1e300])
+def test_a_timeout_may_be_as_good_as_endless(ranks, timeout):
+    def job(rank):
+        time.sleep(0.3 * rank)
+        return reduce_metrics({"a": rank}, timeout=timeout)
+
+    assert ranks.agreed(2, job) == {"a": 0.5}

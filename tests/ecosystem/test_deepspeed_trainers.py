@@ -159,3 +159,34 @@ def test_transformers(ranks, tmp_path):
 
     found = ranks.agreed(2, lambda rank: [run(rank, *setup) for setup in SETUPS])
     assert found == [expected(rows) for _, rows in SETUPS]
+
+
+def test_transformers_resumes_with_a_mutation(ranks, tmp_path):
+    def run(rank, name, resume=None, learning_rate=0.05, weight_decay=0.0):
+        config = config_for(rank, 2)
+        from accelerate import DistributedType, PartialState
+
+        from ray_syncval.transformers._trainer import in_worker
+        from tests.transformers.trainers import tiny_gpt, trainer_of
+
+        PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+        settings = {"learning_rate": learning_rate, "weight_decay": weight_decay}
+        schedule = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "max_grad_norm": 0}
+        config["train_micro_batch_size_per_gpu"] = 2
+        with in_worker(exact=True):
+            trainer = trainer_of(
+                tiny_gpt(), tmp_path / name, deepspeed=config, use_cpu=False, **schedule, **settings
+            )
+            trainer.train(resume and str(tmp_path / resume / "checkpoint-2"))
+        assert trainer.is_deepspeed_enabled
+        dist.barrier()
+        rates = [each["learning_rate"] for each in trainer.state.log_history[2:4]]
+        return [*rates, trainer.optimizer.param_groups[0]["weight_decay"]]
+
+    def runs(rank):
+        mutation = {"learning_rate": 0.008, "weight_decay": 0.1}
+        plain = run(rank, "donor"), run(rank, "resumed", "donor")
+        return *plain, run(rank, "fresh", **mutation), run(rank, "mutated", "donor", **mutation)
+
+    donor, resumed, fresh, mutated = ranks.agreed(2, runs)
+    assert resumed == donor and mutated == pytest.approx(fresh) and fresh != donor

@@ -1,6 +1,5 @@
 """Evaluation on gloo ranks, against the Trainer in one process with none of our code."""
 
-import os
 from functools import partial
 
 import numpy as np
@@ -9,9 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 
-from ray_syncval._base.warn import process_warnings
 from ray_syncval.transformers import with_exact_evaluation
-from tests.pool import Pool, warm_up
 from tests.transformers import trainers as tiny
 from tests.transformers.trainers import ROWS, of_trl, seeded, tiny_gpt, trainer_of, untimed
 
@@ -74,32 +71,8 @@ PREDICTING = {
 needs_trl = pytest.mark.skipif(not TRL, reason="needs TRL")
 
 
-def warned():
-    return [each.message for each in process_warnings.take_caveats()]
-
-
 def close_to(scores):
     return {k: v if isinstance(v, str) else pytest.approx(v, rel=1e-5) for k, v in scores.items()}
-
-
-@pytest.fixture(scope="module")
-def on_ranks():
-    """Ranks of their own, since Accelerate keeps its state in the process."""
-
-    def run(size, job):
-        def launched(rank):
-            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
-            os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
-            return job(), warned()
-
-        (first, warnings), *others = pool.run(size, launched)
-        assert [repr(found) for found, _ in others] == [repr(first)] * (size - 1)
-        return first, warnings
-
-    warm_up()
-    pool = Pool(patience=150)
-    yield run
-    pool.close()
 
 
 def exact_scores(build, directory):

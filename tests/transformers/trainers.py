@@ -8,6 +8,8 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
+from ray_syncval._base.warn import process_warnings
+
 # The oldest Transformers that we support is too old for this TRL.
 HAS_TRL = bool(find_spec("trl")) and not hf.__version__.startswith("4.")
 RNG = np.random.default_rng(0)
@@ -61,6 +63,10 @@ def per_token(model, rows=ROWS, shift=1):
 
 def untimed(scores):
     return {key: value for key, value in scores.items() if not key.endswith(("time", "second"))}
+
+
+def warned():
+    return [each.message for each in process_warnings.take_caveats()]
 
 
 def count_labels(prediction):
