@@ -36,11 +36,16 @@ Path = tuple[Any, ...]  # The keys that lead to a number in nested dicts.
 # A loop may read and score many times between two reports. Only the last ones are remembered.
 _MOST_KEPT = 64
 _MOST_CLASSES = 1024
-# What loops make of a score before they report it: nothing, a percentage, or an RMSE of an MSE.
+# What loops make of a score before they report it. Of several that fit, the first is taken.
 _FORMS: list[Callable[[float], float]] = [
     lambda score: score,
     lambda score: 100 * score,
     lambda score: math.sqrt(abs(score)),
+    lambda score: -score,
+    lambda score: 1 - score,
+    lambda score: round(100 * float(score), 2),
+    lambda score: round(float(score), 4),
+    lambda score: round(float(score), 3),
 ]
 
 
@@ -344,7 +349,8 @@ def _proved(
                     _Part(rank, each.call, int(per_row) * read[rank].own)
                     for rank, each in proofs.items()
                 )
-    return found
+    first = min((recipe.form for recipe in found), default=0)
+    return {recipe: parts for recipe, parts in found.items() if recipe.form == first}
 
 
 def _weighted(ranks: Sequence[_Values], reads: Sequence[Sequence[_Rows]]) -> dict[Path, float]:

@@ -46,8 +46,8 @@ _CHANGED = (
 _AMBIGUOUS = "several passes gave that very value, and it could be from any of them"
 _TOO_MANY = f"only the tuned metric and a report's first {_MOST_SUMS} means over rows are kept"
 _UNSCORED = "unscored-checkpoint"
-# Doubts about the loop's own validation, which say nothing of a score from a pass.
-_OF_OWN_VALIDATION = ("inexact-validation",)
+# The doubt about the loop's own validation, which says nothing of a score from a pass.
+_INEXACT = "inexact-validation"
 
 
 class _Pass(NamedTuple):
@@ -169,7 +169,7 @@ class Scored:
         exact = tuple(key for key, is_exact in self._exact.items() if is_exact)
         self._caveat_file.store(
             [
-                each._replace(spares=exact) if each.name in _OF_OWN_VALIDATION else each
+                each._replace(spares=exact) if each.name == _INEXACT else each
                 for each in self._caveats
                 if each.name not in process_warnings.ignored
             ]
