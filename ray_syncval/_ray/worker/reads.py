@@ -2,6 +2,7 @@
 
 Training must never change, so a read keeps its usual batches until something shows that it
 validates: gradients that are off when it begins, or a batch that a model ran on without them.
+Before the first step that is not enough, as loops then work out features to train on.
 """
 
 import re
@@ -38,6 +39,10 @@ from ray_syncval._validation.run import in_pass
 # A loop may validate many times between two reports. Only the last reads are judged.
 _MOST_READS = 16
 _HELD_OUT = re.compile(r"(?<![a-z])(e?val|test|dev(?![a-z])|h[eo]ld)", re.IGNORECASE)
+_BEFORE_TRAINING = (
+    "It was read before any training, as data to train on may be. If it is for validation, call "
+    "`eval()` on the model from `prepare_model` first, and do not shuffle it."
+)
 
 
 class Read(NamedTuple):
@@ -86,6 +91,7 @@ class _Reading:
     split: Split
     steps: int  # The optimizer steps before it.
     in_eval_mode: bool
+    may_feed_training: bool  # Then it keeps its batches, even without gradients.
     validates: bool = False
     fetched: int = 0
     model: nn.Module | None = None  # The first that ran.
@@ -155,19 +161,21 @@ class OwnReads:
     def _start(self, use: _Use, split: Split, *, is_named: bool = False) -> _Reading:
         models = self._known_models()
         modes = [m.training for model in models for m in model.modules() if _is_trainable(m)]
-        reading = _Reading(use, split, self._steps, bool(modes) and not any(modes))
+        in_eval_mode = bool(modes) and not any(modes)
+        may_feed_training = not (self._steps or is_named or (in_eval_mode and use.looks_held_out))
+        reading = _Reading(use, split, self._steps, in_eval_mode, may_feed_training)
         if torch.is_grad_enabled():
             # Models are trained in eval mode too, so the data must also stand out from the rest.
             stands_out = is_named or (use.looks_held_out and self._trains_on_shuffled)
-            has_validated = reading.in_eval_mode in use.validated_in
-            validates = has_validated or (reading.in_eval_mode and stands_out)
+            has_validated = in_eval_mode in use.validated_in
+            validates = has_validated or (in_eval_mode and stands_out)
         else:
-            # Before any step, shuffled data is read for its statistics or its features.
+            # Shuffled data is also read for its statistics, or for those of batch norm.
             is_harmless = self._steps > 0 and not any(map(_changes_by_running, models))
-            validates = use.looks_held_out or reading.in_eval_mode or is_harmless
+            validates = use.looks_held_out or in_eval_mode or is_harmless
         if validates:
             self._accept(reading, done=0)
-        if validates or self._steps or use.looks_held_out or reading.in_eval_mode:
+        if validates or self._steps or use.looks_held_out or in_eval_mode:
             self._listen(reading)
         self._latest = reading
         return reading
@@ -194,19 +202,22 @@ class OwnReads:
             reading.use.validated_in.add(reading.in_eval_mode)
         if not self._exact:
             reading.split.obstacle = "Leave `exact_validation` on."
-        is_changed = self._exact and reading.split.make_even(done)
-        if is_changed:
+        elif reading.may_feed_training:
+            reading.split.obstacle = _BEFORE_TRAINING
+        elif reading.split.make_even(done):
             reading.fetched = done
-        elif reading.fetched == reading.split.batches:
+            return True
+        if reading.fetched == reading.split.batches:
             self._finish(reading)
-        return is_changed
+        return False
 
     def _before_batch(self, reading: _Reading | None) -> None:
         if reading is not self._latest:
             self._turn_away()
         elif reading and reading.fetched and self._has_validated(reading):
             self._accept(reading, reading.fetched)
-        if reading and reading.steps != self._steps and torch.is_grad_enabled():
+        spans_a_step = reading is not None and reading.steps != self._steps
+        if reading and spans_a_step and (torch.is_grad_enabled() or reading.may_feed_training):
             self._mark_training(reading)
 
     def _after_batch(self, reading: _Reading) -> None:
@@ -224,7 +235,8 @@ class OwnReads:
         if not reading.use.trains:
             self._finished.append(split)
             if split.rows is not None:
-                self._on_read(split.rows, split.padding, reading.model)
+                model = None if reading.may_feed_training else reading.model
+                self._on_read(split.rows, split.padding, model)
 
     def _turn_away(self) -> None:
         """The loop has gone on from the latest read to something else."""

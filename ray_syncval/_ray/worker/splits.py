@@ -111,7 +111,10 @@ class LoaderSplit(Split):
         if self.batcher.drop_last or self._read < self._whole or done >= self.batches:
             return False
         left = self._whole - done * self._size() * self.ranks
-        if (sizes := even_sizes(left, self.batches - done, self.ranks)) is None:
+        sizes = even_sizes(left, self.batches - done, self.ranks)
+        # A loop that has never had a batch of one row may fail on it, in `squeeze` or batch norm.
+        has_had_one = (self._read // self.ranks - 1) % self._size() == 0
+        if sizes is None or (1 in sizes[-1] and not has_had_one):
             self.obstacle = self.obstacle if done else TOO_FEW
             return False
         self.sizes, self.padding = sizes[self.rank], 0
@@ -242,6 +245,23 @@ def split_of(loader: Any, *, is_prepared: bool) -> Split | None:
 
 # A process group's gathers, under their names in all versions of torch.
 _GATHERS = ("allgather", "_allgather_base", "all_gather_single", "gather")
+# The first rank may take a step alone, as to calibrate, so it goes on for this many gathers.
+_GRACE = 256
+
+
+def _make_room(outputs: Any, own: Tensor, padded: Tensor, ranks: int) -> None:
+    """Grow the buffers of a gather, which the loop has made for tensors like `own`."""
+    parts = [] if isinstance(outputs, Tensor) else [*leaves(outputs)]
+    # The parts may be views of one tensor, with which the loop then goes on.
+    whole = parts[0]._base if parts else outputs
+    if isinstance(whole, Tensor) and whole.numel() == ranks * own.numel():
+        dim = next(dim for dim, length in enumerate(own.shape) if length != padded.shape[dim])
+        grown, at = list(whole.shape), max(dim + whole.ndim - own.ndim, 0)
+        grown[at] = grown[at] * padded.shape[dim] // own.shape[dim]  # Stacked, joined or flat.
+        whole.resize_(grown)
+    offsets = [each.storage_offset() * padded.numel() // each.numel() for each in parts]
+    for part, offset in zip(parts, offsets, strict=True):
+        part.set_(part.untyped_storage(), offset, padded.shape, padded.stride())
 
 
 class PaddedGathers:
@@ -256,6 +276,7 @@ class PaddedGathers:
     def __init__(self) -> None:
         self.after: deque[Split] = deque(maxlen=16)  # The last reads since a training step.
         self._calls: Counter[str] = Counter()
+        self._grace = 0
 
     def follow(self, split: Split) -> None:
         if split not in self.after:
@@ -269,7 +290,8 @@ class PaddedGathers:
     def _padding(self, original: Any) -> Any:
         def gather(group: Any, *args: Any, **kwargs: Any) -> Any:
             self._calls[group.group_name] += 1
-            if len(args) > 1 and not all(each.divides for each in self.after):
+            self._grace = self._grace - 1 if all(each.divides for each in self.after) else _GRACE
+            if len(args) > 1 and self._grace > 0:
                 args = (args[0], self._fitted(group, args[0], args[1]), *args[2:])
             return original(group, *args, **kwargs)
 
@@ -292,13 +314,7 @@ class PaddedGathers:
         [dim], self.after[-1].has_repeated = short, True
         repeats = torch.arange(shape[dim], device=own.device).clamp(max=own.shape[dim] - 1)
         padded = own.index_select(dim, repeats)
-        for buffer in buffers:
-            if not isinstance(outputs, Tensor):
-                buffer.resize_(shape)
-            elif buffer.numel() == group.size() * own.numel():  # Stacked, joined or flat.
-                grown, at = list(buffer.shape), max(dim + buffer.ndim - own.ndim, 0)
-                grown[at] = grown[at] * shape[dim] // own.shape[dim]
-                buffer.resize_(grown)
+        _make_room(outputs, own, padded, group.size())
         return padded if isinstance(given, Tensor) else [padded]
 
     def _may_hold_rows(self, tensor: Tensor) -> bool:

@@ -60,12 +60,12 @@ def own_loops(rank, size):
 def test_a_loop_has_every_row_once_with_or_without_gather_for_metrics(ranks, size):
     found = ranks.run(size, lambda rank: own_loops(rank, size))
     for case in found[0]:
-        rows, _, way, is_late = case
+        rows, _, way, _ = case
         read, reads = zip(*(own[case] for own in found), strict=True)
         if way != "own":
             assert read == (list(range(rows)),) * size, case
             assert not split_faults(reads), case
-        elif rows == 2 and (size == 3 or is_late):
+        elif rows == 2:
             assert "2 in the set" in split_faults(reads)[0].message, case
         else:
             assert sorted(chain(*read)) == list(range(rows)), case

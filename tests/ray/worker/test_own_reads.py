@@ -45,6 +45,10 @@ def without_gradients(model, loader):
         return [(model(x), rows.tolist())[1] for x, _, rows in loader]
 
 
+def validates(model, loader):
+    return without_gradients(model.eval(), loader)
+
+
 def inside_each_batch(model, loader):
     return [(torch.no_grad()(model)(x), rows.tolist())[1] for x, _, rows in loader]
 
@@ -75,7 +79,7 @@ def rows_in(batches):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
 def test_each_rank_has_its_usual_rows_and_number_of_batches_and_no_padding(ranks):
     for rows, size in product([16, 33, 65, 127, 128, 197], [4, 32]):
-        batches, warnings = on_each_rank(without_gradients, rows, ranks=ranks, size=size)
+        batches, warnings = on_each_rank(validates, rows, ranks=ranks, size=size)
         assert rows_in(batches) == list(range(rows)) and not warnings
         for rank, own in enumerate(batches):
             sizes = list(map(len, own))
@@ -93,6 +97,7 @@ def after_training(loop, *, shuffle=True, mode=nn.Module.eval):
 
 
 def in_inference_mode(model, loader):
+    model.eval()
     with torch.inference_mode():
         return [batch[2].tolist() for _, batch in zip(range(len(loader)), loader, strict=False)]
 
@@ -120,7 +125,8 @@ def in_the_middle_of_an_epoch(model, loader):
 
 
 EVEN = {
-    "no_grad": without_gradients,
+    "no_grad": validates,
+    "in train mode": after_training(without_gradients, mode=nn.Module.train),
     "inference mode": in_inference_mode,
     "inside each batch": after_training(inside_each_batch),
     "gradients on": after_training(never_off),
@@ -193,6 +199,10 @@ def after_a_trial_run(model, loader):
     return [rows.tolist(), *trains(model, (batch for batch in iter(batches.__next__, None)))]
 
 
+def for_features(_, loader):
+    return without_gradients(network().eval(), loader)
+
+
 def in_a_framework(model, loader):
     with left_alone():
         return without_gradients(model, loader)
@@ -209,6 +219,8 @@ UNCHANGED = {
     "after a trial run": after_a_trial_run,
     "kept in a list": lambda model, loader: usual(loader),
     "scored after training on it": lambda m, d: (trains(m, d), without_gradients(m, d))[1],
+    "for features": for_features,
+    "for features, inside each batch": lambda _, d: inside_each_batch(network().eval(), d),
     "a framework's": in_a_framework,
 }
 
@@ -219,6 +231,22 @@ def test_a_read_that_trains_keeps_its_batches(loop, make):
     for rows in (197, 41):
         batches, _ = on_each_rank(UNCHANGED[loop], rows, make)
         assert batches == [usual(loader_of(rows, rank)) for rank in range(2)]
+
+
+@pytest.mark.parametrize("make", [loader_of, prepared])
+def test_a_read_that_feeds_training_from_a_generator_without_gradients_keeps_its_batches(make):
+    def loop(model, loader):
+        features = torch.no_grad()(lambda: (yield from loader))
+        return [trains(model, features()) for _ in range(2)]
+
+    expected = [[usual(loader_of(197, rank))] * 2 for rank in range(2)]
+    assert on_each_rank(loop, make=make) == (expected, [])
+
+
+@pytest.mark.parametrize(("loop", "shuffle"), [(for_features, False), (validates, True)])
+def test_a_read_that_kept_its_padding_for_training_is_told(loop, shuffle):
+    [warning] = on_each_rank(loop, shuffle=shuffle)[1]
+    assert "198 rows read, 197 in the set" in warning and "before any training" in warning
 
 
 def test_shuffled_data_keeps_its_batches_for_statistics_and_for_batch_norm():
@@ -240,7 +268,7 @@ def test_a_pass_and_a_loader_over_the_whole_set_are_not_the_loops_own_validation
 
 
 def test_the_rows_and_the_model_are_told_at_the_last_batch():
-    with watched(model := network()) as run:
+    with watched(model := network().eval()) as run:
         without_gradients(model, prepared(197, 1))
         without_gradients(model, prepared(5, 1, 1))
     assert run.noted == [(98, 0, model), (3, 1, model)]
@@ -250,6 +278,7 @@ def test_the_rows_and_the_model_are_told_at_the_last_batch():
     ("rows", "options", "parts"),
     [
         (197, {"size": 1}, ["198 rows read, 197 in the set", "larger batches"]),
+        (195, {"size": 2}, ["196 rows read, 195 in the set", "larger batches"]),
         (2, {"ranks": 3}, ["3 rows read, 2 in the set", "too few rows"]),
         (197, {"even": True}, ["leaves 1 of its 197 rows out", "drop_last=False"]),
         (198, {"drop_last": True}, ["leaves 6 of its 198 rows out", "drop_last=False"]),
@@ -258,7 +287,7 @@ def test_the_rows_and_the_model_are_told_at_the_last_batch():
     ],
 )
 def test_what_cannot_be_made_even_keeps_its_batches_and_is_told(rows, options, parts):
-    batches, [warning] = on_each_rank(without_gradients, rows, **options)
+    batches, [warning] = on_each_rank(validates, rows, **options)
     own = {name: value for name, value in options.items() if name != "exact"}
     assert batches[-1] == usual(loader_of(rows, len(batches) - 1, **own))
     assert [part for part in parts if part not in warning] == []
@@ -326,6 +355,24 @@ def test_compiled_code_runs_and_trains_as_it_did():
         assert loop(model) == (weights, 98)
 
 
+def test_a_compiled_optimizer_is_compiled_no_more_often():
+    def graphs():
+        torch.compiler.reset()
+        model, found = network(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = torch.compile(optimizer.step, backend=lambda graph, _: found.append(0) or graph)
+        for _ in range(4):
+            for x, _, _ in prepared(100, 1):
+                model.train()(x).sum().backward()
+                step()
+            batches = without_gradients(model, prepared(197, 1))
+        return len(found), len([*chain(*batches)])
+
+    count, _ = graphs()
+    with watched():
+        assert graphs() == (count, 98)
+
+
 def gathers(rank, size, rows):
     """The rows' numbers in order, by each way to gather them and cut the padding off."""
 
@@ -339,26 +386,35 @@ def gathers(rank, size, rows):
         dist.all_gather_into_tensor(whole, own)
         return whole.view(size, -1, *own.shape[1:])
 
+    def as_views(own):
+        whole = own.new_empty(size, len(own))
+        dist.all_gather(list(whole.unbind()), own)
+        return whole
+
     def in_order(parts):
         return parts.transpose(0, 1).flatten(0, 1)
 
-    with watched(), torch.no_grad():
+    with watched(network().eval()) as run, torch.no_grad():
         loader = prepared(rows, rank, ranks=size)
         each = torch.cat([in_order(as_list(numbers)) for *_, numbers in loader])
         own = torch.cat([numbers for *_, numbers in loader])
         # As long as a short rank's rows, but alike on all ranks.
         table = as_list(torch.ones(rows // size))
+        if rank == 0:  # As to calibrate.
+            torch.optim.SGD(network().parameters(), 0.1).step()
         parts = None if rank else [torch.empty_like(own) for _ in range(size)]
         dist.gather(own, parts)
         wide = in_order(joined(own[:, None].repeat(1, 2)))[:, 1]
         found = [each, in_order(as_list(own)), wide, each if rank else in_order(torch.stack(parts))]
+        found.append(in_order(as_views(own)))
+    assert run.noted[0][:2] == (len(range(rank, rows, size)), 0)
     return [numbers[:rows].tolist() for numbers in found], table.sum().item()
 
 
 @pytest.mark.parametrize(("size", "rows"), [(2, 197), (3, 196), (3, 197), (3, 198)])
 def test_a_loop_that_gathers_tensors_and_trims_them_has_every_row(ranks, size, rows):
     found = ranks.agreed(size, lambda rank: gathers(rank, size, rows))
-    assert found == ([list(range(rows))] * 4, rows // size * size)
+    assert found == ([list(range(rows))] * 5, rows // size * size)
 
 
 @pytest.mark.parametrize("alone", [0, 1])
@@ -366,7 +422,7 @@ def test_a_gather_does_not_wait_for_a_read_that_one_rank_made_alone(ranks, alone
     def job(rank):
         with watched(model := network()):
             if rank == alone:
-                without_gradients(model, prepared(197, rank))
+                validates(model, prepared(197, rank))
             dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], torch.ones(1))
         return sum(parts).item()
 

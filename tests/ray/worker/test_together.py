@@ -58,6 +58,21 @@ def test_a_scheduler_that_one_rank_steps_goes_by_its_value_and_nothing_hangs(ran
     assert ranks.run(2, job) == [(rates(LOSSES[1]), [], True), ([1.0] * 4, [], True)]
 
 
+def test_ranks_that_step_their_schedulers_at_different_points_are_told(ranks):
+    def job(rank):
+        with logged() as warnings, together():
+            if rank:
+                dist.barrier()
+            found = rates(LOSSES[rank])
+            if not rank:
+                dist.barrier()
+        return found, [each for each in warnings if "rates-differ" in each]
+
+    first, (found, [warning]) = ranks.run(2, job)
+    assert first == (rates(LOSSES[0]), []) and found == rates(LOSSES[1])
+    assert "reduce_metrics" in warning
+
+
 def test_sends_between_some_ranks_are_not_taken_for_a_missed_collective(ranks):
     def job(rank):
         with together() as errors:
