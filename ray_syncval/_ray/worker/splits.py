@@ -113,8 +113,9 @@ class LoaderSplit(Split):
         left = self._whole - done * self._size() * self.ranks
         sizes = even_sizes(left, self.batches - done, self.ranks)
         # A loop that has never had a batch of one row may fail on it, in `squeeze` or batch norm.
-        has_had_one = (self._read // self.ranks - 1) % self._size() == 0
-        if sizes is None or (1 in sizes[-1] and not has_had_one):
+        # Batches of two, though, have no other way to lose a repeat.
+        allows_one = self._size() <= 2 or self._read // self.ranks % self._size() == 1
+        if sizes is None or (1 in sizes[-1] and not allows_one):
             self.obstacle = self.obstacle if done else TOO_FEW
             return False
         self.sizes, self.padding = sizes[self.rank], 0

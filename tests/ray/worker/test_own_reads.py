@@ -78,7 +78,7 @@ def rows_in(batches):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8])
 def test_each_rank_has_its_usual_rows_and_number_of_batches_and_no_padding(ranks):
-    for rows, size in product([16, 33, 65, 127, 128, 197], [4, 32]):
+    for rows, size in product([16, 33, 65, 127, 128, 197], [2, 4, 32]):
         batches, warnings = on_each_rank(validates, rows, ranks=ranks, size=size)
         assert rows_in(batches) == list(range(rows)) and not warnings
         for rank, own in enumerate(batches):
@@ -278,7 +278,7 @@ def test_the_rows_and_the_model_are_told_at_the_last_batch():
     ("rows", "options", "parts"),
     [
         (197, {"size": 1}, ["198 rows read, 197 in the set", "larger batches"]),
-        (195, {"size": 2}, ["196 rows read, 195 in the set", "larger batches"]),
+        (3, {}, ["4 rows read, 3 in the set", "too few rows"]),
         (2, {"ranks": 3}, ["3 rows read, 2 in the set", "too few rows"]),
         (197, {"even": True}, ["leaves 1 of its 197 rows out", "drop_last=False"]),
         (198, {"drop_last": True}, ["leaves 6 of its 198 rows out", "drop_last=False"]),
@@ -306,6 +306,12 @@ def test_a_sampler_that_we_cannot_split_is_told_only_if_it_pads(kind, size):
 
     assert on_each_rank(without_gradients, 198, make)[1] == []
     assert "198 rows read, 197 in the set" in on_each_rank(without_gradients, 197, make)[1][0]
+
+
+def test_a_late_split_makes_no_batch_of_one_row_that_the_loop_has_never_had():
+    batches, [warning] = on_each_rank(lambda m, d: inside_each_batch(m.eval(), d), 67)
+    assert [list(map(len, own)) for own in batches] == [[32, 2]] * 2
+    assert "torch.no_grad()" in warning
 
 
 def test_a_single_batch_that_was_out_too_early_is_told_once():
