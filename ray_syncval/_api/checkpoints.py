@@ -13,7 +13,7 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._checkpoints import transfer
 from ray_syncval._checkpoints.files import Stored
 from ray_syncval._checkpoints.pending import is_temporary
-from ray_syncval._ray.context import current_context
+from ray_syncval._ray.context import current_context, training_config
 
 
 def save_checkpoint(**named: Any) -> Checkpoint:
@@ -37,7 +37,7 @@ def save_checkpoint(**named: Any) -> Checkpoint:
         >>> list(torch.load(f"{checkpoint.path}/model.pt", weights_only=True))
         ['weight', 'bias']
     """
-    pending = transfer.save(current_context().exchange("save_checkpoint"), named)
+    pending = transfer.save(current_context().exchange("save_checkpoint"), named, training_config())
     checkpoint = Checkpoint.from_directory(pending.directory)
     pending.attach(checkpoint)
     return checkpoint
@@ -89,7 +89,7 @@ def load_checkpoint(
             # All ranks need the same files, and Ray downloads them once for a node.
             return Stored(LocalFileSystem(), downloads.enter_context(found.as_directory()))
 
-        return transfer.load(exchange, find, objects, keep)
+        return transfer.load(exchange, find, objects, keep, training_config())
 
 
 def as_checkpoint(given: Any) -> Checkpoint:

@@ -4,6 +4,10 @@ Their state dicts mix settings, such as a rate, with progress, so loading a dono
 mutation. A checkpoint therefore records what they were built with. After a load, each setting that
 is now built with another value gets that value back, and the schedule is run again up to the saved
 step. What was built alike stays as it was loaded.
+
+A loop that loads only when there is a checkpoint first shows us its objects at a save, and may have
+changed them by then. So the record also marks the run's config: with the same one, nothing has
+mutated.
 """
 
 import copy
@@ -11,7 +15,6 @@ import inspect
 import math
 import warnings
 import weakref
-import zlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
@@ -24,9 +27,11 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._checkpoints.wrappers import is_scheduler, layers
-from ray_syncval._tensors.checksums import is_dense
+from ray_syncval._results.selection import flatten
+from ray_syncval._tensors.checksums import checksums, is_dense
 
 Values = dict[str, Any]
+Config = Mapping[str, Any] | None  # The training function's, if we are in one.
 
 # Where schedulers note the rates that they start from: in a group, and in themselves.
 _GROUP_RATES = ("initial_lr", "max_lr", "min_lr")
@@ -47,19 +52,21 @@ _BUFFERS = (
 _records: dict[int, Values] = {}  # By the id of each living optimizer and scheduler.
 
 
-def built_with(objects: Mapping[str, Any]) -> Values:
+def built_with(objects: Mapping[str, Any], config: Config = None) -> Values:
     """The record to store with the objects' state. It is small, and JSON can hold it."""
-    return {name: _record(each, fresh=False) for name, each in _steered(objects).items()}
+    return {name: _record(each, config, fresh=False) for name, each in _steered(objects).items()}
 
 
 class Resume:
     """Make it once the objects are built, also at a first start. Call `finish` after a load."""
 
-    def __init__(self, objects: Mapping[str, Any], keep: Collection[str] = ()) -> None:
+    def __init__(
+        self, objects: Mapping[str, Any], keep: Collection[str] = (), config: Config = None
+    ) -> None:
         steered = _steered(objects)
         self._schedulers = {n: each for n, each in steered.items() if is_scheduler(each)}
         self._optimizers = {n: each for n, each in steered.items() if n not in self._schedulers}
-        self._built = {name: _record(each, fresh=True) for name, each in steered.items()}
+        self._built = {name: _record(each, config, fresh=True) for name, each in steered.items()}
         self._groups = {n: list(map(_copied, o.param_groups)) for n, o in self._optimizers.items()}
         self._parts = {
             n: [_copied(vars(p)) for p in _parts(s)] for n, s in self._schedulers.items()
@@ -96,7 +103,7 @@ class Resume:
         for index, (group, own) in enumerate(groups):
             now, then = ours["groups"][index], dict(theirs[index]) if theirs[index:] else {}
             if "initial_lr" in now and "initial_lr" in group:  # A scheduler has noted its start.
-                then |= {key: _plain(group[key]) for key in _GROUP_RATES if key in group}
+                then = {key: _plain(group[key]) for key in _GROUP_RATES if key in group} | then
                 then.pop("lr", None)
             new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
             moved |= not new.keys().isdisjoint(
@@ -143,17 +150,24 @@ class Resume:
         """Give a scheduler its new settings. Returns whether the schedule is now another."""
         scheduler, ours = self._schedulers[name], self._built[name]
         parts = _parts(scheduler)
+        is_rerun = _is_rerun(ours, theirs)
         sure = theirs and theirs["fresh"] and ours["fresh"] and len(theirs["parts"]) == len(parts)
         for index, (part, own) in enumerate(zip(parts, self._parts[name], strict=True)):
             now = ours["parts"][index]
-            then = theirs["parts"][index] if theirs and sure else _settings_in(part)
+            then = theirs["parts"][index] if theirs and sure else _settings_in(part, is_rerun)
             new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
             new = {key: value for key, value in new.items() if key not in _PROGRESS}
             if isinstance(part, ReduceLROnPlateau) and (moved or new):
                 _cut_again(part, own)
             vars(part).update(copy.deepcopy(new))
             moved |= bool(new)
-        return moved or bool(theirs and theirs["functions"] != ours["functions"])
+        is_other = theirs and theirs["functions"] != ours["functions"] and (sure or not is_rerun)
+        return moved or bool(is_other)
+
+
+def _is_rerun(ours: Values, theirs: Values | None) -> bool:
+    """Whether the two records are known to be of runs with one config."""
+    return bool(theirs and ours["config"] is not None and theirs.get("config") == ours["config"])
 
 
 def _as_built(ours: Values, theirs: Values, schedulers: list[Values]) -> list[Values]:
@@ -165,6 +179,8 @@ def _as_built(ours: Values, theirs: Values, schedulers: list[Values]) -> list[Va
     if theirs["fresh"]:
         return list(theirs["groups"])
     old, new = theirs["defaults"], ours["defaults"]
+    if old == new and _is_rerun(ours, theirs):
+        return [{k: v for k, v in now.items() if k not in _GROUP_RATES} for now in ours["groups"]]
     pairs = list(zip(theirs["groups"], ours["groups"], strict=False))
     has_moved = any(
         now.get("lr") == new.get("lr") and then.get("lr") != old.get("lr") for then, now in pairs
@@ -179,11 +195,13 @@ def _as_built(ours: Values, theirs: Values, schedulers: list[Values]) -> list[Va
     return groups
 
 
-def _settings_in(part: Any) -> Values:
+def _settings_in(part: Any, is_rerun: bool) -> Values:
     """What a scheduler that has run still shows of how it was built."""
     values = _described(vars(part))
     if type(part).__module__ == LRScheduler.__module__:
         return values
+    if is_rerun:  # Another's may change what it was built with, as it goes.
+        return {}
     named = (*inspect.signature(type(part).__init__).parameters, *_SCHEDULER_RATES)
     return {key: value for key, value in values.items() if key in named}
 
@@ -249,7 +267,7 @@ def _steered(objects: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _record(given: Any, *, fresh: bool) -> Values:
+def _record(given: Any, config: Config, *, fresh: bool) -> Values:
     """The object's values when we first saw it, and whether that was before any training."""
     if id(given) not in _records:
         weakref.finalize(given, _records.pop, id(given))
@@ -259,11 +277,14 @@ def _record(given: Any, *, fresh: bool) -> Values:
             _records[id(given)] = {
                 "fresh": fresh and getattr(given, "last_epoch", 0) <= 0,
                 "parts": [_described(vars(part)) for part in parts],
-                "functions": zlib.crc32(ascii(functions).encode()),
+                "functions": checksums([ascii(functions)])[0],
             }
         else:
             defaults = _described(getattr(given, "defaults", {}))
             _records[id(given)] = {"fresh": fresh, "defaults": defaults, "groups": []}
+        # Only its small values, since a config may hold whole datasets.
+        small = ascii(sorted((key, _plain(v, 1)) for key, v in flatten(config or {}).items()))
+        _records[id(given)]["config"] = None if config is None else checksums([small])[0]
     record = _records[id(given)]
     if "groups" in record:  # A loop may add groups as it goes.
         record["groups"] += map(_described, given.param_groups[len(record["groups"]) :])

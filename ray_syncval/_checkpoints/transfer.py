@@ -27,7 +27,7 @@ from ray_syncval._checkpoints.holders import (
 )
 from ray_syncval._checkpoints.optimizers import optimizer_holder
 from ray_syncval._checkpoints.pending import Pending
-from ray_syncval._checkpoints.settings import Resume, built_with
+from ray_syncval._checkpoints.settings import Config, Resume, built_with
 from ray_syncval._checkpoints.wrappers import is_engine, layers
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import Path as KeyPath
@@ -38,7 +38,7 @@ T = TypeVar("T")
 _OPTIONS = ("checkpoint", "keep")
 
 
-def save(exchange: Exchange, named: Mapping[str, Any]) -> Pending:
+def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) -> Pending:
     """Write this rank's part into a directory of its own. Together they are the checkpoint."""
     objects = {name: each for name, each in named.items() if has_state(each)}
     holders: dict[str, Holder] = {}
@@ -62,7 +62,8 @@ def save(exchange: Exchange, named: Mapping[str, Any]) -> Pending:
             _step(exchange, name, partial(engines.save, engine, directory, name))
             entries[name].notes["engine"] = True
         # Every rank notes what its objects were built with, for a later load into them.
-        manifest = Manifest(entries, exchange.size, built_with(_with_engines_own(objects)))
+        built = built_with(_with_engines_own(objects), config)
+        manifest = Manifest(entries, exchange.size, built)
         exchange.from_root(lambda: manifest.write(directory))
     except BaseException:
         for pending in made:
@@ -145,6 +146,7 @@ def load(
     find: Callable[[], Stored | None],
     objects: Mapping[str, Any],
     keep: Collection[str] = (),
+    config: Config = None,
 ) -> dict[str, Any]:
     """Restore the objects from the checkpoint that `find` gives, and return the values."""
     holders: dict[str, Holder] = {}
@@ -160,7 +162,7 @@ def load(
                 f"{plain[0]!r} has no state dict to load into. Plain values are returned: "
                 f"load_checkpoint(...).get({plain[0]!r})."
             )
-        resume = Resume(_with_engines_own(objects), keep)
+        resume = Resume(_with_engines_own(objects), keep, config)
         if (stored := find()) is not None:
             manifest = stored.manifest()
             sharded = any(entry.sharded for entry in manifest.entries.values())

@@ -1,4 +1,4 @@
-"""What the calls in a rank's loop share. It imports no Ray.
+"""What the calls in a rank's loop share. Importing it imports no Ray.
 
 `validate` and its siblings are plain functions, so they look the context up here, once, and pass
 on what is in it.
@@ -121,6 +121,16 @@ _context = RankContext()
 
 def current_context() -> RankContext:
     return _context
+
+
+def training_config() -> Mapping[str, Any] | None:
+    """The config of the training function that is running, under any of Ray Train's trainers."""
+    from ray.train.v2._internal.execution.context import get_train_context
+
+    try:
+        return get_train_context().train_run_context.train_loop_config or {}
+    except RuntimeError:
+        return None
 
 
 def set_context(context: RankContext) -> None:

@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from ray.train import RunConfig
+from ray.train.torch import TorchTrainer
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 from torch.optim import lr_scheduler as schedulers
@@ -123,6 +125,51 @@ def test_a_resume_changes_nothing_whatever_the_loop_has_set(schedule):
         load_checkpoint(save_checkpoint(**run), keep=keep, **resumed)
         assert train(resumed, 2) == train(run, 2)
         run = resumed
+
+
+class Shrinking(schedulers.LRScheduler):
+    def __init__(self, optimizer, scale):
+        self.scale = scale
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.scale *= 0.9
+        return [group["lr"] * self.scale for group in self.optimizer.param_groups]
+
+
+def resume_late(config):
+    """A loop that first shows its objects at a save, when it has changed them by hand."""
+
+    def started(schedule):
+        run = build(schedule)
+        run["optimizer"].param_groups[0].update(lr=0.3, weight_decay=0.2)  # None has the default.
+        return run
+
+    for schedule in ("none", "plateau", "closure", lambda o, lr, n: [Shrinking(o, n)]):
+        run, resumed = started(schedule), started(schedule)
+        for group in run["optimizer"].param_groups:
+            group.update(lr=group["lr"] / 7, weight_decay=0.5)
+        train(run, 2)
+        load_checkpoint(save_checkpoint(**run), **resumed)
+        assert train(resumed, 3) == train(run, 3), schedule
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_loop_that_loads_only_when_it_resumes_is_not_taken_for_a_mutation(tmp_path):
+    run_config = RunConfig(storage_path=str(tmp_path))
+    result = TorchTrainer(resume_late, train_loop_config={"lr": 1}, run_config=run_config).fit()
+    assert result.error is None
+
+
+def test_a_start_that_the_loop_has_moved_is_no_mutation():
+    run, resumed = build("cosine"), build("cosine")
+    save_checkpoint(**run)
+    run["optimizer"].param_groups[0]["initial_lr"] /= 2
+    run["optimizer"].param_groups[0]["lr"] /= 2
+    train(run, 2)
+    checkpoint = save_checkpoint(**run)
+    load_checkpoint(checkpoint, **resumed)
+    assert train(resumed, 3) == train(run, 3)
 
 
 @pytest.mark.parametrize(
