@@ -168,7 +168,8 @@ def load(
             sharded = any(entry.sharded for entry in manifest.entries.values())
             for name, holder in _holders(objects, may_be_sharded=sharded).items():
                 if name in objects or name in manifest.entries:
-                    _require_saved(name, holder, manifest, exchange.size)
+                    _require_saved(name, holder, manifest)
+                    _require_fit(name, holder, manifest, exchange.size, trains=config is not None)
                     holders[name] = holder
             holders[VALUES] = Values(values, may_be_sharded=False)
         return sorted(objects), stored is not None
@@ -193,7 +194,7 @@ def load(
     return values
 
 
-def _require_saved(name: str, holder: Holder, manifest: Manifest, size: int) -> None:
+def _require_saved(name: str, holder: Holder, manifest: Manifest) -> None:
     if (entry := manifest.entries.get(name)) is None:
         raise SetupError(
             f"The checkpoint has no object named {name!r}. It has "
@@ -205,19 +206,26 @@ def _require_saved(name: str, holder: Holder, manifest: Manifest, size: int) -> 
         raise SetupError(
             f"The {holder.kind} {name!r} cannot load the state of the saved {entry.kind}."
         )
+
+
+def _require_fit(name: str, holder: Holder, manifest: Manifest, size: int, *, trains: bool) -> None:
+    """At another world size all get rank 0's state. Refuse where that cannot stand for all."""
+    entry = manifest.entries[name]
     if manifest.ranks == size:
         return
-    keys = list(entry.per_rank)
+    keys = entry.per_rank
     if isinstance(holder, ModuleHolder):
-        if size == 1:  # Rank 0's buffers and extra state are the ones that were scored.
-            named = holder.model.named_buffers(remove_duplicate=False)
-            buffers = {holder.bare(key) for key, _ in named}
-            keys = [key for key in keys if key not in buffers and not key.endswith("_extra_state")]
+        if size == 1:  # Rank 0's buffers and other state are the ones that were scored.
+            named = holder.model.named_parameters(remove_duplicate=False)
+            weights = {holder.bare(key) for key, _ in named}
+            keys = tuple(key for key in keys if key in weights)
         if holder.engine is not None and "engine" in entry.notes:
             raise SetupError(
                 f"DeepSpeed split the optimizer of {name!r} over {manifest.ranks} ranks, so it "
                 f"cannot be loaded on {size}. For the weights alone, load into the plain model."
             )
+    elif size == 1 and not trains:  # Nothing goes on from rank 0's place in the data.
+        keys = entry.pieces
     if keys:
         error = per_rank.refusal(files.file_of(name, entry.sharded), keys, manifest.ranks, size)
         raise SetupError(f"In {name!r}: {error}")

@@ -93,17 +93,25 @@ class Counting(nn.Module):
         self.calls = state["calls"]
 
 
-def test_one_process_loads_the_model_that_was_scored(ranks, tmp_path):
+def test_one_process_loads_what_was_scored_and_never_a_piece_of_the_weights(ranks, tmp_path):
     def build(rank):
         model = network(nn.BatchNorm1d(8))
         model(ROWS[0][rank::2])
         model.append(Counting())[-1].calls = 5 + rank
         return model
 
-    ranks.run(2, lambda rank: save(tmp_path, model=build(rank)))
-    model = build(1)
-    load_checkpoint(tmp_path, model=model)
+    def job(rank):
+        stopper, half = Box({"best": rank / 2, "waited": rank}), network(seed=rank)
+        save(tmp_path, model=build(rank), stopper=stopper, half=half, box=Box(half.state_dict()))
+
+    ranks.run(2, job)
+    model, stopper = build(1), Box()
+    load_checkpoint(tmp_path, model=model, stopper=stopper)
     assert repr(model.state_dict()) == repr(build(0).state_dict())
+    assert stopper.state == {"best": 0, "waited": 0}
+    for piece in ({"half": network()}, {"box": Box()}):
+        with pytest.raises(SetupError, match="cannot be loaded on 1"):
+            load_checkpoint(tmp_path, **piece)
 
 
 def test_what_ddp_keeps_in_step_is_rank_zeros_and_the_rest_is_each_ranks(ranks, tmp_path):
