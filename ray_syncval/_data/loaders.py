@@ -155,7 +155,7 @@ class DealtLoader(_LoaderShare):
         may_reorder = loader.batch_sampler is not None and not tracing.keeps_order(
             loader.collate_fn
         )
-        is_traced = may_reorder and yields_what_it_collates(loader)
+        is_traced = may_reorder and self.follows_rows and yields_what_it_collates(loader)
         collate = TracingCollate(loader.collate_fn) if is_traced else loader.collate_fn
         for number, loaded in self._load(len(self._borrowed) + (self.length or 0), collate):
             batch, trace = loaded if is_traced else (loaded, None)

@@ -71,6 +71,8 @@ class Share(ABC):
 
     # How many batches this rank will score, if that is known.
     length: int | None = None
+    # Whether anybody needs to know where a collate has put each row.
+    follows_rows = True
 
     @abstractmethod
     def facts(self) -> dict[str, str]:

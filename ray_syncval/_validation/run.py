@@ -327,6 +327,7 @@ class _ScoringPass(_Pass):
 
     def _open_share(self) -> dict[str, str]:
         facts = super()._open_share()
+        self._share.follows_rows = self._scorer.follows_rows or bool(self._observers)
         for observer in self._observers:
             observer.start(self._scorer, self._share)
         return facts
