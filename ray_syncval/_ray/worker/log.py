@@ -3,13 +3,11 @@
 import math
 import pickle
 import sqlite3
-import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from fractions import Fraction
 from itertools import groupby
 from numbers import Integral, Real
 from operator import itemgetter
@@ -82,9 +80,11 @@ def loggable(key: str, value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)  # Of a subclass too, such as an enum.
     if isinstance(value, Real):
-        if isinstance(value, int | Fraction) and abs(value) > sys.float_info.max:
-            raise SetupError(f"`log` takes numbers that fit a float, and {key!r} does not.")
-        return int(value) if isinstance(value, Integral) else float(value)
+        try:
+            number = float(value)
+        except OverflowError:
+            raise SetupError(f"`log` takes numbers that fit a float. {key!r} does not.") from None
+        return int(value) if isinstance(value, Integral) else number
     # Such as NumPy's and TensorFlow's.
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biufU":
         return array
