@@ -211,7 +211,7 @@ class Evaluation:
         self._all = sorted(chain(*shares), key=lambda each: each.order)
         return any(gathers) and (any(counts) or not any(each.appended for each in self._all))
 
-    def output(self, predicts: bool) -> tuple[EvalLoopOutput, Any]:
+    def output(self, predicts: bool) -> tuple[Any, Any]:
         """What one process's loop would return, with no prefixes, and the weighed losses."""
         trainer, batches = self._trainer, [each.kept for each in self._all]
         by_batch = trainer.args.batch_eval_metrics

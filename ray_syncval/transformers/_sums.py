@@ -56,11 +56,11 @@ def keep_sums(
         },
         torch.device("cpu"),
     )
-    dataset = getattr(loader, "dataset", None)
+    dataset: Any = getattr(loader, "dataset", None)
     share: Any = SimpleNamespace(
         identity=lambda: (
             "; ".join([f"{rows} of {len(dataset)}", *subsets(dataset)]) if rows else None
-        )  # type: ignore[arg-type]
+        )
     )
     for observer in observers:
         observer.start(scorer, share)

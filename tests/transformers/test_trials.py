@@ -54,7 +54,7 @@ def loop():
     }
     schedule = {**schedule, "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "loss"}
     schedule["load_best_model_at_end"] = True  # Early stopping needs it in Transformers 4.
-    trainer = trainer_of(tiny_gpt(), "exact", batch=1, options=options, **schedule)
+    trainer = trainer_of(tiny_gpt(), "exact", options=options, **schedule)
     trainer.train()
     found = {"best": trainer.state.best_metric}
 
