@@ -139,7 +139,9 @@ def main() -> int:
     ray.shutdown()
 
     reported = best.metrics
-    print(f"\nBest by its last report: lr={best.config['lr']}, epoch {reported['training_iteration']}")
+    print(
+        f"\nBest by its last report: lr={best.config['lr']}, epoch {reported['training_iteration']}"
+    )
     print(f"  val_loss reported           {reported['val_loss']:.6f}")
     print(f"  checkpoint, scikit-learn    {loss:.6f}")
     print(f"  accuracy reported           {reported['val_accuracy']:.6f}")

@@ -36,7 +36,7 @@ def _run_once(coordinator: Any, dataset: Any, read: int, ranks: int) -> _Blocks 
 def _blocks_of(dataset: Any) -> _Blocks | None:
     blocks: _Blocks = []
     size = 0
-    bundles, _, executor = dataset.iterator()._to_ref_bundle_iterator()
+    bundles, *_, executor = dataset.iterator()._to_ref_bundle_iterator()
     for bundle in bundles:
         blocks += zip(bundle.block_refs, (each.num_rows for each in bundle.metadata), strict=True)
         if (size := size + bundle.size_bytes()) > _MOST_BYTES:
@@ -139,7 +139,8 @@ class ShardSplit(Split):
         shard = copy.copy(self._shard.iterator)
         shard._checkpointer = shard._active_epoch = None
         shard._create_batch_iterator = batch_iterator
-        shard._to_ref_bundle_iterator = lambda: (self._pieces(start, stop), shard._iter_stats, None)
+        _, *rest = shard._to_ref_bundle_iterator()  # Ray's versions differ in the rest.
+        shard._to_ref_bundle_iterator = lambda: (self._pieces(start, stop), *rest)
         return shard
 
     def _pieces(self, start: int, stop: int) -> Iterator[Any]:
