@@ -137,7 +137,8 @@ def test_what_cannot_be_matched_is_never_paired(tmp_path, other, reason):
     found = standings(*trials)
     assert (found.tied, found.expected) == (None, None)
     assert [line.interval for line in found.lines] == [None, None]
-    assert reason in found.why_not and "evaluate(" in found.why_not
+    fix = "resample=True" if reason == "not a mean over rows" else "evaluate("
+    assert reason in found.why_not and fix in found.why_not
     assert closing_remark(lambda: Results(trials), GOAL) == ""
 
 
