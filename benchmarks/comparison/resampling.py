@@ -28,7 +28,8 @@ def _load(quick: bool, rows: int) -> tuple[Any, TensorDataset]:
     text = " ".join(" ".join(topics.values()).split())[: 10 * rows * _TOKENS]
     torch.manual_seed(0)
     if quick:
-        config = transformers.BertConfig(256, 16, 1, 2, 16)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 256}
+        config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
         model, tokens = transformers.BertModel(config), list(text.encode())
     else:
         model = transformers.AutoModel.from_pretrained(_MODEL)
