@@ -1,8 +1,9 @@
 """Gives Tune's callbacks for W&B and MLflow a trial's whole config, and the values of `log`."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 from ray.tune import Callback
@@ -16,54 +17,61 @@ from ray_syncval._results.log_files import LogReader
 from ray_syncval._results.selection import finite
 from ray_syncval._results.tables import cell
 
-_ITERATION = "training_iteration"
-_LONGEST_TEXT = 200
+_WANDB = "ray.air.integrations.wandb", "WandbLoggerCallback"
+_MLFLOW = "ray.air.integrations.mlflow", "MLflowLoggerCallback"
+_WAIT = "It gets up to {:g} s, the trainer's `timeout`. What it has not sent by then may be lost."
 
 
 def is_tracker(callback: Callback) -> bool:
-    return _is_wandb(callback) or is_instance(
-        callback, "ray.air.integrations.mlflow", "MLflowLoggerCallback"
-    )
-
-
-def _is_wandb(callback: Callback) -> bool:
-    return is_instance(callback, "ray.air.integrations.wandb", "WandbLoggerCallback")
+    return is_instance(callback, *_WANDB) or is_instance(callback, *_MLFLOW)
 
 
 class Tracker(Callback):
     """Stands in Tune's list for a tracker's callback, and calls that on a thread of its own.
 
-    So a tracker that is slow holds up no trial, and one that fails costs no result.
+    So a tracker that is slow holds up no trial, and one that fails or hangs costs no result.
     """
 
-    def __init__(self, inner: Any, loop_config: Mapping[str, Any], warnings: Warnings) -> None:
-        self._inner = inner
-        self._loop_config = _as_parameters(loop_config)
-        self._warnings = warnings
-        self._thread = ThreadPoolExecutor(1, "ray_syncval tracker")
+    def __init__(
+        self, inner: Any, config: Mapping[str, Any], warnings: Warnings, timeout: float = 1800.0
+    ) -> None:
+        self._inner, self._warnings, self._timeout = inner, warnings, timeout
+        self._name = type(inner).__name__
+        self._loop_config = _shortened(config)
         self._views: dict[Trial, _TrialView] = {}
+        self._calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        # Not an executor, whose thread Python waits for at exit.
+        self._thread = Thread(target=self._work, name="ray_syncval tracker", daemon=True)
+        self._thread.start()
         for event in dir(Callback):
             if event.startswith("on_") and event != "on_experiment_end":
                 setattr(self, event, partial(self._pass_on, event))
-
-    def setup(self, *args: Any, **info: Any) -> None:
-        self._inner.setup(*args, **info)  # A wrong project or key is best known before training.
-
-    def get_state(self) -> Any:
-        return self._inner.get_state()
-
-    def set_state(self, state: Any) -> None:
-        self._inner.set_state(state)
+        # A wrong project or key is best known before training, so `setup` may raise.
+        for name in ("setup", "get_state", "set_state"):
+            setattr(self, name, getattr(inner, name))
 
     def on_experiment_end(self, trials: Any, **info: Any) -> None:
-        self._later(lambda: self._inner.on_experiment_end(trials=trials, **info))
-        self._thread.shutdown()
+        self._pass_on("on_experiment_end", trials=trials, **info)
+        self._calls.put(None)
+        self._thread.join(notice := min(10, self._timeout))
+        if self._thread.is_alive():
+            self._warnings.warn(f"{self._name} is still sending. {_WAIT.format(self._timeout)}")
+            self._thread.join(self._timeout - notice)
+
+    def _work(self) -> None:
+        while call := self._calls.get():
+            try:
+                call()
+            except Exception as error:
+                why = describe(error)
+                if self._warnings.is_first((self, type(error).__name__)):
+                    self._warnings.warn(f"The sweep goes on, but {self._name} failed: {why}")
 
     def _pass_on(self, event: str, **info: Any) -> None:
         if getattr(type(self._inner), event) is getattr(Callback, event):
             return
         if (trial := info.get("trial")) is None:
-            return self._later(partial(getattr(self._inner, event), **info))
+            return self._calls.put(partial(getattr(self._inner, event), **info))
         if "result" in info:  # Tune goes on to change it.
             info["result"] = dict(info["result"])
         if trial not in self._views:
@@ -73,14 +81,16 @@ class Tracker(Callback):
 
         def call() -> None:
             view.config = config
-            if "result" in info and view.has_logged and _is_wandb(self._inner):
-                # W&B has one step for a run, and drops what comes for an earlier one.
-                info["result"]["iteration"] = info["result"].pop(_ITERATION)
+            if (result := info.get("result")) and is_instance(self._inner, *_WANDB):
+                # Each result's config replaces the run's, key by key.
+                result["config"] = _merged(self._loop_config, result.get("config", {}))
+                if view.has_logged:  # A run has one step, and drops what comes for an earlier one.
+                    result["iteration"] = result.pop("training_iteration")
             getattr(self._inner, event)(**{**info, "trial": view})
 
         if event in ("on_trial_result", "on_trial_complete", "on_trial_error"):
-            self._later(lambda: self._send_logged(info["iteration"], view))
-        self._later(call)
+            self._calls.put(partial(self._send_logged, info["iteration"], view))
+        self._calls.put(call)
 
     def _send_logged(self, iteration: int, view: "_TrialView") -> None:
         steps: dict[int, dict[str, float]] = {}
@@ -90,21 +100,10 @@ class Tracker(Callback):
                     steps.setdefault(step, {})[key] = value
         for step, values in sorted(steps.items()):
             view.has_logged = True
-            if _is_wandb(self._inner):
+            if is_instance(self._inner, *_WANDB):
                 self._inner.log_trial_result(iteration, view, {**values, "log_step": step})
             else:  # As a result, the step would be logged as the trial's iteration too.
                 self._inner.mlflow_util.log_metrics(step, values, self._inner._trial_runs[view])
-
-    def _later(self, call: Callable[[], object]) -> None:
-        def guarded() -> None:
-            try:
-                call()
-            except Exception as error:
-                if self._warnings.is_first((self, type(error).__name__)):
-                    name = type(self._inner).__name__
-                    self._warnings.warn(f"{name} failed, and the sweep goes on: {describe(error)}")
-
-        self._thread.submit(guarded)
 
 
 class _TrialView:
@@ -124,15 +123,11 @@ class _TrialView:
         return str(self._trial)
 
 
-def _as_parameters(config: Mapping[Any, Any]) -> dict[Any, Any]:
+def _shortened(value: Any) -> Any:
     """A trainer's config may hold whole datasets, of which a tracker gets a short text."""
-
-    def short(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return _as_parameters(value)
-        return value if isinstance(value, int | float | None) else cell(value, _LONGEST_TEXT)
-
-    return {key: short(value) for key, value in config.items()}
+    if isinstance(value, Mapping):
+        return {key: _shortened(each) for key, each in value.items()}
+    return value if isinstance(value, int | float | None) else cell(value, longest=200)
 
 
 def _merged(own: Mapping[str, Any], sample: Mapping[str, Any]) -> dict[str, Any]:

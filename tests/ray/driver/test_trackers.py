@@ -2,6 +2,8 @@
 
 import json
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,7 +53,7 @@ def tracked(cluster, tmp_path_factory):
         results = sweep(
             root,
             loop,
-            {"level": tune.grid_search(LEVELS)},
+            {"train_loop_config": {"level": tune.grid_search(LEVELS)}},
             trainer={"train_loop_config": {"width": 16, "level": 0}},
             run={"callbacks": callbacks},
         ).fit()
@@ -65,11 +67,12 @@ def wandb_run(path):
     while len(data) >= 7:  # After the header: a checksum, a length, a kind and a record.
         _, length, kind = struct.unpack_from("<IHB", data)
         record, data = Record.FromString(data[7 : 7 + length] * (kind == 1)), data[7 + length :]
-        config |= {item.key: json.loads(item.value_json) for item in record.run.config.update}
+        for item in (*record.run.config.update, *record.config.update):
+            config[item.key] = json.loads(item.value_json)
         for item in record.history.item:
             key = item.key or "/".join(item.nested_key)
             history.setdefault(key, []).append(json.loads(item.value_json))
-    return config, history
+    return config["train_loop_config"], history
 
 
 def test_each_trial_s_run_in_wandb_has_its_scores_logged_values_and_whole_config(tracked):
@@ -86,9 +89,9 @@ def test_each_trial_s_run_in_mlflow_has_them_too(tracked):
 
     client = MlflowClient(tracked[1])
     runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
-    assert sorted(float(run.data.params["level"]) for run in runs) == LEVELS
+    assert sorted(float(run.data.params["train_loop_config/level"]) for run in runs) == LEVELS
     for run in runs:
-        level = float(run.data.params["level"])
+        level = float(run.data.params["train_loop_config/level"])
         found = {
             key: [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, key)]
             for key in ("train_loss", "score", "last")
@@ -98,7 +101,7 @@ def test_each_trial_s_run_in_mlflow_has_them_too(tracked):
             "score": [(1, level), (2, level + 1)],
             "last": [(0, level)],
         }
-        assert (run.data.params["width"], run.info.status) == ("16", "FINISHED")
+        assert (run.data.params["train_loop_config/width"], run.info.status) == ("16", "FINISHED")
 
 
 def test_logged_values_are_no_reports_and_a_tracker_that_fails_costs_no_result(tracked):
@@ -106,3 +109,24 @@ def test_logged_values_are_no_reports_and_a_tracker_that_fails_costs_no_result(t
     assert not results.errors and results.get_best_result().metrics["score"] == 3
     assert [len(result.metrics_dataframe) for result in results] == [2, 2]
     assert sum("The tracker is down." in each for each in warnings) == 1
+
+
+HANGS = """
+import threading
+from ray.tune import Callback
+from ray_syncval._base.warn import Warnings
+from ray_syncval._ray.driver.trackers import Tracker
+
+class Hangs(Callback):
+    def on_step_begin(self, **info):
+        threading.Event().wait()
+
+tracker = Tracker(Hangs(), {}, Warnings(), 0.1)
+tracker.on_step_begin(iteration=0, trials=[])
+tracker.on_experiment_end(trials=[])
+"""
+
+
+def test_a_tracker_that_hangs_holds_up_neither_the_sweep_s_end_nor_python_s_exit():
+    ended = subprocess.run([sys.executable, "-c", HANGS], capture_output=True, timeout=200)
+    assert ended.returncode == 0 and b"Hangs is still sending" in ended.stderr
