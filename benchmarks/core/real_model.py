@@ -108,8 +108,7 @@ def _measure(quick: bool, rows: int, rounds: int) -> tuple[Laps, Laps]:
 
 
 def run(quick: bool) -> Findings:
-    # The model's own time varies by more than the 2% that is to be shown, so it takes many rounds.
-    rows, rounds = (8, 1) if quick else (32, 21)
+    rows, rounds = (8, 1) if quick else (32, 5)
     laps, relative = on_ranks(2, _measure, quick, rows, rounds)
     return Findings(
         f"A pass: {'a tiny GPT-2' if quick else 'distilgpt2'}, {rows * _TOKENS:,} tokens, 2 ranks",
@@ -131,7 +130,12 @@ def run(quick: bool) -> Findings:
             for name, seconds in laps.medians().items()
         ],
         [
-            Target("Real model, against the bare loop", laps.ratio(OURS, _FLOOR), 1.02),
+            # The model's own time varies by more than the 2% that is to be shown.
+            Target(
+                "Real model, against the bare loop, each over its forward calls",
+                relative.ratio(OURS, _FLOOR),
+                1.02,
+            ),
             Target(
                 "Real model, faster than rank 0 alone", laps.ratio(_ALONE, OURS), 1.8, at_least=True
             ),

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
@@ -24,13 +25,17 @@ from ray_syncval._base.warn import warn
 from ray_syncval._tensors.batches import UNREAD, children, contents, raw_bytes
 
 _SMALL = 2**15  # Up to this many bytes are taken as they are, which needs the fewest operations.
+_LARGE = 2**18
 _ROW = 2**15  # Words that add up to one number.
-_BLOCK = 2**25  # Bytes that a device takes at once. A CPU takes one row, which stays in its cache.
+_BLOCK = 2**25  # Bytes that a device takes at once.
 _SAMPLE = 512
 
 
 def checksums(values: Iterable[Any]) -> list[int]:
-    """One number a value, the same on any device. A device is waited for once, not for each."""
+    """One number a value. A device is waited for once, not for each.
+
+    A large tensor has one checksum on the CPU, and another on all other devices.
+    """
     parts = [list(_parts(value)) for value in values]
     pending = [part for each in parts for part in each if isinstance(part, Tensor)]
     if pending:
@@ -55,7 +60,7 @@ def glances(values: Iterable[Any]) -> list[int]:
 
 
 def is_large(value: Any) -> bool:
-    return is_dense(value) and value.nbytes > 2**18
+    return is_dense(value) and value.nbytes > _LARGE
 
 
 def is_dense(value: Any) -> bool:
@@ -131,18 +136,17 @@ def _tensor_parts(tensor: Tensor) -> Iterator[Any]:
     if len(data) <= _SMALL:
         yield data
         return
-    weights = _weights(None if data.is_cpu else data.device)
-    step = _ROW if data.is_cpu else _BLOCK // 8
+    if data.is_cpu and len(data) > _LARGE:
+        # `Tensor.numpy` would fix the storage's size for good, which FSDP and observers change.
+        yield xxhash.xxh3_64_digest(np.from_dlpack(data).data)
+        return
+    weights = _integer_weights(data.device)[:_ROW]
     for block in data.split(_BLOCK):
         if len(block) % 8 or block.storage_offset() % 8:
             block = torch.cat([block, block.new_zeros(-len(block) % 8)])
-        # NumPy takes no threads from training, and starts an operation sooner.
-        # `Tensor.numpy` would fix the storage's size for good, which FSDP and observers change.
-        words: Any = block.view(torch.int64)
-        words = np.from_dlpack(words) if data.is_cpu else words
-        whole = len(words) // _ROW * _ROW
-        for start in range(0, whole, step):
-            yield _weighted(words[start : min(start + step, whole)].reshape(-1, _ROW), weights)
+        words = block.view(torch.int64)
+        if whole := len(words) // _ROW * _ROW:
+            yield _weighted(words[:whole].view(-1, _ROW), weights)
         if whole < len(words):
             yield _weighted(words[None, whole:], weights[: len(words) - whole])
 
@@ -153,18 +157,12 @@ def _is_in_host_memory(tensor: Tensor) -> bool:
     return is_packed and not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() != 0
 
 
-def _weighted(rows: Any, weights: Any) -> Any:
+def _weighted(rows: Tensor, weights: Tensor) -> Tensor:
     # A product keeps only low bits, and round floats such as a mask's differ only in high ones.
     mixed = rows >> 29
     mixed ^= rows
     mixed *= weights
-    return mixed.sum(1).view(torch.uint8 if isinstance(mixed, Tensor) else np.uint8)
-
-
-@cache
-def _weights(device: torch.device | None) -> Any:
-    odd = np.random.PCG64(0).random_raw(_ROW).view(np.int64) | 1
-    return odd if device is None else torch.from_numpy(odd).to(device)
+    return mixed.sum(1).view(torch.uint8)
 
 
 # Shapes, integers and text count exactly. Floats are put on a log scale, on which rounding is the

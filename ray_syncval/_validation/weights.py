@@ -284,11 +284,11 @@ class Weights:
         )
 
         def borrow() -> list[str]:
-            wanted = {}
+            wanted, marks = {}, {}
             for lender, _, item in (loan for loan in loans if loan.borrower == rank):
                 values = lent[lender][item]
                 if isinstance(item, str):
-                    wanted[item] = values
+                    wanted[item], marks[item] = values, summaries[lender].extras[item]
                     continue
                 if own[item].shape != values.shape:
                     raise SetupError(
@@ -302,8 +302,7 @@ class Weights:
                     self._state.load_extras(self._extras | wanted)
                 self._start |= _marks(self._state.extras())
             torch.clear_autocast_cache()
-            expected = zip(wanted, checksums(wanted.values()), strict=True)
-            return [name for name, mark in expected if self._start.get(name, (0, 0))[1] != mark]
+            return [name for name in wanted if self._start.get(name, (0, 0))[1] != marks[name]]
 
         stuck = {r: found for r, found in enumerate(exchange.all_gather(borrow)) if found}
         if stuck and rank == 0:

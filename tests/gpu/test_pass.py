@@ -105,9 +105,9 @@ def test_autocast_applies_to_the_model_and_not_to_the_totals(devices, dtype):
     assert found == {"loss": pytest.approx(loss, rel=1e-6), "big": 64 * 3 * 60_001}
 
 
-def test_a_checksum_is_the_same_on_the_device(devices):
+def test_a_small_tensor_s_checksum_is_the_same_on_the_device(devices):
     def job(rank, device):
-        values = [torch.randn(7), torch.randn(301, 301).T, torch.randn(70_001).bfloat16()[1:]]
+        values = [torch.randn(7), torch.randn(201, 301).T, torch.randn(70_001).bfloat16()[1:]]
         return checksums(values), checksums([value.to(device) for value in values])
 
     on_host, on_device = devices.agreed(1, job)

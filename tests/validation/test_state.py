@@ -37,9 +37,10 @@ def test_a_checksum_tells_all_orders_of_a_mask_apart(dtype, stride):
     assert found == checksums(mask.T.contiguous().T for mask in masks)
 
 
-def test_a_checksum_leaves_a_buffer_free_to_grow():
-    checksums([buffer := torch.ones(2)])
-    assert buffer.resize_(64).shape == (64,)
+@pytest.mark.parametrize("size", [2, 2**15, 2**17])
+def test_a_checksum_leaves_a_buffer_free_to_grow(size):
+    checksums([buffer := torch.ones(size)])
+    assert buffer.resize_(4 * size).shape == (4 * size,)
 
 
 class Masked(nn.Module):
