@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, MapDataPipe
+from torch.utils.data import DataLoader, MapDataPipe, Subset, TensorDataset, default_collate
 
 from ray_syncval._data.tracing import traced
 from ray_syncval._metrics.base import Trace
@@ -95,9 +95,25 @@ def direct_fetch(loader: DataLoader[Any], collate: Any) -> Callable[[Any], Any] 
         return None
     # The iterator draws a seed, which moves on the numbers that random transforms get.
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-    if get_many := getattr(dataset, "__getitems__", None):
-        return lambda indices: collate(get_many(indices))
-    return lambda indices: collate([dataset[index] for index in indices])
+    get_many = getattr(dataset, "__getitems__", None)
+
+    def fetch(indices: Any) -> Any:
+        if collate is default_collate and (batch := _sliced(dataset, indices)):
+            return batch
+        return collate(get_many(indices) if get_many else [dataset[index] for index in indices])
+
+    return fetch
+
+
+def _sliced(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
+    """Tensors in memory give a batch in one operation, where torch takes one for each row."""
+    if type(dataset) is Subset and type(dataset.dataset) is TensorDataset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    tensors = dataset.tensors if type(dataset) is TensorDataset else ()
+    if {*map(type, tensors), *map(type, indices)} != {torch.Tensor, int}:
+        return None
+    rows = torch.from_numpy(np.array(indices))
+    return [each[rows].contiguous() for each in tensors]
 
 
 def seeded(loader: DataLoader[Any]) -> Iterator[Any]:

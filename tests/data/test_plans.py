@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
+from ray_syncval import validate
 from ray_syncval._data.plan import plan_of
 from ray_syncval._data.share import owned
 
@@ -52,3 +55,17 @@ def test_a_steady_sampler_keeps_its_order_and_its_repeats(sampler):
 def test_a_plan_does_not_list_the_rows_of_a_large_dataset():
     plan = plan_of(DataLoader(range(10**12), 2, shuffle=True))
     assert len(plan) == 5 * 10**11 and plan[10**11] == [2 * 10**11, 2 * 10**11 + 1]
+
+
+@pytest.mark.parametrize("rows", [None, [9, -1, 3, 3, 0], torch.tensor([4, 2, 7]), range(2, 9)])
+def test_tensors_in_memory_give_the_batches_of_their_loader(rows):
+    data = TensorDataset(torch.randn(3, 10).T, torch.arange(10), torch.rand(10, 2, 2) > 0.5)
+    loader, seen = DataLoader(data if rows is None else Subset(data, rows), 2), []
+
+    def step(model, batch):
+        seen.append(batch)
+        return batch[0], batch[0]
+
+    validate(nn.Identity(), loader, {"loss": nn.MSELoss()}, step=step)
+    torch.testing.assert_close(seen, list(loader), rtol=0, atol=0, check_stride=True)
+    assert {type(batch) for batch in seen} == {list}
