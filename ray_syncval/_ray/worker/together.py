@@ -144,7 +144,8 @@ class Together:
                             f"Rank {stuck.rank} {stuck.doing}, while rank {self._channel.rank} "
                             "went on to `backward`, another collective or a dataset's next epoch, "
                             "and waits for it there. Every rank must make the same calls in the "
-                            f"same order. {ADVICE}",
+                            f"same order. {ADVICE} If the loop trains on what it has read without "
+                            "gradients, such as features, pass exact_validation=False.",
                             ranks=[stuck.rank],
                         )
                     )
