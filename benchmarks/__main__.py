@@ -7,7 +7,6 @@ import argparse
 import importlib
 import os
 import time
-from pathlib import Path
 
 from benchmarks.harness import machine
 from benchmarks.harness.findings import Findings, table
@@ -37,7 +36,6 @@ PARTS = {
     "upload": "trials.upload",
     "pbt": "trials.pbt",
 }
-PLOT = Path(__file__).parents[1] / "docs" / "benchmarks.png"
 
 
 def main() -> None:
@@ -48,14 +46,10 @@ def main() -> None:
         action="store_true",
         help="a tiny run that downloads nothing, and starts Ray only for a part that is named",
     )
-    parser.add_argument(
-        "--plot", type=Path, help="where to draw (a full run draws docs/benchmarks.png)"
-    )
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in PARTS]:
         parser.error(f"no benchmark is called {unknown[0]!r}. Choose from {', '.join(PARTS)}")
     names = args.names or [n for n in PARTS if not (args.quick and PARTS[n].startswith("trials."))]
-    plot = args.plot or (None if args.names or args.quick else PLOT)
 
     # torch's native logs would land between the tables.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -66,10 +60,6 @@ def main() -> None:
         print("\nEvery answer was right. The times of a quick run mean nothing.")
     elif targets := [target.row() for each in findings for target in each.targets]:
         print(f"\n## Targets\n\n{table(['Measure', 'Target', 'Reached', 'Holds'], targets)}")
-    if plot and any(each.seconds for each in findings):
-        from benchmarks.harness.plot import draw
-
-        draw(findings, plot)
 
 
 def _run(name: str, quick: bool) -> Findings:

@@ -22,5 +22,4 @@ def run(quick: bool) -> Findings:
         ["", "Time", "Against the floor"],
         [[name, duration(seconds[name]), ratio(laps.ratio(name, FLOOR))] for name in PASSES],
         [Target("Small pass, against the bare loop", laps.ratio(OURS, FLOOR), 1.15)],
-        seconds,
     )

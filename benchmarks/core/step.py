@@ -51,5 +51,4 @@ def run(quick: bool) -> Findings:
                 at_least=True,
             ),
         ],
-        seconds,
     )

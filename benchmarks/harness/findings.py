@@ -1,7 +1,7 @@
 """What a benchmark found, and how it is printed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 OURS = "ray_syncval"
 
@@ -30,8 +30,6 @@ class Findings:
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     targets: Sequence[Target] = ()
-    # Each contender's time, for the plot.
-    seconds: dict[str, float] = field(default_factory=dict)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

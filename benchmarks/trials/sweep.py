@@ -32,5 +32,4 @@ def run(quick: bool) -> Findings:
             Target("Sweep, faster than the recipe", sweeps.ratio(RECIPE, OURS), 4, at_least=True),
             Target("The same with `reuse_actors`", sweeps.ratio(RECIPE, _WARM), 6, at_least=True),
         ],
-        sweeps.medians(),
     )
