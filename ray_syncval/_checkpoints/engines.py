@@ -17,17 +17,19 @@ from ray_syncval._checkpoints.files import Stored
 from ray_syncval._validation.model import is_partitioned
 
 
-def folder_of(name: str) -> str:
-    return f"{name}.deepspeed"
+def has_partitioned() -> bool:
+    """Whether ZeRO-3 has taken over any parameter in this process."""
+    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    return zero is not None and zero.Init.param_id > 0
 
 
 def save(engine: Any, directory: Path, name: str) -> None:
-    (directory / folder_of(name)).mkdir()  # The engine takes the directory to be shared.
-    engine.save_checkpoint(str(directory), folder_of(name), save_latest=False)
+    (directory / f"{name}.deepspeed").mkdir()  # The engine takes the directory to be shared.
+    engine.save_checkpoint(str(directory), f"{name}.deepspeed", save_latest=False)
 
 
 def load(engine: Any, stored: Stored, name: str) -> None:
-    folder = folder_of(name)
+    folder = f"{name}.deepspeed"
     if stored.is_local:
         engine.load_checkpoint(stored.path, folder)
         return
@@ -72,6 +74,15 @@ def scatter_state(model: nn.Module, state: Any) -> Any:
                 value.copy_(state[key])
             state[key] = value
     return state
+
+
+def refresh_master_weights(model: nn.Module, engine: Any) -> None:
+    """After a load of the weights alone. Otherwise the next step brings the old ones back."""
+    links = "_zero_optimizer", "_z3_optimizer"  # For a model that comes without its engine.
+    found = {getattr(parameter, link, None) for parameter in model.parameters() for link in links}
+    for optimizer in found | {getattr(engine, "optimizer", None)}:
+        if hasattr(optimizer, "refresh_fp32_params"):
+            optimizer.refresh_fp32_params()
 
 
 def _gathered(parameter: Any, **options: Any) -> Any:

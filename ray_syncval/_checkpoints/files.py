@@ -15,10 +15,8 @@ import io
 import json
 import pickle
 import re
-import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -192,27 +190,37 @@ def fill(shard: Any, whole: Tensor) -> None:
             local.copy_(whole[tuple(slice(start, start + size) for start, size in spans)])
 
 
-def write_shards(tensors: Mapping[KeyPath, Tensor], directory: Path, rank: int) -> None:
-    """Every rank must make the call."""
+# Torch's `save` and `load` take these steps too, but talk over the default group. On NCCL that
+# needs device memory, and a wait for a slow disk or a dead rank lasts until the watchdog aborts.
+def write_shards(
+    tensors: Mapping[KeyPath, Tensor], directory: Path, rank: int, on_all: Callable[[Any], Any]
+) -> None:
+    """Every rank must make the call. `on_all` calls a function, and gives each rank's result."""
     from torch.distributed import checkpoint as dcp
 
     writer = dcp.FileSystemWriter(directory, sync_files=False)
     planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-    _with_dcp(rank, lambda: dcp.save(_by_key(tensors), storage_writer=writer, planner=planner))
+
+    def plan() -> Any:
+        planner.set_up_planner(_by_key(tensors))
+        return writer.prepare_local_plan(planner.create_local_plan())
+
+    plans, metadata = planner.create_global_plan(on_all(plan))
+    own = planner.finish_plan(writer.prepare_global_plan(plans)[rank])
+    written = on_all(lambda: writer.write_data(own, planner).wait())
+    on_all(lambda: None if rank else writer.finish(metadata, written))
 
 
-def read_shards(tensors: Mapping[KeyPath, Tensor], stored: Stored, name: str, rank: int) -> None:
-    """Fill the tensors, however they are sharded now. Every rank must make the call."""
+def read_shards(tensors: Mapping[KeyPath, Tensor], stored: Stored, name: str) -> None:
+    """Fill the tensors, however they are sharded now, from only the ranges that they need."""
     from torch.distributed import checkpoint as dcp
 
-    @contextmanager
-    def create_stream(path: Any, mode: str) -> Iterator[Any]:
-        with stored.open(f"{name}/{Path(path).name}") as file:
-            yield file
-
     reader: Any = dcp.FileSystemReader(name)
-    reader.fs.create_stream = create_stream  # It reads only the ranges that this rank needs.
-    _with_dcp(rank, lambda: dcp.load(_by_key(tensors), storage_reader=reader))
+    reader.fs.create_stream = lambda path, mode: stored.open(f"{name}/{Path(path).name}")
+    metadata, planner = reader.read_metadata(), dcp.DefaultLoadPlanner()
+    planner.set_up_planner(_by_key(tensors), metadata)
+    reader.set_up_storage_reader(metadata, False)
+    reader.read_data(planner.create_local_plan(), planner).wait()
 
 
 def _by_key(tensors: Mapping[KeyPath, Tensor]) -> dict[str, Any]:
@@ -220,16 +228,3 @@ def _by_key(tensors: Mapping[KeyPath, Tensor]) -> dict[str, Any]:
     if len(keyed) < len(tensors):
         raise SetupError("Two of its tensors have the same path, once keys are joined by dots.")
     return keyed
-
-
-def _with_dcp(rank: int, call: Callable[[], object]) -> None:
-    """Torch raises a BaseException on all ranks. Raise the cause, where it happened."""
-    from torch.distributed.checkpoint.api import CheckpointException
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # For one, that there is no process group.
-            call()
-    except CheckpointException as error:
-        if rank in error.failures:
-            raise error.failures[rank][0] from None

@@ -13,14 +13,13 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from ray_syncval._base.errors import SetupError
-from ray_syncval._base.libraries import is_instance
 from ray_syncval._checkpoints import engines
 from ray_syncval._checkpoints.files import is_shard, tensors_of
 from ray_syncval._checkpoints.wrappers import bare_key, is_engine, layers, wrapped_name
 from ray_syncval._tensors.batches import Path as KeyPath
-from ray_syncval._tensors.batches import map_tensors
-from ray_syncval._tensors.checksums import is_dense
-from ray_syncval._validation.model import is_partitioned
+from ray_syncval._tensors.batches import map_tensors, to_host
+from ray_syncval._tensors.checksums import checksums, is_dense
+from ray_syncval._validation.model import Model, is_flattened, is_partitioned
 
 Notes = dict[str, Any]
 # The state of a rank that has none of its own, and loads rank 0's.
@@ -91,15 +90,10 @@ class ModuleHolder(Holder):
     def __init__(self, given: nn.Module) -> None:
         super().__init__(given)
         *self.wrappers, self.model = layers(given)
-        # After a forward, FSDP shows gathered copies in the place of the optimizer's parameters.
-        for module in self.model.modules():
-            if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
-                module.reshard()
+        # It reshards: after a forward, FSDP shows copies in the place of the optimizer's parameters.
+        parts = Model(given)
+        self.fsdp1, self.is_sharded, self._replicas = parts.fsdp1, parts.sharded, parts.replicas
         self.engine = next(filter(is_engine, self.wrappers), None)
-        self.is_fsdp1 = any(
-            is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
-            for module in self.model.modules()
-        )
         self._average = next((w for w in self.wrappers if isinstance(w, AveragedModel)), None)
         self._is_partitioned = any(map(is_partitioned, self.model.parameters()))
 
@@ -109,7 +103,7 @@ class ModuleHolder(Holder):
     @contextmanager
     def in_shards(self) -> Iterator[None]:
         """Have the older FSDP give and take each rank's own part, as the newer one does."""
-        if not self.is_fsdp1:
+        if not self.fsdp1:
             yield
             return
         from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp
@@ -125,7 +119,8 @@ class ModuleHolder(Holder):
             return self.model.state_dict()
 
     def state(self, rank: int) -> tuple[Any, Notes]:
-        if not self.is_fsdp1 and any(map(is_flattened, self.model.parameters())):
+        inside = {id(module) for wrapper in self.fsdp1 for module in wrapper.modules()}
+        if any(_has_flattened(each) for each in self.model.modules() if id(each) not in inside):
             raise SetupError(
                 "Each rank holds only a piece of its weights. Pass the FullyShardedDataParallel "
                 "model, not what is inside it."
@@ -142,8 +137,8 @@ class ModuleHolder(Holder):
 
     def in_step(self) -> set[int]:
         kept: list[Tensor] = []
-        for ddp in self._given.modules():
-            if isinstance(ddp, DistributedDataParallel) and _spans_all(ddp.process_group):
+        for ddp in self._replicas:
+            if ddp.process_group.size() == dist.get_world_size():
                 named = [(n, p) for n, p in ddp.module.named_parameters() if p.requires_grad]
                 buffers = ddp.module.named_buffers() if ddp.broadcast_buffers else ()
                 kept += [
@@ -152,12 +147,18 @@ class ModuleHolder(Holder):
         return {tensor.data_ptr() for tensor in kept if is_dense(tensor)}
 
     def shards_for(self, saved: Any, notes: Notes) -> dict[KeyPath, Tensor]:
-        own = self.own_state()
-        self._keys = {self.bare(key): key for key in [*getattr(own, "_metadata", ()), *own]}
-        return _shards_in(_renamed(own, self.bare))
+        self._own = self.own_state()
+        return _shards_in(_renamed(self._own, self.bare))
 
     def restore(self, state: Any, notes: Notes) -> None:
-        state = _renamed(state, lambda key: self._keys.get(key, key))
+        own = self._own
+        keys = {self.bare(key): key for key in [*getattr(own, "_metadata", ()), *own]}
+        state = _renamed(state, lambda key: keys.get(key, key))
+        # A 4-bit weight lists its scales under its own key, and its layer cannot load them.
+        scales = [k for k in own if "weight." in k and k.partition("weight.")[0] + "weight" in own]
+        if checksums(map(state.get, scales)) == checksums(to_host(own[key]) for key in scales):
+            for key in scales:
+                del state[key]
         try:
             with self.in_shards():
                 if self._is_partitioned:
@@ -167,8 +168,8 @@ class ModuleHolder(Holder):
             if "loading state_dict" not in str(error):
                 raise
             raise SetupError(f"It does not fit what was saved. {error}") from error
-        if self.engine is not None and hasattr(self.engine.optimizer, "refresh_fp32_params"):
-            self.engine.optimizer.refresh_fp32_params()  # Or a step brings the old weights back.
+        if self.engine is None or "engine" not in notes:
+            engines.refresh_master_weights(self.model, self.engine)
         if self._average is not None and "n_averaged" in notes:  # As version 1 has it.
             self._average.n_averaged.fill_(notes["n_averaged"])
 
@@ -200,13 +201,10 @@ class WrapperHolder(Holder):
             wrapper.load_state_dict({**wrapper.state_dict(), **state[kind]}, strict=False)
 
 
-def is_flattened(parameter: Tensor) -> bool:
-    """Whether the older FSDP holds it, as a piece of a flat tensor."""
-    return hasattr(parameter, "_fsdp_flattened")
-
-
-def _spans_all(group: Any) -> bool:
-    return dist.get_world_size(group) == dist.get_world_size()
+def _has_flattened(module: nn.Module) -> bool:
+    """Whether the older FSDP holds its weights. Without `use_orig_params`, it shows none."""
+    is_hidden = vars(module).get("_fsdp_use_orig_params") is False
+    return is_hidden or any(map(is_flattened, module.parameters(recurse=False)))
 
 
 def _shards_in(state: Any) -> dict[KeyPath, Tensor]:

@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import is_instance
 from ray_syncval._checkpoints.files import is_shard, tensors_of
-from ray_syncval._checkpoints.holders import AS_RANK_ZERO, Holder, ModuleHolder, Notes, is_flattened
+from ray_syncval._checkpoints.holders import AS_RANK_ZERO, Holder, ModuleHolder, Notes
 from ray_syncval._checkpoints.wrappers import layers
 from ray_syncval._tensors.batches import Path as KeyPath
 from ray_syncval._tensors.checksums import is_dense
+from ray_syncval._validation.model import is_flattened
 
 
 # Torch's `get_optimizer_state_dict` is not used, as it steps an optimizer that has no state yet.
@@ -138,7 +139,7 @@ def optimizer_holder(given: Any, modules: Sequence[ModuleHolder]) -> Holder:
         )
     own = {id(p): p for group in given.param_groups for p in group["params"]}
     owner = next((m for m in modules if own.keys() <= set(map(id, m.model.parameters()))), None)
-    if owner is not None and owner.is_fsdp1:
+    if owner is not None and owner.fsdp1:
         return FlatOptimizerHolder(given, owner)
     if any(map(is_flattened, own.values())):
         raise SetupError(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ray_syncval._base.warn import logger
 from ray_syncval._tensors.batches import named_leaves
 from ray_syncval._tensors.checksums import glances, is_dense
-from ray_syncval._validation.model import is_shard
+from ray_syncval._validation.model import is_flattened, is_partitioned, is_spread
 
 # Parts of a name that say how a tensor is wrapped or pickled, and not which one it is.
 _WRAPPERS = {"module", "model", "_orig_mod", "_checkpoint_wrapped_module"}
@@ -46,7 +46,7 @@ def fingerprint(model: nn.Module) -> Fingerprint | None:
     """A glance at each tensor. None for a model that is sharded, or has nothing to check."""
     try:
         named: list[tuple[str, Tensor]] = [*model.named_parameters(remove_duplicate=False)]
-        if any(is_shard(parameter) for _, parameter in named):
+        if any(is_flattened(p) or is_spread(p) or is_partitioned(p) for _, p in named):
             return None
         labels: dict[Tensor, list[str]] = defaultdict(list)
         for label, tensor in [*named, *model.named_buffers(remove_duplicate=False)]:

@@ -5,7 +5,6 @@ starts the next one after another has failed.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,7 +30,7 @@ from ray_syncval._checkpoints.settings import Config, Resume, built_with
 from ray_syncval._checkpoints.wrappers import is_engine, layers
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import Path as KeyPath
-from ray_syncval._tensors.checksums import is_dense, is_large
+from ray_syncval._tensors.checksums import is_dense
 from ray_syncval._validation.model import is_partitioned
 
 T = TypeVar("T")
@@ -86,28 +85,15 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
         if state is AS_RANK_ZERO:
             return None
         tensors = tensors_of(state)
-        _require_values(tensors)
+        _require_values(tensors, is_gathered=isinstance(holder, ModuleHolder))
+        if rank == 0:  # Its file is the same whatever the others hold.
+            sharded = any(map(is_shard, tensors.values()))
+            outlines = {key: files.outline(t) for key, t in tensors.items()} if sharded else {}
+            outlined = files.replace(state, outlines)
+            files.write_state(directory / files.file_of(name, sharded), outlined)
         if exchange.size == 1:  # There is nothing to compare it with.
-            write_first()
             return per_rank.Marks({}, {}, {p: {} for p, t in tensors.items() if is_shard(t)})
-        mark = partial(per_rank.marks_of, state, tensors, holder.in_step())
-        # The checksums of a CPU take nearly as long as the writing. A device's are quick, and
-        # must stay on this thread's stream.
-        on_cpu = all(is_dense(tensor) and tensor.is_cpu for tensor in tensors.values())
-        if rank == 0 and on_cpu and any(map(is_large, tensors.values())):
-            with ThreadPoolExecutor(1) as beside:
-                marking = beside.submit(mark)
-                write_first()
-                return marking.result()
-        if rank == 0:
-            write_first()
-        return mark()
-
-    def write_first() -> None:
-        """Rank 0's file is the same whatever the others hold."""
-        sharded = any(map(is_shard, tensors.values()))
-        outlines = {key: files.outline(t) for key, t in tensors.items()} if sharded else {}
-        files.write_state(directory / files.file_of(name, sharded), files.replace(state, outlines))
+        return per_rank.marks_of(state, tensors, holder.in_step())
 
     def write_others() -> None:
         if rank == 0:
@@ -123,15 +109,18 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
         _step(exchange, name, write_others)
     if sharded:
         mine = {path: t for path, t in tensors.items() if rank == 0 or is_shard(t)}
-        _step(exchange, name, lambda: files.write_shards(mine, directory / name, rank))
+        files.write_shards(mine, directory / name, rank, partial(_step, exchange, name))
     return SavedItem(holder.kind, sharded, notes, own_files, keys, pieces)
 
 
-def _require_values(tensors: Mapping[KeyPath, Tensor]) -> None:
+def _require_values(tensors: Mapping[KeyPath, Tensor], *, is_gathered: bool) -> None:
     """Refuse what a library has left in the place of a weight that it keeps elsewhere."""
+    # A copy of a weight that ZeRO-3 holds is empty, and bears no mark of its origin.
+    may_be_copy = not is_gathered and engines.has_partitioned()
     for path, tensor in tensors.items():
         key = ".".join(map(str, path))
-        is_emptied = key.endswith("weight") and tensor.size() == (0,)
+        is_weight = key.endswith("weight") or (may_be_copy and tensor.is_floating_point())
+        is_emptied = is_weight and tensor.size() == (0,)
         is_freed = is_dense(tensor) and tensor.numel() and not tensor.untyped_storage().size()
         if is_emptied or is_freed or is_partitioned(tensor) or tensor.is_meta:
             raise SetupError(
@@ -183,11 +172,12 @@ def load(
         return {}
     # A scheduler may write to its optimizer as it loads, so it comes after it.
     for name in sorted(holders, key=lambda name: (holders[name].kind == "object", name)):
-        engine = _engines(objects).get(name)
-        if engine is not None and "engine" in manifest.entries[name].notes:
+        entry, engine = manifest.entries[name], _engines(objects).get(name)
+        if engine is not None and "engine" in entry.notes:
             _step(exchange, name, partial(engines.load, engine, stored, name))
-        else:
-            _load_one(exchange, name, holders[name], manifest, stored)
+            if not entry.own_files:  # Or it has given every rank rank 0's.
+                continue
+        _load_one(exchange, name, holders[name], manifest, stored)
     exchange.all_gather(lambda: resume.finish(manifest.built_with))
     if manifest.ranks != exchange.size and (entry := manifest.entries[VALUES]).per_rank:
         return per_rank.LoadedValues(values, entry, manifest.ranks, exchange.size)
@@ -237,7 +227,6 @@ def _load_one(
     entry = manifest.entries[name]
     saved: Any = None
     targets: dict[KeyPath, Tensor] = {}
-    among_shards: dict[KeyPath, Tensor] = {}
 
     def read() -> None:
         nonlocal saved
@@ -246,7 +235,7 @@ def _load_one(
         saved = per_rank.read(stored, name, entry, rank, mapped=isinstance(holder, ModuleHolder))
 
     def prepare() -> None:
-        shards = holder.shards_for(saved, entry.notes)
+        shards, among_shards = holder.shards_for(saved, entry.notes), {}
         for path, tensor in tensors_of(saved).items():
             if (target := shards.get(path)) is not None and target.size() != tensor.shape:
                 raise SetupError(
@@ -260,19 +249,17 @@ def _load_one(
                 files.fill(target, tensor)
             if target is not None:
                 targets[path] = target
+        if among_shards:
+            files.read_shards(among_shards, stored, name)
 
     _step(exchange, name, read)
     _step(exchange, name, prepare)
-    if entry.sharded:
-        _step(exchange, name, lambda: files.read_shards(among_shards, stored, name, exchange.rank))
     _step(exchange, name, lambda: holder.restore(files.replace(saved, targets), entry.notes))
 
 
 def _holders(objects: Mapping[str, Any], *, may_be_sharded: bool) -> dict[str, Holder]:
     modules = {n: ModuleHolder(each) for n, each in objects.items() if isinstance(each, nn.Module)}
-    may_be_sharded |= any(
-        each.is_fsdp1 or any(map(is_shard, each.model.parameters())) for each in modules.values()
-    )
+    may_be_sharded |= any(each.is_sharded for each in modules.values())
     in_engines = [layers(each.optimizer)[-1] for each in _engines(objects).values()]
     holders: dict[str, Holder] = dict(modules)
     for name, each in objects.items():

@@ -46,7 +46,8 @@ def bare_key(model: nn.Module, key: str) -> str:
     owner: nn.Module | None = model
     for part in key.split("."):
         # Within a model, an average is a part like any other.
-        if part not in _HOLDERS and not (part == "module" and isinstance(owner, _PARALLEL)):
+        is_parallel = isinstance(owner, _PARALLEL) or is_engine(owner)
+        if part not in _HOLDERS and not (part == "module" and is_parallel):
             kept.append(part)
         owner = _child(owner, part)
     return ".".join(kept)

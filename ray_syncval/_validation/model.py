@@ -35,9 +35,9 @@ def is_partitioned(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_id")
 
 
-def is_shard(tensor: Tensor) -> bool:
-    of_fsdp1 = hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "_is_flat_param")
-    return of_fsdp1 or is_spread(tensor) or is_partitioned(tensor)
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether the older FSDP holds it, as a flat tensor or a piece of one."""
+    return hasattr(tensor, "_fsdp_flattened")
 
 
 def local_part(tensor: Any) -> Tensor:
@@ -339,6 +339,8 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
         if 0 in tensor.stride():  # An expanded tensor can be written only where it is stored.
             stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
             target, values = target[stored], values[stored]
+        if values.device != target.device and values.stride() != target.stride():
+            values = torch.empty_like(target, device="cpu").copy_(values)  # Or CUDA stages a copy.
         target.copy_(values)
 
 
