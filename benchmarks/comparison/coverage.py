@@ -7,15 +7,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import norm, rankdata
+from scipy.stats import norm
 
 from benchmarks.harness.findings import Findings, Target
 from ray_syncval._results.intervals import (
-    JACKKNIFE_BUCKETS,
+    BUCKETS,
+    FEW_BUCKETS,
     Estimates,
     RowSums,
     estimate,
     estimate_repeats,
+    in_runs,
     jackknife_sums,
     scrambled,
     summed,
@@ -41,13 +43,13 @@ def _of_rows(truth: np.ndarray, sums: list[RowSums]) -> Sweep:
 def _classifiers(random: np.random.Generator, truth: np.ndarray, loss: Callable) -> Sweep:
     labels = random.random(_ROWS) < _POSITIVE
     shared = random.normal(0, 0.8, _ROWS)
-    buckets = (scrambled(np.arange(_ROWS)) % np.uint64(JACKKNIFE_BUCKETS)).astype(int)
+    buckets = in_runs(scrambled(np.arange(_ROWS)), FEW_BUCKETS)
     sums = []
     for separation in _SEPARATIONS:
         outputs = separation * (labels - 0.5) + shared + random.normal(0, 0.6, _ROWS)
-        kept = [buckets != bucket for bucket in range(JACKKNIFE_BUCKETS)]
+        kept = [buckets != bucket for bucket in range(FEW_BUCKETS)]
         left_out = np.array([loss(outputs[each], labels[each]) for each in kept])
-        sizes = np.bincount(buckets, minlength=JACKKNIFE_BUCKETS).astype(float)
+        sizes = np.bincount(buckets).astype(float)
         parts = jackknife_sums(loss(outputs, labels), left_out, sizes)
         sums.append(RowSums(*parts, _ROWS, coarse=True))
     return _of_rows(truth, sums)
@@ -64,7 +66,7 @@ def _f1(random: np.random.Generator) -> Sweep:
 
 def _auroc(random: np.random.Generator) -> Sweep:
     def loss(outputs: np.ndarray, labels: np.ndarray) -> float:
-        mean_rank = rankdata(outputs)[labels].mean()
+        mean_rank = outputs.argsort().argsort()[labels].mean() + 1
         return -(mean_rank - (labels.sum() + 1) / 2) / (~labels).sum()
 
     return _classifiers(random, -norm.cdf(_SEPARATIONS / np.sqrt(2)), loss)
@@ -78,6 +80,17 @@ def _patients(random: np.random.Generator) -> Sweep:
         losses = level + random.normal(0, 0.15, 12)[patients] + random.normal(0, 0.2, len(patients))
         weights = summed(patients, np.ones(len(patients)))
         sums.append(RowSums(summed(patients, losses), weights, len(patients), coarse=True))
+    return _of_rows(_LOSSES, sums)
+
+
+def _batches(random: np.random.Generator, sizes: list[int]) -> Sweep:
+    """One mean for each batch, as frameworks log it. Rows differ more than candidates do."""
+    hardness, sums = random.normal(0, 0.5, _ROWS), []
+    for level, size in zip(_LOSSES, random.permutation(sizes), strict=True):
+        batches = in_runs(np.arange(_ROWS) // size, BUCKETS)
+        parts = level + hardness + random.normal(0, 0.3, _ROWS), np.ones(_ROWS)
+        totals, weights = (summed(batches, part) for part in parts)
+        sums.append(RowSums(totals, weights, _ROWS, f"; in batches {size}", coarse=True))
     return _of_rows(_LOSSES, sums)
 
 
@@ -97,6 +110,8 @@ CASES: dict[str, Callable[[np.random.Generator], Sweep]] = {
     "F1": _f1,
     "AUROC": _auroc,
     "12 patients": _patients,
+    "Batches of 8 to 50 rows": lambda random: _batches(random, [8, 16, 24, 32, 50]),
+    "Only 4 batches": lambda random: _batches(random, [16, 32, 64, 100, 100]),
     "3 seeds": lambda random: _repeats(random, [0.06] * 5, folds=False),
     "3 seeds, the best config 3x as noisy": lambda random: _repeats(
         random, [0.09, 0.03, 0.03, 0.03, 0.03], folds=False

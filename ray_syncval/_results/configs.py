@@ -15,11 +15,11 @@ from ray_syncval._results.standings import (
     Line,
     ScoredData,
     Standings,
-    best_sums,
     config_of,
     line_of,
     sign_of,
     standings_of_sweep,
+    sums_of_trials,
     warnings_of,
     with_ties,
 )
@@ -53,6 +53,8 @@ def rank_sweep(
         whole = sum(len(config) == len(repeats) for config in configs)
         # A random search draws some configs more often than others, and those are no repeats.
         least = len(configs) / 2 if any(label for label, _ in repeats) else len(configs)
+        if any(key.endswith("fold") for key in keys):  # An unfinished sweep has few whole configs.
+            whole, least = max(map(len, configs)), 2
         # Trials of a single config, with no key to tell them apart, are all there is to rank.
         if len(repeats) < 2 or whole < least or (len(configs) == 1 and not keys):
             return standings_of_sweep(trials, goal, confidence)
@@ -202,11 +204,13 @@ def _with_intervals(
         if scores.shape[1] == 1 or len(scores) == 1:
             why_not = f"Run two or more configs, each two or more times. Rows cannot help: {sums}."
             return replace(board, why_not=why_not)
-        note = (
-            "The intervals take in the spread between repeats, but not that of rows which all "
-            f"repeats share: {sums}."
-        )
-        board, sums = replace(board, notes=[*board.notes, note]), []
+        if not all(key.endswith("fold") for key in board.over or ["trial"]):  # Folds share no rows.
+            note = (
+                "The intervals take in the spread between repeats, but not that of rows which "
+                f"they share. {board.goal.metric!r} cannot be traced to rows: {sums}."
+            )
+            board = replace(board, notes=[*board.notes, note])
+        sums = []
     sign = sign_of(board.goal)
     with np.errstate(over="ignore", invalid="ignore"):  # A diverged trial's score may be huge.
         found = estimate_repeats(scores, sums, sign, board.confidence)
@@ -221,15 +225,11 @@ def _with_intervals(
 
 def _sums(cells: Sequence[Sequence[Sequence[ScoredTrial]]]) -> list[list[list[RowSums]]] | str:
     """The sums behind each trial of each repeat of each config, or why they cannot be paired."""
-    trials = [trial for config in cells for cell in config for trial in cell]
-    try:
-        found = dict(zip(map(id, trials), best_sums(trials), strict=True))
-    except OSError as error:
-        return f"the stored rows could not be read ({error})"
-    known = {at: each for at, each in found.items() if isinstance(each, RowSums)}
-    if reasons := [each for each in found.values() if isinstance(each, str)]:
-        return reasons[0]
-    sums = [[[known[id(trial)] for trial in cell] for cell in config] for config in cells]
+    found = sums_of_trials([trial for config in cells for cell in config for trial in cell])
+    if why_not := next((each.best for each in found if isinstance(each.best, str)), None):
+        return why_not
+    known = (each.best for each in found if isinstance(each.best, RowSums))
+    sums = [[[next(known) for _ in cell] for cell in config] for config in cells]
     for repeat in zip(*sums, strict=True):
         data = ScoredData(repeat[0][0])
         for each in (each for cell in repeat for each in cell):

@@ -4,15 +4,17 @@ Each resample draws the same buckets for all candidates. A score that is no mean
 one by the jackknife.
 """
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 BUCKETS = 1024  # A power of two.
-JACKKNIFE_BUCKETS = 64
+# Where each bucket costs a call of the metric, or some noise. More would narrow an interval by 7%.
+FEW_BUCKETS = 20
 Floats = NDArray[np.float64]
 
 
@@ -28,6 +30,11 @@ class RowSums:
     targets: tuple[str, str] | None = None
     # Whether the buckets are groups of rows or the jackknife's, and so may be few.
     coarse: bool = False
+
+    @property
+    def draw(self) -> str:
+        """Sums for which this is the same can be resampled together, once they are `aligned`."""
+        return re.sub(r"; in batches \w+", "", self.data)
 
 
 def scrambled(indices: NDArray[Any]) -> NDArray[np.uint64]:
@@ -58,6 +65,12 @@ def buckets_of(slots: NDArray[Any]) -> NDArray[np.int64]:
     return _BUCKET_OF_SLOT[slots] if slots.max() >= BUCKETS else slots.astype(np.int64)
 
 
+def in_runs(ids: NDArray[Any], buckets: int) -> NDArray[np.int64]:
+    """The bucket of each id, if the distinct ids are cut in order into equally long runs."""
+    distinct, places = np.unique(ids, return_inverse=True)
+    return places * buckets // max(len(distinct), buckets)
+
+
 def summed(buckets: NDArray[np.int64], values: Floats) -> Floats:
     return np.asarray(np.bincount(buckets, values, BUCKETS), dtype=np.float64)
 
@@ -80,6 +93,28 @@ def jackknife_sums(score: float, left_out: Floats, rows: Floats) -> tuple[Floats
         return None
     places = np.arange(len(rows))
     return summed(places, pull + rows * (score - pull.sum() / rows.sum())), summed(places, rows)
+
+
+def aligned(candidates: Sequence[RowSums]) -> Sequence[RowSums]:
+    """Sums over different batches of the same rows, merged into a few blocks that all share.
+
+    The blocks end where the largest batches do, and any other batch goes to the block of its
+    middle. Rows that so fall into different blocks are unpaired, which only widens an interval.
+    """
+    if all(each.data == candidates[0].data for each in candidates):
+        return candidates
+    coarsest = min((each.weights[each.weights > 0] for each in candidates), key=len)
+    runs = in_runs(np.arange(len(coarsest)), FEW_BUCKETS)
+    ends = np.bincount(runs, coarsest).cumsum()[:-1] / coarsest.sum()
+
+    def merged(sums: RowSums) -> RowSums:
+        middles = (sums.weights.cumsum() - sums.weights / 2) / sums.weights.sum()
+        totals, weights = (
+            summed(ends.searchsorted(middles), p) for p in (sums.totals, sums.weights)
+        )
+        return replace(sums, totals=totals, weights=weights, coarse=True)
+
+    return list(map(merged, candidates))
 
 
 RESAMPLES = 2000
@@ -113,6 +148,7 @@ def estimate(
     `gaps` says how much worse each is than the winner, and `sign` is -1 if higher is better.
     Candidate 0 is the winner.
     """
+    candidates = aligned(candidates)
     draws = _Draws(candidates, sign, np.random.default_rng(_SEED))
     winner = draws.shifts(candidates[:1])
     shifts = np.empty((len(candidates), RESAMPLES), dtype=np.float32)
@@ -160,17 +196,18 @@ def estimate_repeats(
     for config, cells in enumerate(sums):
         for cell in cells:
             for each in cell:
-                by_data.setdefault(each.data, []).append((config, 1 / repeats / len(cell), each))
+                by_data.setdefault(each.draw, []).append((config, 1 / repeats / len(cell), each))
     # Seeds are scored on the same rows and share a draw. Each fold has its own.
     plain, widened = np.zeros((2, configs, RESAMPLES))
     for trials in by_data.values():
-        draws = _Draws([each for *_, each in trials], sign, random)
+        owners, shares, own = zip(*trials, strict=True)
+        draws = _Draws(paired := aligned(own), sign, random)
         widening = draws.widening()
         for start in range(0, len(trials), _CHUNK):
-            owners, shares, own = zip(*trials[start : start + _CHUNK], strict=True)
-            moved = np.nan_to_num(draws.shifts(own)) * np.array(shares)[:, None]
-            np.add.at(plain, list(owners), moved)
-            np.add.at(widened, list(owners), moved * widening)
+            part = slice(start, start + _CHUNK)
+            moved = np.nan_to_num(draws.shifts(paired[part])) * np.array(shares[part])[:, None]
+            np.add.at(plain, list(owners[part]), moved)
+            np.add.at(widened, list(owners[part]), moved * widening)
     errors, freedom = _errors_of_repeats(scores)
     noise = errors[:, None] * random.standard_normal((configs, RESAMPLES))
     plain += noise
@@ -277,19 +314,20 @@ def _intervals(
     lines = len(gaps)
     count = min(lines, max(_MOST_PAIRS // len(shifts), 8))
     measured = np.unique(np.linspace(0, lines - 1, count).round().astype(int))
-    found = np.array([_bounds(shifts, line, widening, (1 - confidence) / 2) for line in measured])
+    extremes = np.array([_extremes(shifts, line) for line in measured]) * np.float32(widening)
+    tail = (1 - confidence) / 2
+    lows, highs = np.quantile(extremes[:, 0], tail, 1), np.quantile(extremes[:, 1], 1 - tail, 1)
     # The values differ little between lines. In a large sweep the rest take the widest found.
-    below, above = np.full(lines, found[:, 0].min()), np.full(lines, found[:, 1].max())
-    below[measured], above[measured] = found.T
+    below, above = np.full(lines, lows.min(), float), np.full(lines, highs.max(), float)
+    below[measured], above[measured] = lows, highs
     low, high = gaps + below * spread, gaps + above * spread
     # An end that lies on 0, as it can with scores of 0 and 1, must not miss it by rounding.
     low[np.abs(low) <= _SHIFT_ROUNDING * spread] = 0
     return low, high
 
 
-def _bounds(
-    shifts: Shifts, line: int, widening: Floats | float, tail: float
-) -> tuple[float, float]:
+def _extremes(shifts: Shifts, line: int) -> tuple[Shifts, Shifts]:
+    """For each resample, the lowest and the highest of a line's standardized gaps to its rivals."""
     lowest, highest = np.zeros((2, RESAMPLES), dtype=np.float32)
     least = _SHIFT_ROUNDING * _spread(shifts[line : line + 1])
     for start in range(0, len(shifts), _RIVALS_AT_ONCE):
@@ -298,5 +336,4 @@ def _bounds(
         gaps /= np.where(spread > least, spread, np.float32(np.inf))[:, None]
         np.minimum(lowest, gaps.min(0), out=lowest)
         np.maximum(highest, gaps.max(0), out=highest)
-    factor = np.float32(widening)
-    return float(np.quantile(lowest * factor, tail)), float(np.quantile(highest * factor, 1 - tail))
+    return lowest, highest

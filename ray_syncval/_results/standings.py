@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ray_syncval._base.errors import SetupError, SyncValError, describe
 from ray_syncval._base.warn import logger
 from ray_syncval._results.caveats import summarize
 from ray_syncval._results.intervals import Estimates, Floats, RowSums, estimate, sums_of
-from ray_syncval._results.row_files import StoredRows, StoredScore, read_rows
+from ray_syncval._results.row_files import StoredScore, read_rows
 from ray_syncval._results.selection import Goal, finite
 from ray_syncval._results.sweep import Report, Results, ScoredTrial, ranked_trials
 
@@ -69,7 +69,7 @@ def checked_confidence(confidence: Any) -> float:
     return float(confidence)
 
 
-def leaderboard(goal: Goal, confidence: float, lines: Sequence[Line]) -> Standings:
+def _leaderboard(goal: Goal, confidence: float, lines: Sequence[Line]) -> Standings:
     """The lines in order, with their gaps. Equal scores keep their order, and one must be given."""
     sign = sign_of(goal)
     scored = [(sign * line.score, line) for line in lines if line.score is not None]
@@ -127,7 +127,7 @@ def standings_of_rows(given: Mapping[Any, Any], goal: Goal, confidence: float) -
             sums[name] = sums_of(values)
     if not sums:
         raise SyncValError("Every entry has a score that is NaN or infinite, so none is best.")
-    board = leaderboard(goal, confidence, lines)
+    board = _leaderboard(goal, confidence, lines)
     if unscored := [line.name for line in lines if line.score is None]:
         more = f" and {len(unscored) - 1:,} more" if len(unscored) > 1 else ""
         note = f"Left out for a row that is NaN, infinite or missing: {unscored[0]!r}{more}."
@@ -165,17 +165,15 @@ _READERS = 8  # On an object store, most of the time goes in waiting.
 # Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
 _MOST_REPORTS_UNASKED = 50_000
 _NOT_KEPT = (
-    "no rows were stored for it. Report a score from `validate` or `val_metrics` as it is, and "
-    "leave `keep_rows` on"
+    "the loop worked it out itself, or `keep_rows` is off. Give `SyncValTrainer` "
+    "val_data=<your loader> and val_metrics={{{!r}: <your metric>}}, or report what `validate` "
+    "returns"
 )
 _ONLY_RECORD = (
     "Tune's snapshot could not be read, so only the report that SyncValCallback recorded is known, "
     "and not its rivals. If the config holds your own classes or functions, run this where they "
     "can be imported."
 )
-_BUCKETS = "its batches or its groups of rows"
-_SAME_BUCKETS = "Give every trial the same validation batch size and the same `resample_by`."
-_SEED = "Seed the split, and score every trial on the same rows."
 _WAY_OUT = (
     "For these trials, get each row's score from evaluate(..., predictions=path), and pass "
     "compare({name: scores}, mode=...)."
@@ -183,7 +181,7 @@ _WAY_OUT = (
 
 
 def standings_of_sweep(trials: Sequence[ScoredTrial], goal: Goal, confidence: float) -> Standings:
-    board = leaderboard(goal, confidence, [line_of(trial) for trial in trials])
+    board = _leaderboard(goal, confidence, [line_of(trial) for trial in trials])
     by_name = {trial.name: trial for trial in trials}
     ranked = [by_name[line.name] for line in board.lines]
     notes = warnings_of(ranked, goal)
@@ -247,83 +245,68 @@ def line_of(trial: ScoredTrial) -> Line:
     return Line(trial.name, best.score, best.iteration, trial.config(best), checkpoint)
 
 
-def _stored_rows(trials: Sequence[ScoredTrial]) -> list[StoredRows]:
-    def read(trial: ScoredTrial) -> StoredRows:
-        return read_rows(trial.stored.fs, trial.stored.path, trial.goal.metric)
+class TrialSums(NamedTuple):
+    """What lies behind a trial's scores. Text says why a report has no sums."""
 
+    best: RowSums | str
+    others: Sequence[tuple[float, RowSums | str]] = ()
+    # Ray lists only the saved reports of a lone run, and those of a running sweep late.
+    unlisted: Sequence[tuple[float, RowSums | str]] = ()
+    metrics: frozenset[str] = frozenset()  # All that have sums.
+
+
+def _trial_sums(trial: ScoredTrial) -> TrialSums:
+    try:
+        stored, metrics = read_rows(trial.stored.fs, trial.stored.path, trial.goal.metric)
+    except OSError as error:
+        return TrialSums(f"the stored rows could not be read ({error})")
+    assert trial.best is not None
+    reports = [each._replace(saved=None) for each in trial.reports]
+    matched = _matched(reports, stored, _NOT_KEPT.format(trial.goal.metric))
+    taken = set(map(id, matched))
+    listed = [(report.score, sums) for report, sums in zip(reports, matched, strict=True)]
+    _, best = listed.pop(reports.index(trial.best._replace(saved=None)))
+    unlisted = [(each.score, each.sums) for each in stored if id(each.sums) not in taken]
+    return TrialSums(best, listed, unlisted, frozenset(metrics))
+
+
+def sums_of_trials(trials: Sequence[ScoredTrial]) -> list[TrialSums]:
     with ThreadPoolExecutor(_READERS) as pool:
-        return list(pool.map(read, trials))
-
-
-def best_sums(trials: Sequence[ScoredTrial]) -> list[RowSums | str]:
-    """The sums behind each trial's best report, or why there are none."""
-    found = []
-    for trial, rows in zip(trials, _stored_rows(trials), strict=True):
-        assert trial.best is not None
-        at = [each._replace(saved=None) for each in trial.reports].index(
-            trial.best._replace(saved=None)
-        )
-        found.append(_matched(trial.reports, rows.scores)[at])
-    return found
+        return list(pool.map(_trial_sums, trials))
 
 
 def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
-    metric = board.goal.metric
-    try:
-        stored = _stored_rows(trials)
-    except OSError as error:
-        return replace(board, why_not=f"The stored rows could not be read: {error}")
-    lines: list[tuple[float, RowSums]] = []
-    others: list[tuple[float, RowSums | str]] = []
-    unlisted: list[tuple[float, RowSums]] = []
-    lacking: list[tuple[str, str]] = []
-    for trial, rows in zip(trials, stored, strict=True):
-        assert trial.best is not None
-        best = trial.best._replace(saved=None)
-        matched = _matched(trial.reports, rows.scores)
-        taken = set(map(id, matched))
-        unlisted += [
-            (each.score, each.sums)
-            for each in rows.scores
-            if isinstance(each.sums, RowSums) and id(each.sums) not in taken
-        ]
-        for report, sums in zip(trial.reports, matched, strict=True):
-            if report._replace(saved=None) != best:
-                others.append((report.score, sums))
-            elif isinstance(sums, str):
-                lacking.append((trial.name, sums))
-            else:
-                lines.append((report.score, sums))
-    if lacking:
-        usable = set.intersection(*(rows.metrics for rows in stored)) - {metric}
-        return replace(board, why_not=_no_rows(metric, lacking, len(trials), sorted(usable)))
-
+    found = sums_of_trials(trials)
+    lines = [
+        (trial.best.score, each.best)
+        for trial, each in zip(trials, found, strict=True)
+        if trial.best and isinstance(each.best, RowSums)
+    ]
+    if len(lines) < len(trials):
+        return replace(board, why_not=_no_rows(board.goal.metric, trials, found))
     data = ScoredData(lines[0][1])
     for trial, (_, sums) in zip(trials, lines, strict=True):
         if difference := data.difference(sums):
             why_not = (
                 f"The trials were scored on different data: trial {trial.name} differs from those "
-                f"above it in {difference}. {_SAME_BUCKETS if difference == _BUCKETS else _SEED}"
+                f"above it in {difference}. Seed the split, and score every trial on the same rows "
+                "with the same `resample_by`. If the splits are folds, name their key in `over`."
             )
             return replace(board, why_not=f"{why_not} {_WAY_OUT}")
-    alike = [(s, sums) for s, sums in others if isinstance(sums, RowSums) and data.fits(sums)]
+    others = [pair for each in found for pair in each.others]
+    alike = data.among(others)
     if left_out := len(others) - len(alike):
         note = (
             f"Reports without matching rows are left out of the candidates ({left_out:,} of "
             f"{len(lines) + len(others):,}). None is a trial's best."
         )
         board = replace(board, notes=[*board.notes, note])
-    # The winner has beaten these too. Ray lists only the saved reports of a lone run, and those
-    # of a running sweep late.
-    alike += [
-        (score, sums)
-        for score, sums in unlisted
-        if not board.goal.beats(score, lines[0][0]) and data.fits(sums)
-    ]
-    return with_intervals(board, [*lines, *alike])
+    unlisted = (pair for each in found for pair in each.unlisted)
+    beaten = [pair for pair in unlisted if not board.goal.beats(pair[0], lines[0][0])]
+    return with_intervals(board, [*lines, *alike, *data.among(beaten)])
 
 
-def _matched(reports: Sequence[Report], stored: Sequence[StoredScore]) -> list[RowSums | str]:
+def _matched(reports: list[Report], stored: list[StoredScore], why_not: str) -> list[RowSums | str]:
     """The sums behind each report, or why there are none.
 
     Tune renumbers iterations under PBT and after a failure, and drops some reports. So a report
@@ -340,7 +323,7 @@ def _matched(reports: Sequence[Report], stored: Sequence[StoredScore]) -> list[R
         sums = named.pop((report.checkpoint or "", report.score), None)
         if sums is None and (waiting := nameless.get(report.score)):
             sums = waiting.popleft()
-        found.append(_NOT_KEPT if sums is None else sums)
+        found.append(why_not if sums is None else sums)
     return found
 
 
@@ -355,28 +338,32 @@ class ScoredData:
     def difference(self, sums: RowSums) -> str | None:
         if sums.rows != self._winner.rows:
             return f"the number of rows ({sums.rows:,} against {self._winner.rows:,})"
-        if sums.data != self._winner.data:
-            # After the name of the rows comes how they were put into buckets.
-            if sums.data.partition("; ")[0] == self._winner.data.partition("; ")[0]:
-                return _BUCKETS
-            return "which rows were scored"
+        if sums.draw != self._winner.draw:
+            return "which rows were scored, or how they were grouped"
         if sums.targets and self._targets.setdefault(*sums.targets) != sums.targets[1]:
             return "the rows' targets"
         # Padded targets have no checksum, but a loss weighs each row by its number of tokens.
-        checked = sums.targets and self._winner.targets
-        if not checked and not np.allclose(sums.weights, self._winner.weights, atol=0):
-            return "the rows' weights"
+        if not (sums.targets and self._winner.targets):
+            ours, theirs = self._winner.weights, sums.weights
+            if sums.data != self._winner.data:  # The buckets are other batches.
+                ours, theirs = ours.sum(), theirs.sum()
+            if not np.allclose(theirs, ours, atol=0):
+                return "the rows' weights"
         return None
 
-    def fits(self, sums: RowSums) -> bool:
-        return self.difference(sums) is None
+    def among(self, scores: Sequence[tuple[float, RowSums | str]]) -> list[tuple[float, RowSums]]:
+        """Those that were scored on this data."""
+        return [
+            (s, its) for s, its in scores if isinstance(its, RowSums) and not self.difference(its)
+        ]
 
 
-def _no_rows(metric: str, lacking: Sequence[tuple[str, str]], total: int, usable: list[str]) -> str:
-    name, why = lacking[0]
-    more = f" and {len(lacking) - 1} more" if len(lacking) > 1 else ""
-    where = "" if len(lacking) == total else f" in the best report of trial {name}{more}"
+def _no_rows(metric: str, trials: Sequence[ScoredTrial], found: Sequence[TrialSums]) -> str:
+    pairs = zip(trials, found, strict=True)
+    (name, why), *rest = [(t.name, each.best) for t, each in pairs if isinstance(each.best, str)]
+    more = f" and {len(rest)} more" if rest else ""
+    where = "" if len(rest) + 1 == len(trials) else f" in the best report of trial {name}{more}"
+    usable = sorted(frozenset.intersection(*(each.metrics for each in found)) - {metric})
     instead = f" These metrics can be compared: {', '.join(map(repr, usable))}." if usable else ""
-    # A score that is no mean has no value for each row, so predictions would not help.
-    way_out = "" if "resample=True" in why else f" {_WAY_OUT}"
+    way_out = "" if ". " in why else f" {_WAY_OUT}"  # A second sentence is the reason's own fix.
     return f"{metric!r} cannot be traced to rows{where}: {why}.{instead}{way_out}"

@@ -1,12 +1,10 @@
 """Keeps what `compare` needs of a pass: each score's sums over a fixed number of buckets of rows.
 
 A row's bucket is the same in every trial. It follows from the row's index, or from its key under
-`resample_by`. Where values cannot be matched to rows, each batch stays whole, and only passes over
-the same batches are paired.
+`resample_by`. Where values cannot be matched to rows, the buckets are whole batches, in order.
 """
 
 import math
-import time
 import zlib
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,10 +22,11 @@ from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.groups import as_keys, group_of
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._results.intervals import BUCKETS, RowSums, buckets_of, scrambled, slots_of, summed
+from ray_syncval._results import intervals
+from ray_syncval._results.intervals import BUCKETS, RowSums, scrambled, summed
 from ray_syncval._results.selection import flatten
 from ray_syncval._validation.collective_guard import Guard
-from ray_syncval._validation.jackknife import ASK, Inputs, is_free
+from ray_syncval._validation.jackknife import ASK, Inputs, is_free, jackknife
 
 FIRST_FEW = 4
 # A loop may report the tuned metric under another name, and then it could be any of them.
@@ -35,16 +34,13 @@ _WITHOUT_TUNED = 32
 # Batches wait on their device until there are this many, or this many rows.
 _FOLD_BATCHES = 1024
 _FOLD_ROWS = 65_536
-_FEWEST_BATCHES = 8
-# The slots of `slots_of`, and after them one for each bucket of whole batches.
-_ROW_SLOTS, _SLOTS = 2 * BUCKETS, 3 * BUCKETS
+_SLOTS = 2 * BUCKETS  # Those of `slots_of`.
 _NO_MEAN = f"it is not a mean over rows, and so must be scored again to be resampled. {ASK}"
 _TOO_MANY = f"only the tuned metric and the first {FIRST_FEW} others are kept"
 _NO_INDICES = "its rows have no dataset indices, as in a stream or a presharded loader"
 _NOT_BY_ROW = (
-    "its values cannot be matched to rows, as with a scalar for a batch, or a collate that sorts "
-    "rows and changes their values. Keep the rows as the first dimension, and give each sample an "
-    "id that the collate passes on"
+    "it is one number for a batch, which `resample_by` cannot split into groups. Give it a value "
+    "for each row, and score it with `validate`"
 )
 
 
@@ -62,7 +58,6 @@ class KeptPass(NamedTuple):
     unkept: dict[str, str]  # Why a metric has no sums.
     data: str | None  # On rank 0, a name for the rows.
     rows: "_RankRows"
-    seconds: float
 
 
 class RowSumsObserver:
@@ -81,7 +76,7 @@ class RowSumsObserver:
         self._key = resample_by
 
     def start(self, scorer: Scorer, share: Share) -> None:
-        self._share, self._start = share, time.monotonic()
+        self._share = share
         self._rows = rows = _RankRows(self._key)
         names = scorer.names()
         tuned = [n for n in names if any(f"/{n}/" in f"/{key}/" for key in self._tuned)]
@@ -101,7 +96,7 @@ class RowSumsObserver:
                 self._unkept[name] = _TOO_MANY if self._resample else _NO_MEAN
 
     def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
-        self._rows.add_batch(position, output, target)
+        self._rows.attempt(self._rows.add_batch, position, output, target)
 
     def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
         numbers = [
@@ -115,8 +110,7 @@ class RowSumsObserver:
             data = None if exchange.rank else self._share.identity()
         except Exception as error:
             self._rows.why_not = _failed(error)
-        seconds = time.monotonic() - self._start
-        self._keep(KeptPass(numbers, self._unkept, data, self._rows, seconds))
+        self._keep(KeptPass(numbers, self._unkept, data, self._rows))
 
 
 def gather_scores(
@@ -146,7 +140,7 @@ def gather_scores(
 
     scores = []
     for number, each in wanted.items() if exchange.rank == 0 else ():
-        whole = _WholePass(each, [own[number] for own in sent], exchange.size)
+        whole = _WholePass(each, [own[number] for own in sent])
         for metric, part, name, value in each.numbers:
             if value in reported:
                 scores.append(PassScore(name, value, whole.sums(metric, part, value)))
@@ -160,11 +154,11 @@ def _failed(error: Exception) -> str:
 class _WholePass:
     """All ranks' parts of a pass, on rank 0."""
 
-    def __init__(self, kept: KeptPass, states: Sequence[Mapping[str, Any]], ranks: int) -> None:
+    def __init__(self, kept: KeptPass, states: Sequence[Mapping[str, Any]]) -> None:
         self._kept = kept
         self._why_not = next((state["why_not"] for state in states if state["why_not"]), None)
         self._states = [state for state in states if state.get("rows")]
-        self._ranks = ranks
+        self._is_alone = len(states) == 1
         self._jackknives: dict[str, Any] = {}
 
     def sums(self, metric: str, part: str, score: float) -> RowSums | str:
@@ -184,11 +178,15 @@ class _WholePass:
         # A collate that hides its rows is trusted if most batches would have shown a new order.
         in_order = not self._total("shuffled") and 2 * self._total("blind") < self._total("batches")
         by_row = (in_order or has_key) and not any(metric in state["by_batch"] for state in states)
-        if not by_row and (has_key or self._total("batches") < _FEWEST_BATCHES):
-            return _NOT_BY_ROW
         data = [str(self._kept.data)]
-        if has_key or not by_row:
-            data.append(f"in {'groups' if has_key else 'batches'} {self._total('grouping'):016x}")
+        if has_key and not by_row:
+            return _NOT_BY_ROW
+        if has_key:
+            data.append(f"in groups {self._total('keys'):016x}")
+        elif not by_row:
+            if self._total("batches") == 1:
+                return "it is one number for a batch, and there is one batch. Use smaller ones"
+            data.append(f"in batches {scrambled(self._joined('lowest')).sum():016x}")
         if metric in self._kept.rows.inputs:
             data.append("by the jackknife")
             found = self._jackknife(metric, part, by_row)
@@ -210,27 +208,31 @@ class _WholePass:
             totals, weights, self._total("rows"), "; ".join(data), targets, len(data) > 1
         )
 
+    def _joined(self, key: str) -> NDArray[Any]:
+        return np.concatenate([state[key] for state in self._states])
+
     def _mean(self, metric: str, by_row: bool) -> tuple[NDArray[Any], NDArray[Any]]:
-        slots = np.concatenate([state["slots"] for state in self._states])
-        parts = np.concatenate([state["sums"][metric] for state in self._states], axis=1)
-        own = (slots < _ROW_SLOTS) == by_row
-        buckets = buckets_of(slots[own]) if by_row else slots[own] - _ROW_SLOTS
-        return summed(buckets, parts[0, own]), summed(buckets, parts[1, own])
+        if by_row:
+            key, buckets = "row_sums", intervals.buckets_of(self._joined("slots"))
+        else:
+            key, buckets = "batch_sums", intervals.in_runs(self._joined("lowest"), BUCKETS)
+        totals, weights = np.concatenate([state[key][metric] for state in self._states], axis=1)
+        return summed(buckets, totals), summed(buckets, weights)
 
     def _jackknife(self, metric: str, part: str, by_row: bool) -> Any:
+        sent = [state["inputs"][metric] for state in self._states]
+        if why_not := next((each for each in sent if isinstance(each, str)), None):
+            return why_not
         if metric not in self._jackknives:
-            sent = [state["inputs"][metric] for state in self._states]
-            if why_not := next((each for each in sent if isinstance(each, str)), None):
-                return why_not
-            compute = partial(self._kept.rows.inputs[metric].compute, sent, by_row)
-            if self._ranks == 1:
-                self._jackknives[metric] = compute(self._kept.seconds)
+            scores = {p: v for m, p, _, v in self._kept.numbers if m == metric and v == v}
+            compute = partial(jackknife, self._kept.rows.inputs[metric], sent, by_row, scores)
+            if self._is_alone:
+                self._jackknives[metric] = compute()
             else:
                 with (guard := Guard()).installed():
-                    self._jackknives[metric] = guard.alone(compute, self._kept.seconds)
-        if isinstance(found := self._jackknives[metric], str):
-            return found
-        return found.get(part) or "it has no value without one of its rows, or groups of rows"
+                    self._jackknives[metric] = guard.alone(compute)
+        found = self._jackknives[metric].get(part)
+        return found or "it has no value without one of its rows, or groups of rows"
 
 
 class _RankRows:
@@ -242,9 +244,12 @@ class _RankRows:
         self.why_not: str | None = None
         self._counts = np.zeros(_SLOTS, dtype=np.int64)
         self._sums: dict[str, NDArray[np.float64]] = {}
+        # Each batch's lowest index and sums. Only all ranks together can tell which sums will do.
+        self._lowest = array("q")
+        self._batch_sums: dict[str, list[NDArray[np.float64]]] = {}
         self._by_batch: set[str] = set()
         self._shapes: set[tuple[int, ...] | None] = set()
-        self._tallies = dict.fromkeys(("batches", "shuffled", "blind", "checksum", "grouping"), 0)
+        self._tallies = dict.fromkeys(("batches", "shuffled", "blind", "checksum", "keys"), 0)
         # Of the batches that wait.
         self._indices, self._keys, self._sizes = array("q"), array("q"), array("q")
         self._targets: list[Tensor] = []
@@ -254,40 +259,36 @@ class _RankRows:
         if self.why_not is None:
             self._values.setdefault(name, []).append((totals, weights))
 
-    def add_batch(self, position: BatchPosition, output: Any, target: Any) -> None:
-        if position.rows is None:
-            self.why_not = _NO_INDICES
-        elif self.why_not is None:
+    def attempt(self, work: Callable[..., None], *args: Any) -> None:
+        if self.why_not is None:
             try:
-                self._add_batch(position, position.rows, output, target)
+                work(*args)
             except Exception as error:
                 self.why_not = _failed(error)
 
     def fold(self) -> None:
-        """Reduce the batches that wait to sums of a fixed size."""
-        if self.why_not is None:
-            try:
-                self._fold()
-            except Exception as error:
-                self.why_not = _failed(error)
+        """Reduce the batches that wait to their sums."""
+        self.attempt(self._fold)
 
     def state(self) -> dict[str, Any]:
         self.fold()
         slots = np.flatnonzero(self._counts)
-        inputs = {name: each.sent() for name, each in self.inputs.items()}
         return self._tallies | {
             "why_not": self.why_not,
-            "rows": int(self._counts[:_ROW_SLOTS].sum()),
+            "rows": int(self._counts.sum()),
             "slots": slots.astype(np.int16),
-            "sums": {name: sums.take(slots, 1) for name, sums in self._sums.items()},
-            "inputs": inputs,
+            "row_sums": {name: sums.take(slots, 1) for name, sums in self._sums.items()},
+            "lowest": np.array(self._lowest),
+            "batch_sums": {name: np.hstack(sums) for name, sums in self._batch_sums.items()},
+            "inputs": {name: each.state() for name, each in self.inputs.items()},
             "by_batch": self._by_batch | {n for n, each in self.inputs.items() if not each.by_row},
             "shapes": self._shapes,
         }
 
-    def _add_batch(
-        self, position: BatchPosition, rows: Sequence[Any], output: Any, target: Any
-    ) -> None:
+    def add_batch(self, position: BatchPosition, output: Any, target: Any) -> None:
+        if (rows := position.rows) is None:
+            self.why_not = _NO_INDICES
+            return
         count = len(rows)
         try:
             self._indices.fromlist(list(rows))
@@ -306,10 +307,8 @@ class _RankRows:
         for name, pairs in self._values.items():
             if pairs[-1][0].shape[0] != count:
                 pairs[-1] = self._spread(name, pairs[-1], count)
-        if self.inputs:
-            hashes = scrambled(np.array([*(self._keys or self._indices)[-count:], min(rows)]))
-            for each in self.inputs.values():
-                each.add(position, hashes[:-1], int(hashes[-1]))
+        for each in self.inputs.values():
+            each.add(position, (self._keys or self._indices)[-count:], min(rows))
         self._add_target(target, count)
         if len(self._sizes) >= _FOLD_BATCHES or len(self._indices) >= _FOLD_ROWS:
             self._fold()
@@ -339,23 +338,21 @@ class _RankRows:
         self._targets, self._values = [], {}
         if not len(indices):
             return
-        hashes = scrambled(indices)
+        hashes, starts = scrambled(indices), np.cumsum(sizes) - sizes
         if self.key is None:
-            lowest = np.minimum.reduceat(indices, np.cumsum(sizes) - sizes)
-            groups = np.repeat(scrambled(lowest), sizes)
-            slots = slots_of(indices, hashes)
+            slots = intervals.slots_of(indices, hashes)
         else:
             groups = scrambled(keys)
             slots = BUCKETS + (groups % BUCKETS).astype(np.int64)
-        # Each row is summed twice, since only all ranks together can tell which sums will do.
-        slots = np.concatenate([slots, _ROW_SLOTS + (groups % BUCKETS).astype(np.int64)])
+            self._tallies["keys"] += int(groups.sum())
         self._counts += np.bincount(slots, minlength=_SLOTS)
+        self._lowest.extend(np.minimum.reduceat(indices, starts).tolist())
         for name, pairs in values.items():
-            sums = self._sums.setdefault(name, np.zeros((2, _SLOTS)))
-            for own, parts in zip(sums, zip(*pairs, strict=True), strict=True):
-                own += np.bincount(slots, np.tile(torch.cat(parts).numpy(force=True), 2), _SLOTS)
+            parts = [torch.cat(each).numpy(force=True) for each in zip(*pairs, strict=True)]
+            sums = np.array([np.bincount(slots, part, _SLOTS) for part in parts])
+            self._sums[name] = sums + self._sums.get(name, 0)
+            self._batch_sums.setdefault(name, []).append(np.add.reduceat(parts, starts, axis=1))
         self._tallies["batches"] += len(sizes)
-        self._tallies["grouping"] += int(groups.sum())
         if None not in self._shapes:
             bits = torch.cat(targets).real.float().numpy(force=True).view(np.uint32)
             self._tallies["checksum"] += int(scrambled(hashes + bits).sum())

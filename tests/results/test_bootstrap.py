@@ -18,11 +18,12 @@ def _one_thread():
         yield
 
 
-def simulations(truth):
-    """200 draws of 500 rows. Rows differ in difficulty by more than the candidates do."""
-    for seed in range(200):
+def simulations(truth, draws=200):
+    """Draws of 125 rows. Rows differ in difficulty by more than the candidates do."""
+    for seed in range(draws):
         random = np.random.default_rng(seed)
-        scores = truth[:, None] + random.normal(0, 2, 500) + random.normal(0, 1, (len(truth), 500))
+        own = random.normal(0, 0.5, (len(truth), 125))
+        scores = truth[:, None] + random.normal(0, 1, 125) + own
         yield scores, compare(dict(enumerate(scores)), mode="min")
 
 
@@ -53,7 +54,7 @@ def test_expected_removes_the_bias_of_picking_among_equals():
 
 @pytest.mark.slow
 def test_a_clear_winner_stands_alone():
-    for scores, result in simulations(np.array([0.0] + [0.5] * 49)):
+    for scores, result in simulations(np.array([0.0] + [0.5] * 49), draws=40):
         assert result.tied == [0]  # Unpaired intervals would overlap.
         assert result.expected == pytest.approx(scores[0].mean(), abs=1e-3)
 

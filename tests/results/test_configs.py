@@ -122,6 +122,12 @@ def test_a_config_does_not_win_by_skipping_the_hard_fold(tmp_path, lost, level):
     assert lines[2]["gap"] == pytest.approx(level, abs=0.05) and "2 of 3" in str(result)
 
 
+def test_a_sweep_that_has_only_begun_its_second_fold_is_not_won_by_a_fold(tmp_path):
+    trials = [({"size": size, "fold": 0}, 3.0 + size) for size in range(3)]
+    result = compared(tmp_path, [*trials, ({"size": 0, "fold": 1}, 1.0)])
+    assert result.config == {"size": 0} and result.table["repeats"].to_pylist() == [2, 1, 1]
+
+
 def test_with_no_whole_config_the_folds_that_each_has_are_allowed_for(tmp_path):
     trials = [each for number, each in enumerate(folds((0.0, 0.4, 0.8))) if number not in (0, 5, 7)]
     result = compared(tmp_path, trials, "fold")
@@ -132,7 +138,7 @@ def test_with_no_whole_config_the_folds_that_each_has_are_allowed_for(tmp_path):
 @pytest.mark.parametrize(
     ("trials", "over", "how"),
     [
-        ([({"lr": 0}, 1.0), ({"lr": 1}, 2.0)], None, "Report a score from `validate`"),
+        ([({"lr": 0}, 1.0), ({"lr": 1}, 2.0)], None, "val_metrics={'loss': <your metric>}"),
         ([({"lr": 0}, np.ones(1)), ({"lr": 1}, np.zeros(1))], None, "Score more"),
         ([({"fold": 0}, 1.0), ({"fold": 1}, 2.0)], "fold", "Run two or more configs"),
     ],

@@ -5,11 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import f1_score
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics.classification import BinaryAUROC
+from torchmetrics.classification import BinaryAUROC, BinaryF1Score
+from torchmetrics.regression import PearsonCorrCoef
+from torchmetrics.text import WordErrorRate
 
 from ray_syncval import ByGroup, Collect, Mean, Whole
 from ray_syncval._ray.context import current_context
@@ -21,7 +24,7 @@ from ray_syncval._validation.run import PassOptions, run_validation
 _random = np.random.default_rng(0)
 LABELS = _random.integers(2, size=300)
 SCORES = 0.7 * _random.random(300) + 0.3 * LABELS
-BUCKET = scrambled(np.arange(300)) % 64
+BUCKET = scrambled(np.arange(300)).argsort().argsort() // 15
 VALUE = Mean(lambda output, _: output)
 
 
@@ -51,29 +54,54 @@ def pairs(output, target):
     return list(zip(output.tolist(), target.tolist(), strict=True))
 
 
+def assert_jackknife(sums, score, atol=1e-3):
+    """`score` takes a mask of the rows."""
+    whole = score(BUCKET >= 0)
+    pull = 285 * (whole - np.array([score(k != BUCKET) for k in range(20)]))
+    assert list(sums.weights[sums.weights > 0]) == [15] * 20 and sums.coarse
+    np.testing.assert_allclose(sums.totals[:20], pull - pull.mean() + 15 * whole, 0, atol)
+
+
 @pytest.mark.parametrize(
-    ("metric", "how"),
+    ("metric", "how", "reference"),
     [
-        (BinaryAUROC(), {}),
-        (Whole(by_torchmetrics), {"resample": True}),
-        (Collect(pairs, compute=lambda items: auroc(*np.array(items).T)), {"resample": True}),
+        (BinaryAUROC(), {}, auroc),
+        (BinaryF1Score(), {}, lambda scores, labels: f1_score(labels, scores > 0.5)),
+        ((PearsonCorrCoef(), lambda x, y: (x, y.double())), {}, lambda *xy: np.corrcoef(*xy)[0, 1]),
+        (Whole(by_torchmetrics), {"resample": True}, auroc),
+        (Collect(pairs, compute=lambda rows: auroc(*np.array(rows).T)), {"resample": True}, auroc),
     ],
 )
-def test_the_sums_follow_the_score_without_each_bucket(ranks, metric, how):
+def test_the_sums_follow_the_score_without_each_bucket(ranks, metric, how, reference):
     sums = ranks.run(2, lambda rank: kept(metric, **how))[0]
-    whole, sizes = auroc(SCORES, LABELS), np.bincount(BUCKET.astype(int), minlength=64)
-    left_out = [auroc(SCORES[k != BUCKET], LABELS[k != BUCKET]) for k in range(64)]
-    pull = (whole - np.array(left_out)) * (300 - sizes)
-    assert list(sums.weights[:64]) == list(sizes) and sums.coarse
-    np.testing.assert_allclose(sums.totals[:64], pull + sizes * (whole - pull.sum() / 300), 0, 1e-3)
+    assert_jackknife(sums, lambda rows: reference(SCORES[rows], LABELS[rows]))
     assert sums.data == kept(metric, loader(50), **how).data
+
+
+def test_logits_stay_logits_in_a_bucket_that_has_none_outside_0_to_1():
+    logits = np.where(BUCKET == 0, SCORES, 10 * SCORES - 5)
+    sums = kept(BinaryF1Score(), loader(100, logits))
+    assert_jackknife(sums, lambda rows: f1_score(LABELS[rows], logits[rows] > 0))
+
+
+def test_a_metric_whose_update_is_slow_sees_each_row_only_once_more(monkeypatch):
+    seen, update = [], WordErrorRate.update
+
+    def counted(self, said, meant):
+        seen.extend(said)
+        update(self, said, meant)
+
+    monkeypatch.setattr(WordErrorRate, "update", counted)
+    metric = WordErrorRate(), lambda x, y: ([f"a {n}" for n in y.tolist()], ["a 1"] * len(y))
+    assert_jackknife(kept(metric), lambda rows: (LABELS[rows] != 1).mean() / 2)
+    assert len(seen) == 2 * 300
 
 
 def test_the_users_function_is_called_again_only_when_asked():
     calls = []
     metric = Whole(lambda output, _: calls.append(1) or output.median())
     assert "resample=True" in kept(metric) and len(calls) == 1
-    assert kept(metric, resample=True).rows == 300 and len(calls) <= 2 + 65
+    assert kept(metric, resample=True).rows == 300 and len(calls) == 2 + 21
 
 
 def test_a_part_of_a_score_has_its_own_sums():
@@ -107,14 +135,18 @@ def test_a_loss_over_flattened_tokens_is_summed_by_row():
     assert sums.weights[:40].tolist() == (tokens >= 0).sum(1).tolist()
 
 
-def test_one_number_for_a_batch_is_paired_only_with_the_same_batches():
+@pytest.mark.parametrize("size", [1, 3])
+def test_one_number_for_a_batch_has_the_batches_in_order(ranks, size):
     metric = Mean(lambda output, _: output.mean(), weight=lambda _, target: len(target))
-    sums = kept(metric, loader(30))
-    assert sorted(sums.totals[sums.weights > 0]) == pytest.approx(
-        sorted(SCORES.reshape(10, 30).sum(1))
-    )
-    assert sums.coarse and sums.data == kept(metric, loader(30)).data != kept(metric).data
-    assert "cannot be matched to rows" in kept(metric, loader(100))
+
+    def job(rank):
+        return [kept(metric, loader(batch)) for batch in (30, 150, 300)]
+
+    sums, two, one = ranks.run(size, job)[0] if size > 1 else job(0)
+    assert sums.totals[:10] == pytest.approx(SCORES.reshape(10, 30).sum(1))
+    assert sums.coarse and sums.data != two.data and sums.draw == two.draw
+    assert "Use smaller ones" in one
+    assert "cannot split" in kept(metric, resample_by=lambda _, target: target)
 
 
 def padded(rows, sorts, shift):

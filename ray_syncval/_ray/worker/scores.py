@@ -118,7 +118,11 @@ class Scored:
 
         `caveats` are those that any rank has given since the last report.
         """
-        self._store_rows(given, reduced, name)
+        flat, scores = flatten(reduced), []
+        if kept := list(self._rows):
+            self._rows.clear()
+            exchange = current_context().exchange("report")
+            scores = gather_scores(exchange, kept, set(map(finite, flat.values())))
         if self._rank:
             return
         numbers, passes = _numbers(reduced), list(self._passes)
@@ -132,6 +136,11 @@ class Scored:
             check = partial(self._check_weights, reported, checkpoint.path)
             self._checking = threading.Thread(target=check, name="syncval-weights", daemon=True)
             self._checking.start()
+        if kept or self._thread is not None:  # Last, as the writer competes for the interpreter.
+            try:
+                self._store(self._paired(given, flat, scores, name))
+            except Exception as error:
+                _warn(describe(error))
 
     def await_check(self) -> None:
         """A checkpoint's weights are read beside its upload. Call before its files may go."""
@@ -175,38 +184,24 @@ class Scored:
             ]
         )
 
-    def _store_rows(self, given: Any, reduced: Mapping[str, Any], checkpoint: str | None) -> None:
-        passes, scores = list(self._rows), []
-        self._rows.clear()
-        if not passes and self._thread is None:
-            return
-        flat = flatten(reduced)
-        if passes:
-            exchange = current_context().exchange("report")
-            scores = gather_scores(exchange, passes, set(map(finite, flat.values())))
-            if exchange.rank:
-                return
-        try:
-            own = flatten(given) if isinstance(given, Mapping) else {}
-            stored = self._paired(own, flat, scores, checkpoint)
-            if self._thread is None:
-                thread = threading.Thread(target=self._write, name="syncval-rows", daemon=True)
-                thread.start()
-                self._thread = thread
-            if self._waiting.qsize() < _MOST_WAITING:
-                self._waiting.put(stored)
-            else:
-                _warn("the storage is too slow")
-        except Exception as error:
-            _warn(describe(error))
+    def _store(self, report: list[StoredScore]) -> None:
+        if self._thread is None:
+            thread = threading.Thread(target=self._write, name="syncval-rows", daemon=True)
+            thread.start()
+            self._thread = thread
+        if self._waiting.qsize() < _MOST_WAITING:
+            self._waiting.put(report)
+        else:
+            _warn("the storage is too slow")
 
     def _paired(
         self,
-        given: Mapping[str, Any],
+        given: Any,
         reduced: Mapping[str, Any],
-        scores: Sequence[PassScore],
+        scores: list[PassScore],
         checkpoint: str | None,
     ) -> list[StoredScore]:
+        given = flatten(given) if isinstance(given, Mapping) else {}
         by_value: dict[float, list[PassScore]] = {}
         for score in scores:
             by_value.setdefault(score.value, []).append(score)

@@ -123,10 +123,6 @@ def test_the_tuned_metric_is_kept_wherever_it_stands(tmp_path, tuned):
         ),
         ({"change": lambda scores: {"loss": round(scores["loss"], 3)}}, "the loop changed it"),
         ({"metrics": {"loss": Sum(lambda o, t: o)}}, "not a mean over rows"),
-        (
-            {"metrics": {"loss": Mean(lambda o, t: o.mean(), weight=lambda o, t: len(t))}},
-            "its batches or its groups of rows",
-        ),
     ],
 )
 def test_what_cannot_be_matched_is_never_paired(tmp_path, other, reason):
@@ -140,6 +136,22 @@ def test_what_cannot_be_matched_is_never_paired(tmp_path, other, reason):
     fix = "resample=True" if reason == "not a mean over rows" else "evaluate("
     assert reason in found.why_not and fix in found.why_not
     assert closing_remark(lambda: Results(trials), GOAL) == ""
+
+
+@pytest.mark.parametrize("batches", [(4, 16, 64), (24, 50, 1)])
+def test_one_number_for_a_batch_gets_intervals_at_any_mix_of_batch_sizes(tmp_path, batches):
+    metrics = {"loss": Mean(lambda o, t: o.mean(), weight=lambda o, t: len(t))}
+    rows = [values(0, 1500) + (values(n, 1500) + n) / 1000 + (n == 3) / 10 for n in (1, 2, 3)]
+    loaders = map(loader, rows, batches)
+    found = standings(
+        *(trial(tmp_path / str(n), [each], metrics) for n, each in enumerate(loaders))
+    )
+    by_row = standings_of_rows(dict(enumerate(rows)), GOAL, 0.95)
+    for line, exact in zip(found.lines[1:], by_row.lines[1:], strict=True):
+        assert line.interval[0] < exact.gap < line.interval[1]
+    assert not found.lines[2].tied
+    # Where the batches nest, the same rows are paired, and their own noise of 0.0075 cancels.
+    assert (np.ptp(found.lines[1].interval) < 1e-4) == (batches == (4, 16, 64))
 
 
 def test_padded_targets_are_told_apart_by_their_tokens(tmp_path):
