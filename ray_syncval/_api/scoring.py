@@ -59,7 +59,7 @@ def validate(
         data_parallel: The ranks that get different data, as a 1-D DeviceMesh or a ProcessGroup. It
             is for layouts that the model does not show, such as pipelines.
         keep_rows: Whether a trainer keeps what `compare` needs. The default is the trainer's.
-        resample: Whether `compare` gets intervals for metrics that must be scored 65 more times for
+        resample: Whether `compare` gets intervals for metrics that must be scored 21 more times for
             that, such as a `Whole`. The default is the trainer's.
         resample_by: A function of (output, target) with a key for each row, such as its patient.
             `compare` resamples the rows of one key together. The default is the trainer's.

@@ -1,6 +1,7 @@
 """A run's life in a worker: the user's loop inside a `Session`, and the clean-up after it."""
 
 import gc
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,6 +46,8 @@ def release_trial() -> None:
     set_train_context(None)
     if "torch._dynamo" in sys.modules:  # Its caches hold models, and count towards a limit.
         torch.compiler.reset()
+    if groups := sys.modules.get("deepspeed.utils.groups"):  # It keeps the destroyed ones.
+        importlib.reload(groups)
     gc.collect()
     empty_gpu_caches()
 
