@@ -65,17 +65,16 @@ class Form:
 
 
 COLUMN, _NONE = Form("column"), Form("none")
+_TWO_COLUMNS = Form.like((), {0: Form.like((), {0: COLUMN, 1: COLUMN}), 1: Form.like({}, {})})
 
 
 def copied(value: Any) -> Any:
     """A view would keep a whole output alive, and a model may reuse its buffers."""
-
-    def own(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.as_subclass(Tensor).detach().clone()
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-    return map_leaves(value, own)
+    if isinstance(value, Tensor):
+        return (value if type(value) is Tensor else value.as_subclass(Tensor)).detach().clone()
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    return value if children(value) is None else map_leaves(value, copied)
 
 
 def taken(column: Column, rows: Any) -> Column:
@@ -158,6 +157,12 @@ class Splitter:
 
     def _split(self, tag: Any, call: Any, asked: int | None) -> Split:
         args, kwargs = call
+        if not kwargs and tuple(map(type, args)) == (Tensor, Tensor):  # The usual, without a walk.
+            shape = args[0].shape[:1]
+            if shape == args[1].shape[:1] > (1,) and (not self._counted or shape == (asked,)):
+                self.readings.known.setdefault("output", True)
+                self.readings.known.setdefault("target", True)
+                return Split(tag, shape[0], _TWO_COLUMNS, list(args))
         numbered = [f"argument {number}" for number in range(len(args))]
         names = ["output", "target"] if len(args) == 2 else numbered
         named = dict(zip(names, args, strict=True)) | kwargs

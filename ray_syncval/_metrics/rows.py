@@ -59,9 +59,9 @@ class RowStore(Accumulator):
         if (kind := (form, [_kind(column) for column in columns])) != self._kind:
             self._close_chunk()
             self._kind = kind
-        self._columns.append(copies := copied(list(columns)))
+        self._columns.append(copies := list(map(copied, columns)))
         self._batches.append((*position.order, count, *self._place(position, count)))
-        self._bytes += rough_bytes(copies)
+        self._bytes += sum(getattr(each, "nbytes", 0) or rough_bytes(each) for each in copies)
         if self._bytes - self._host_bytes > _DEVICE_BYTES:
             self._host_chunks()
         elif (
@@ -103,7 +103,7 @@ def _kind(column: Column) -> Any:
     """What columns must share to be concatenated as they are."""
     if isinstance(column, list):
         return None
-    return column.shape[1:], str(column.dtype), str(getattr(column, "device", ""))
+    return type(column), column.shape[1:], column.dtype, getattr(column, "device", None)
 
 
 def _concatenated(parts: Sequence[Column]) -> Column:
@@ -173,9 +173,9 @@ def order_caveats(chunks: Sequence[Chunk]) -> Iterator[Caveat]:
             yield Caveat(
                 "row-order",
                 "Its rows are not in dataset order, as some could not be matched to their indices: "
-                "the collate changes their values and also moves or drops them, or a batch gave "
-                "another number of items than it has rows. If the order matters, give each sample "
-                "an id that the collate passes on, and return one item for each row.",
+                "the collate or `step` moves or drops them, or a batch gave another number of "
+                "items than it has rows. If the order matters, give each sample an id that the "
+                "collate passes on and `step` returns in its target, and return one item a row.",
             )
 
 
