@@ -6,8 +6,8 @@ is now built with another value gets that value back, and the schedule is run ag
 step. What was built alike stays as it was loaded.
 
 A loop that loads only when there is a checkpoint first shows us its objects at a save, and may have
-changed them by then. So the record also marks the run's config: with the same one, nothing has
-mutated.
+changed them by then. So our trainers note each parameter group as it is made. The record also marks
+the run's config: with the same one, nothing has mutated.
 """
 
 import copy
@@ -16,8 +16,8 @@ import math
 import warnings
 import weakref
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from functools import partial
+from contextlib import AbstractContextManager, suppress
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ray_syncval._base.errors import SetupError
+from ray_syncval._base.libraries import replaced
 from ray_syncval._checkpoints.wrappers import is_scheduler, layers
 from ray_syncval._results.selection import flatten
 from ray_syncval._tensors.checksums import checksums, is_dense
@@ -50,6 +51,20 @@ _BUFFERS = (
 )
 
 _records: dict[int, Values] = {}  # By the id of each living optimizer and scheduler.
+_made: "weakref.WeakKeyDictionary[Optimizer, list[Values]]" = weakref.WeakKeyDictionary()
+
+
+def noting_groups() -> AbstractContextManager[None]:
+    """In this block, each parameter group's settings are noted as an optimizer takes it."""
+    add = Optimizer.add_param_group
+
+    @wraps(add)
+    def add_param_group(self: Optimizer, param_group: Values) -> None:
+        add(self, param_group)
+        with suppress(Exception):  # Other people's objects. None may fail for being looked at.
+            _made.setdefault(self, []).append(_described(param_group))
+
+    return replaced(Optimizer, add_param_group=add_param_group)
 
 
 def built_with(objects: Mapping[str, Any], config: Config = None) -> Values:
@@ -173,25 +188,28 @@ def _is_rerun(ours: Values, theirs: Values | None) -> bool:
 def _as_built(ours: Values, theirs: Values, schedulers: list[Values]) -> list[Values]:
     """What the saved groups were built with, also if they were first seen after some training.
 
-    Training leaves an optimizer's defaults as they were. Of a group's own value we have only that
-    first sight, which we trust unless there are signs that the rates had moved by then.
+    A value that this run still has as it was made is taken from how theirs was made. If nobody saw
+    that, the optimizer's defaults stand in, which training leaves alone. Of any other value we have
+    only that first sight, which we trust unless there are signs that the rates had moved by then.
     """
     if theirs["fresh"]:
         return list(theirs["groups"])
     old, new = theirs["defaults"], ours["defaults"]
-    if old == new and _is_rerun(ours, theirs):
+    made = list(zip(theirs.get("made", ()), ours["made"], strict=False))
+    if all(a == b for a, b in [(old, new), *made]) and _is_rerun(ours, theirs):
         return [{k: v for k, v in now.items() if k not in _GROUP_RATES} for now in ours["groups"]]
     pairs = list(zip(theirs["groups"], ours["groups"], strict=False))
     has_moved = any(
         now.get("lr") == new.get("lr") and then.get("lr") != old.get("lr") for then, now in pairs
     ) or any(each.get("last_epoch", 0) > each.get("patience", math.inf) + 1 for each in schedulers)
     groups = []
-    for then, now in pairs:
+    for index, (then, now) in enumerate(pairs):
         rate = then.get("max_lr", then.get("initial_lr", then.get("lr")))
         if has_moved and "initial_lr" not in then and new.get("lr"):
             rate = now["lr"] * (old["lr"] / new["lr"])
-        inherited = {key: value for key, value in old.items() if now.get(key) == new.get(key)}
-        groups.append({**then, "lr": rate, **inherited})
+        its, own = made[index] if made[index:] else (old, new)
+        untouched = {key: value for key, value in its.items() if now.get(key) == own.get(key)}
+        groups.append({**then, "lr": rate, **untouched})
     return groups
 
 
@@ -288,6 +306,7 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
     record = _records[id(given)]
     if "groups" in record:  # A loop may add groups as it goes.
         record["groups"] += map(_described, given.param_groups[len(record["groups"]) :])
+        record["made"] = _made.get(given, [])
     return record
 
 
