@@ -12,6 +12,7 @@ from ray_syncval._results.standings import closing_remark
 from ray_syncval._results.sweep import best_report
 
 with checked_imports():
+    from ray_syncval._ray.driver.checkpoint_index import best_by_last_score
     from ray_syncval._ray.driver.monitor import GoalCallback, attach
     from ray_syncval._ray.driver.results import read_trials
 
@@ -75,8 +76,7 @@ class SyncValCallback(GoalCallback):
             f"{remark and remark + ' '}Checkpoint: {report.path}"
         )
         print(printable(line))
-        ends = (each.metric_analysis.get(goal.metric, {}).get("last") for each in trials)
-        last = goal.best((goal.score({goal.metric: end}), None) for end in ends)
+        last = best_by_last_score(trials, goal)
         if (tuned.metric, tuned.mode) == (goal.metric, goal.mode) and last and last[0] != score:
             print(
                 f"Ray's best, {last[0]:.6g}, compares only each trial's last report. "

@@ -6,13 +6,11 @@ import math
 import re
 import time
 import uuid
-from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.tune import PlacementGroupFactory
-from ray.tune.experiment import Trial
 from ray.tune.schedulers import PopulationBasedTraining, ResourceChangingScheduler, TrialScheduler
 
 from ray_syncval._base.errors import SetupError
@@ -25,8 +23,6 @@ if TYPE_CHECKING:
     from ray.air.execution import ResourceManager
     from ray.util.placement_group import PlacementGroup
 
-_FUTILE_RESUMES = 5
-
 
 class Admission:
     def __init__(self, scheduler: TrialScheduler, warnings: Warnings) -> None:
@@ -37,7 +33,6 @@ class Admission:
         self._pbt = scheduler if isinstance(scheduler, PopulationBasedTraining) else None
         self._warnings = warnings
         self._placements: list[PlacementGroupFactory] = []
-        self._resumes: Counter[tuple[Trial, str]] = Counter()
 
     def check_new(self, scaling: ScalingConfig, summary: TrainerSummary) -> None:
         if self._resizes:
@@ -59,16 +54,6 @@ class Admission:
                 "PBT copies a config to another trial without resizing that trial, so it "
                 "cannot search over `scaling_config`. Use one for the whole population."
             )
-
-    def check_start(self, trial: Trial) -> None:
-        if trial.checkpoint and self._pbt:
-            self._resumes[trial, trial.checkpoint.path] += 1
-            if self._resumes[trial, trial.checkpoint.path] == _FUTILE_RESUMES:
-                self._warnings.warn(
-                    f"PBT has sent {trial} back to the same checkpoint {_FUTILE_RESUMES} times. "
-                    "Asynchronous PBT can do so for ever when scores fall and the leader waits for "
-                    "resources. Pass synch=True, or make room for the whole population."
-                )
 
 
 # Nothing tells a driver whether its cluster can grow. So trials are held back by the size that it

@@ -22,20 +22,14 @@ from ray.tune.result import AUTO_RESULT_KEYS, SHOULD_CHECKPOINT
 from ray_syncval._base import storage
 from ray_syncval._ray.driver.snapshots import is_uploading
 from ray_syncval._results import checkpoint_files as files
-from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, count_nans, flatten
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, Goal, count_nans, finite
 
 if TYPE_CHECKING:
     from ray.train._internal.checkpoint_manager import _CheckpointManager
 
 # What a result holds beside the loop's own report.
-ADDED_KEYS = {
-    *AUTO_RESULT_KEYS,
-    CHECKPOINT_DIR_NAME,
-    SHOULD_CHECKPOINT,
-    "config",
-    "done",
-    "trial_id",
-}
+ADDED_KEYS = {*AUTO_RESULT_KEYS, SHOULD_CHECKPOINT, "done", "experiment_tag", "trial_id"}
+LAST_REPORT = "last_report"
 
 # Tune keeps them worst first, and the retention relies on that. But `Result.get_best_checkpoint` is
 # a bare min or max over the list, in which a leading NaN wins. So whatever a user may read, the
@@ -87,6 +81,12 @@ def last_saved(trial: Trial) -> _TrainingResult | None:
     return latest if latest in checkpoints_of(trial) else None
 
 
+def best_by_last_score(trials: list[Trial], goal: Goal) -> tuple[float, Trial] | None:
+    """What `get_best_result` picks."""
+    ends = (trial.metric_analysis.get(goal.metric, {}).get("last") for trial in trials)
+    return goal.best(zip(map(finite, ends), trials, strict=True))
+
+
 class TuneCheckpointIndex:
     def __init__(self, controller: TuneController, fs: FileSystem) -> None:
         self._controller = controller
@@ -132,12 +132,13 @@ class TuneCheckpointIndex:
             [trial.storage.current_checkpoint_index, *(i for i in used if i is not None)]
         )
 
-    def pair_result_with_checkpoint(self, trial: Trial, ranked_by: Collection[str]) -> None:
+    def pair_result_with_checkpoint(self, trial: Trial) -> None:
         """Make the trial's `Result` one report, with its own config and checkpoint.
 
         Ray builds it from the last report and the latest checkpoint. But that report may have had
-        no checkpoint, and after PBT's last exploit either may be another trial's. The scores by
-        which `get_best_result` picks a trial are kept elsewhere, and stay as they are.
+        no checkpoint, and after PBT's last exploit either may be another trial's. Nothing tells
+        which weights an unsaved report is of, so it is set apart, under `LAST_REPORT`. The scores
+        by which `get_best_result` picks a trial are kept elsewhere, and stay as they are.
         """
         manager, last = _manager(trial), trial.run_metadata.last_result
         latest, own = manager._latest_checkpoint_result, checkpoints_of(trial)
@@ -150,9 +151,9 @@ class TuneCheckpointIndex:
                 everyones = (e for t in self._controller.get_trials() for e in checkpoints_of(t))
                 own = [each for each in everyones if _path(each) == _path(latest)] or [latest]
             entry = latest if latest and latest in own else max(own, key=_when_saved)
-            scores = {key for key in flatten(entry.metrics) if key.split("/")[0] not in ADDED_KEYS}
-            if is_cloned or not flatten(last).keys().isdisjoint({*ranked_by, *scores}):
-                trial.run_metadata.last_result = {**entry.metrics, "done": last.get("done")}
+            paired = trial.run_metadata.last_result = {**entry.metrics, "done": last.get("done")}
+            if not last[CHECKPOINT_DIR_NAME]:
+                paired[LAST_REPORT] = {k: v for k, v in last.items() if k not in ADDED_KEYS}
         manager._latest_checkpoint_result = entry
         if is_cloned:
             trial.set_config(trial.last_result.get("config", trial.config))

@@ -24,7 +24,9 @@ from ray_syncval._ray.contract import callers
 from ray_syncval._ray.driver import repairs
 from ray_syncval._ray.driver.admission import Admission, SpareCpu
 from ray_syncval._ray.driver.checkpoint_index import (
+    LAST_REPORT,
     TuneCheckpointIndex,
+    best_by_last_score,
     checkpoints_of,
     last_saved,
     put_back,
@@ -142,10 +144,9 @@ class SweepMonitor(Callback):
         tunes = self._controller._callbacks
         if any(map(is_tracker, tunes._callbacks)):
             trainer, _ = ray.get(summary.trainer)
+            config, timeout = trainer.train_loop_config or {}, trainer._settings.limits.timeout
             tunes._callbacks = [
-                Tracker(each, trainer.train_loop_config or {}, self.warnings)
-                if is_tracker(each)
-                else each
+                Tracker(each, config, self.warnings, timeout) if is_tracker(each) else each
                 for each in tunes._callbacks
             ]
 
@@ -193,9 +194,14 @@ class SweepMonitor(Callback):
         self._retention.delete_orphans([trial])
         self._started.add(trial)
         self._running.add(trial)
-        self._admission.check_start(trial)
         if self._pbt:
             self._pbt.note_start(trial)
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Trial], trial: Trial, result: object, **info: object
+    ) -> None:
+        if self._pbt:
+            self._pbt.queue_behind_donor(trial)
 
     def on_trial_recover(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: object
@@ -248,7 +254,7 @@ class SweepMonitor(Callback):
             self._settled.add(trial)
             self._take_last_checkpoint(trial)
             with self.harmless("pair a trial's result with its checkpoint"):
-                self._index.pair_result_with_checkpoint(trial, self.ranked_by)
+                self._index.pair_result_with_checkpoint(trial)
 
     @contextmanager
     def _as_readers_need_it(self) -> Iterator[None]:
@@ -286,12 +292,23 @@ class SweepMonitor(Callback):
         with self.harmless("read the trials' warnings"):
             places = [(self._fs, str(trial.path)) for trial in stored]
             warn_of_caveats(places, metrics=self.ranked_by)
+            self._warn_if_winner_is_unsaved(trials)
         if self.runs_trainer:
             for trial in stored:
                 with self.harmless("read what a loop returned"):
                     self._add_return_value(trial)
             with self.harmless("read the trials' errors"):
                 self._explain_failures(trials)
+
+    def _warn_if_winner_is_unsaved(self, trials: list[Trial]) -> None:
+        for goal in (best.goal for best in self._bests if not best.by_callback):
+            score, trial = best_by_last_score(trials, goal) or (None, None)
+            if trial and goal.score(trial.last_result.get(LAST_REPORT, {})) is not None:
+                self.warnings.warn(
+                    f"The last {goal.metric!r} of {trial}, {score:.6g}, has no checkpoint. "
+                    "`get_best_result` picks the trial by it, and gives its last saved report. "
+                    "Save with the last report too, or use `best_result` for the best saved one."
+                )
 
     def _add_return_value(self, trial: Trial) -> None:
         """Only now, since it may be large, or nothing that Tune's snapshot and logs can hold."""

@@ -1,7 +1,8 @@
-"""Keeps a scheduler's memory through a restore or a retry, and synchronous PBT from stalling."""
+"""Keeps a scheduler's memory through a restore or a retry, and PBT from stalling."""
 
 import base64
 import io
+import math
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -105,6 +106,16 @@ class PbtRounds:
         """PBT takes a retried trial for a new one, and would compare it at its next report."""
         if trial in self._states:
             self._pbt._trial_state[trial] = self._states[trial]
+
+    def queue_behind_donor(self, trial: Trial) -> None:
+        """Call after each report. Asynchronous PBT has paused the trial by then only to replace it.
+
+        It next runs whichever has trained least, and a clone ties with its donor. If the clone won
+        the tie while scores fall, it would lose to the waiting donor's old score for ever.
+        """
+        if trial.status == Trial.PAUSED and not self._pbt._synch:
+            state: Any = self._pbt._trial_state[trial]
+            state.last_train_time = math.nextafter(state.last_train_time, math.inf)
 
     def release_if_stalled(self) -> None:
         """Call after each of Tune's steps.
