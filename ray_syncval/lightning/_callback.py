@@ -143,3 +143,13 @@ class _Filtered:
 
     def __getattr__(self, name: str) -> Any:
         return self._metrics() if name == "callback_metrics" else getattr(self._trainer, name)
+
+    def save_checkpoint(self, path: str, **options: Any) -> None:
+        """Sharded strategies write to rank 0's path, which no rank of another node reports."""
+        usual = self._trainer.strategy.broadcast
+
+        def broadcast(obj: Any, src: int = 0) -> Any:
+            return obj if obj is path else usual(obj, src)
+
+        with replaced(self._trainer.strategy, broadcast=broadcast):
+            self._trainer.save_checkpoint(path, **options)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -18,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from ray_syncval._base.code import is_frameworks, is_users
 from ray_syncval._base.errors import SetupError
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import leaves, map_tensors
-from ray_syncval.lightning._hooks import holders
 
 _LIGHTNINGS = {"_current_fx_name", "_fabric", "_metric_attributes", "_trainer"}
 _NOT_THE_USERS = _LIGHTNINGS | set(vars(nn.Module())) - {"_buffers"}
@@ -73,7 +72,7 @@ class Kept:
         elif _is_counter(value):
             own = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
             self._counters[path] = _Box(value, own)
-        elif _is_users(type(value)) and not isinstance(value, nn.Module | Dataset | type):
+        elif _is_users(value) and not isinstance(value, nn.Module | Dataset | type):
             self._watch_object(value, path)
 
     def _watch_object(self, value: Any, path: Path) -> None:
@@ -195,6 +194,18 @@ class Kept:
                 lives[path].extend(items)
 
 
+def holders(trainer: Any) -> dict[str, Any]:
+    """The module and the user's own callbacks, by names that are the same on every rank."""
+    found = {"self": trainer.lightning_module}
+    for callback in trainer.callbacks:
+        if not is_frameworks(type(callback).__module__):
+            name = type(callback).__name__
+            while name in found:
+                name += "'"
+            found[name] = callback
+    return found
+
+
 def name_of(path: Path) -> str:
     return f"{path[0]}.{attribute_of(path)}"
 
@@ -218,11 +229,9 @@ def _emptied(container: Any) -> Any:
     return empty
 
 
-def _is_users(kind: type) -> bool:
+def _is_users(value: Any) -> bool:
     """A library's object, such as a logger or a queue, keeps what is not ours to join or undo."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    return kind is SimpleNamespace or not (is_standard or "-packages" in file)
+    return type(value) is SimpleNamespace or is_users(type(value).__module__)
 
 
 def _is_data(value: Any) -> bool:

@@ -59,20 +59,22 @@ class StepLogs:
             return
         results, weight = self._results, options.pop("batch_size")
         options.update(_UNSYNCED)
-        type(results).log(results, hook, name, value, batch_size=weight, **options)
-        if not options["on_epoch"]:
-            return
         key = f"{hook}.{name}"
         if options["add_dataloader_idx"] and results.dataloader_idx is not None:
             key += f".{results.dataloader_idx}"
-        is_tensor = isinstance(value, torch.Tensor)
-        if key not in self._calls:
-            reduction = results[key].meta.reduce_fx.__name__
-            self._calls[key] = _Calls(hook, name, options, reduction, None if is_tensor else value)
-        calls = self._calls[key]
+        calls, is_tensor = self._calls.get(key), isinstance(value, torch.Tensor)
+        # Lightning's running total would be thrown away, so it gets only what it checks or shows.
+        if calls is None or options != calls.options or options["on_step"]:
+            type(results).log(results, hook, name, value, batch_size=weight, **options)
+        if not options["on_epoch"]:
+            return
+        logged = results[key]
+        if calls is None:
+            how, metric = logged.meta.reduce_fx.__name__, None if is_tensor else value
+            calls = self._calls[key] = _Calls(hook, name, options, how, metric)
         calls.orders.append(self.order)
         if is_tensor:
-            calls.weights.append(float(results.batch_size or 1 if weight is None else weight))
+            calls.weights.append(float(results._extract_batch_size(logged, weight, logged.meta)))
             calls.values.append(value.detach())
 
     def _sent(self) -> dict[str, _Calls]:

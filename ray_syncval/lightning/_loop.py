@@ -5,7 +5,8 @@ Where a pass cannot give one device's values, what it did is taken back and Ligh
 
 import math
 import random
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
+from ray_syncval._base.code import collectives_among, names_in, names_in_callers
 from ray_syncval._base.errors import LimitError, RankError, SetupError, SyncValError
 from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn
@@ -30,23 +32,19 @@ from ray_syncval._tensors.batches import count_rows, to_host
 from ray_syncval._validation.collective_guard import noting, refused_call
 from ray_syncval._validation.model import preserved_randomness
 from ray_syncval._validation.run import run_steps
-from ray_syncval.lightning._hooks import (
-    collective_among,
-    gathers_through_lightning,
-    names_in,
-    names_in_caller,
-)
-from ray_syncval.lightning._kept import Kept, Path, attribute_of, name_of
+from ray_syncval.lightning._kept import Kept, Path, attribute_of, holders, name_of
 from ray_syncval.lightning._logs import HookLogs, StepLogs, forget_logs
 from ray_syncval.lightning._metrics import LiveMetrics
 from ray_syncval.lightning._sums import LoggedSums
 
 _CALL = "Lightning's evaluation"
 _LOGGING = {"log", "log_dict", "log_metrics", "callback_metrics", "report"}
+_RANKS = re.compile(r"\w*(world_size|devices|device_count|gpus|ranks)|torch\.distributed\..*")
 _NEEDLESS = "Remove that call: every rank gets all rows in its lists, metrics and logged values"
+_ASK = "ray_syncval.lightning.with_exact_validation(trainer)"
 _DRAWS = (
     "validation draws random numbers, so other batches would change those of training. To allow "
-    "that, call ray_syncval.lightning.with_exact_validation(trainer)"
+    f"that, call {_ASK}"
 )
 
 
@@ -187,13 +185,12 @@ class ExactLoop:
             raise _Inexact(f"under this {kind}, a rank cannot run batches of its own")
         sets = self._sets()
         with _giving_up():
-            if reason := next(filter(None, exchange.all_gather(self._obstacle)), None):
-                raise _Inexact(reason)
+            _agree_on(exchange, self._obstacle)
         for position, (number, data, options) in enumerate(sets):
             if position:
                 loop._store_dataloader_outputs()
             self._score_loader(exchange, number, data, options, undo)
-        if gathers_through_lightning(self._names["end"]):
+        if collectives_among(self._names["end"]):
             apart = set[Path]().union(*(kept.apart for kept in self._kept))
             if not self._has_all or _named(apart, self._names["end"]):
                 raise _Inexact(
@@ -229,18 +226,26 @@ class ExactLoop:
                 if not _is_indexed(loader) or splits_itself(loader):
                     return "a CombinedLoader in this mode must hold whole, map-style DataLoaders"
         if not self._names:
-            ends = f"on_{stage}_epoch_end", f"on_{stage}_end"
-            self._names["end"] = names_in(trainer, *ends)
-            self._names["training"] = names_in(trainer, "on_train_epoch_end")
+            roots = holders(trainer).values()
+            self._names["end"] = names_in(roots, f"on_{stage}_epoch_end", f"on_{stage}_end")
+            self._names["training"] = names_in(roots, "on_train_epoch_end")
             # The guard stops a step's collective in time, but must let a sharded model's pass.
             steps = f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end"
-            is_sharded = self._has_strategy("DeepSpeedStrategy") or not self._has_strategy(
-                "DDPStrategy"
+            is_ddp = self._has_strategy("DDPStrategy") and not self._has_strategy(
+                "DeepSpeedStrategy"
             )
-            self._names["step"] = names_in(trainer, *steps) if is_sharded else set()
-        end = set() if gathers_through_lightning(self._names["end"]) else self._names["end"]
-        if call := collective_among(end | self._names["step"]):
-            return f"a step or an epoch-end hook uses `{call}`. {_NEEDLESS}"
+            self._names["step"] = set() if is_ddp else names_in(roots, *steps)
+        end, size = self._names["end"], trainer.world_size
+        # `self.all_gather` can do as on one rank, unless the hook counts on a part for each.
+        if collectives_among(end) == ["all_gather"] and not any(map(_RANKS.fullmatch, end)):
+            if end & {str(float(size)), str(1 / size)} and not self._options.is_asked_for:
+                return (
+                    f"an epoch-end hook gathers, and may take {size} for the number of ranks. "
+                    f"{_NEEDLESS}. If it does not, call {_ASK}"
+                )
+            end = set()
+        if calls := collectives_among(end | self._names["step"]):
+            return f"a step or an epoch-end hook uses `{calls[0]}`. {_NEEDLESS}"
         return None
 
     def _has_strategy(self, name: str) -> bool:
@@ -321,6 +326,8 @@ class ExactLoop:
         with _giving_up():
             kept.merge(exchange, strategy.root_device, is_idle=not has_run)
             self._doubts |= metrics.merge(exchange) | logs.merge(exchange, strategy.root_device)
+            if kept.merged:
+                _agree_on(exchange, lambda: self._gathered_later(kept))
         self._judge(kept, logs, mixing)
 
     def _replay(self, batch: Any, number: int, *, has_run: bool) -> None:
@@ -331,13 +338,20 @@ class ExactLoop:
         kept.restore(attributes=has_run)
         restore_metrics()
 
+    def _gathered_later(self, kept: Kept) -> str | None:
+        if "script" not in self._names:
+            self._names["script"] = names_in_callers(*holders(self._loop.trainer).values())
+        for where, who in (("training", "`on_train_epoch_end`"), ("script", "the script")):
+            # A script may define the module, whose own gather is dealt with.
+            own = collectives_among(self._names["end"]) if where == "script" else ()
+            names = self._names[where].difference(own)
+            joins = collectives_among(names) or (where == "training" and "reduce_fx" in names)
+            if joins and (joined := _named(kept.merged, names)):
+                return f"{who} gathers {min(joined)} from the ranks. {_NEEDLESS}"
+        return None
+
     def _judge(self, kept: Kept, logs: StepLogs, mixing: str | None) -> None:
         """Note which values may be a rank's own, while all others are exact."""
-        later = self._names["training"]
-        if _named(kept.merged, later) and (collective_among(later) or "reduce_fx" in later):
-            raise _Inexact(f"`on_train_epoch_end` joins what the steps keep. {_NEEDLESS}")
-        if joined := _named(kept.merged, names_in_caller()):
-            raise _Inexact(f"the script gathers {min(joined)} from the ranks. {_NEEDLESS}")
         apart = self._read_apart() | ({*map(name_of, kept.totals)} if logs.has_numbers else set())
         if apart:
             self._doubts.add(
@@ -393,6 +407,11 @@ def _giving_up() -> Iterator[None]:
         yield
     except (LimitError, RankError, SetupError) as error:
         raise _Inexact(error) from error
+
+
+def _agree_on(exchange: Exchange, obstacle: Callable[[], str | None]) -> None:
+    if reason := next(filter(None, exchange.all_gather(obstacle)), None):
+        raise _Inexact(reason)
 
 
 def _named(paths: set[Path], names: set[str]) -> set[str]:

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat
 
+from ray_syncval._base.code import is_frameworks
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import is_instance, replaced
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.torchmetric import by_batch, merge_state
 from ray_syncval._tensors.batches import map_tensors, to_host
-from ray_syncval.lightning._hooks import holders, is_frameworks
+from ray_syncval.lightning._kept import holders
 
 # How often a metric was updated, and its states by name.
 _Part = tuple[int, dict[str, Any]]
@@ -245,7 +246,7 @@ def _copied(states: dict[str, Any], device: Any = None) -> dict[str, Any]:
 def _search(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
     """The modules in `value`, also those in plain lists and dicts, and in a plain object."""
     if not isinstance(value, nn.Module | dict | list | tuple):
-        held = {} if is_frameworks(type(value)) else getattr(value, "__dict__", {})
+        held = {} if is_frameworks(type(value).__module__) else getattr(value, "__dict__", {})
         for name, item in held.items():
             if isinstance(item, Metric | MetricCollection):
                 yield from _search(item, f"{path}.{name}", seen)

@@ -15,6 +15,7 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
+from ray_syncval._base.code import collectives_among, names_in, names_in_callers
 from ray_syncval._base.errors import LimitError, SetupError
 from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings
@@ -36,7 +37,9 @@ from ray_syncval.transformers._steps import (
     weighed,
 )
 
-_HIDDEN = "Its steps gather values, and keep them elsewhere than in the trainer's lists."
+# What these gather goes into the trainer's attributes. Other code may put it anywhere.
+_IN_SIGHT = {"transformers", "trl"}
+_HIDDEN = "Its steps gather values, and may keep them elsewhere than in the trainer's lists."
 
 
 class _Scored(NamedTuple):
@@ -73,7 +76,8 @@ class Evaluation:
         self._scored: list[_Scored] = []
         self._seen: set[int] = set()
         self._held = 0
-        self._gathers = self._draws = False
+        self._gathers: set[str] = set()
+        self._draws = False
         self._padding: list[Any] = []
 
     def run(self) -> None:
@@ -183,7 +187,7 @@ class Evaluation:
             )
             if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)
-        self._gathers |= bool(gathers)
+        self._gathers |= gathers
         self._draws |= before is not None and before != pickle.dumps(_random_states())
         appended = self._running.appended()
         if order is None:
@@ -204,12 +208,26 @@ class Evaluation:
         )
 
     def _share_results(self) -> bool:
-        """Get all ranks' batches. Returns whether steps keep gathered values outside lists."""
-        own = self._scored, self._gathers, self._draws, bool(self._running.changed_numbers())
-        shares, gathers, draws, counts = zip(*self._exchange.all_gather(lambda: own), strict=True)
+        """Get all ranks' batches. Returns whether steps may keep gathered values outside lists."""
+        sent = self._exchange.all_gather(self._results)
+        shares, gathers, draws, hidden = zip(*sent, strict=True)
         self._draws = any(draws)
         self._all = sorted(chain(*shares), key=lambda each: each.order)
-        return any(gathers) and (any(counts) or not any(each.appended for each in self._all))
+        return any(gathers) and (any(hidden) or not any(each.appended for each in self._all))
+
+    def _results(self) -> tuple[Any, ...]:
+        lists = {path[0] for each in self._scored for path in each.appended}
+        if lists and not self._gathers:
+            later = "evaluation_loop", "evaluate", "predict", "log"
+            names = names_in([self._trainer], *later, libraries=False)
+            names |= names_in_callers(self._trainer)
+            if lists & names and collectives_among(names):
+                raise SetupError(
+                    f"The script gathers `{min(lists & names)}` from the ranks, though an exact "
+                    "evaluation leaves all rows in it on every rank."
+                )
+        is_hidden = self._gathers - _IN_SIGHT or self._running.changed_numbers()
+        return self._scored, self._gathers, self._draws, bool(is_hidden)
 
     def output(self, predicts: bool) -> tuple[Any, Any]:
         """What one process's loop would return, with no prefixes, and the weighed losses."""

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-calls, disable-error-code="import-untyped"
 """A Trainer's `prediction_step` as it runs in one process, and what is seen of it from outside."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import signature
@@ -21,16 +22,20 @@ IGNORED = -100
 _CROSS_ENTROPY = signature(F.cross_entropy)
 # A dict or an array that is longer holds data, such as a vocabulary, and no running score.
 _SMALL = 1000
+_PLUMBING = ("accelerate", "ray_syncval")
 Path = tuple[Any, ...]
 
 
 @contextmanager
-def one_process(trainer: Any) -> Iterator[list[bool]]:
-    """Accelerate as it is without other ranks. The list gets an item when the block gathers."""
-    gathers: list[bool] = []
+def one_process(trainer: Any) -> Iterator[set[str]]:
+    """Accelerate as it is without other ranks. The set receives the packages that gather."""
+    gathers: set[str] = set()
 
     def noted(value: Any, *_: Any, **__: Any) -> Any:
-        gathers.append(True)
+        frame: Any = sys._getframe()
+        while (package := str(frame.f_globals.get("__name__")).partition(".")[0]) in _PLUMBING:
+            frame = frame.f_back
+        gathers.add(package)
         return value
 
     state = PartialState()
@@ -47,11 +52,10 @@ def one_process(trainer: Any) -> Iterator[list[bool]]:
 
 
 class Loss(NamedTuple):
-    """A batch's loss. `total` and `tokens` are NaN unless it is a mean over scored labels."""
+    """A batch's loss, and the number of labels that it is a mean over, if it is one."""
 
-    mean: torch.Tensor
-    total: Any = np.nan
-    tokens: Any = np.nan
+    mean: Any
+    labels: Any = np.nan
 
 
 def watched(step: Any, model: Any, batch: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -64,7 +68,8 @@ def watched(step: Any, model: Any, batch: Any, *args: Any, **kwargs: Any) -> tup
 
     def noting(*args: Any, **kwargs: Any) -> torch.Tensor:
         value = cross_entropy(*args, **kwargs)
-        calls.append((value.detach().clone(), args[1:], {**kwargs, "input": None}))
+        given = {**_CROSS_ENTROPY.bind(*args, **kwargs).arguments, "input": None}
+        calls.append((value.detach().clone(), given))
         return value
 
     with replaced(F, cross_entropy=noting):
@@ -72,39 +77,36 @@ def watched(step: Any, model: Any, batch: Any, *args: Any, **kwargs: Any) -> tup
     if not isinstance(loss := result[0], torch.Tensor):
         return result, None
     loss = loss.detach().mean().double()
-    return result, _by_token(loss, labels, *calls[0]) if len(calls) == 1 else Loss(loss)
+    return result, Loss(loss, _divisor(loss, labels, *calls[0]) if len(calls) == 1 else np.nan)
 
 
-def _by_token(loss: torch.Tensor, labels: Any, value: Any, args: Any, kwargs: Any) -> Loss:
-    del kwargs["input"]
-    given = _CROSS_ENTROPY.bind(None, *args, **kwargs).arguments
+def _divisor(loss: torch.Tensor, labels: Any, value: Any, given: dict[str, Any]) -> Any:
     target, weight = given["target"], given.get("weight")
     if value.ndim or target.is_floating_point():
-        return Loss(loss)
+        return np.nan
     scored = target != given.get("ignore_index", IGNORED)
     tokens = (scored if weight is None else weight[target[scored].long()]).sum().to(loss)
     total = value.to(loss) * (1 if given.get("reduction") == "sum" else tokens)
     # The Trainer's own divisor counts each row's first label too, if it misses that they shift.
     labelled = (labels != IGNORED).sum().to(loss) if isinstance(labels, torch.Tensor) else tokens
-    is_loss = torch.isclose(total / torch.stack([tokens, labelled]), loss, equal_nan=True).any()
-    return Loss(loss, total.where(tokens > 0, 0.0), tokens.where(is_loss, np.nan))
+    fits = torch.isclose(total / torch.stack([tokens, labelled]), loss, equal_nan=True)
+    return tokens.where(fits[0], labelled.where(fits[1], np.nan))
 
 
 def weighed(trainer: Any, losses: Sequence[Loss | None], rows: Sequence[int]) -> tuple[Any, bool]:
-    """Each batch's total and weight, and whether those are by scored label, or else by row."""
+    """Each batch's total and weight, and whether those are by label, or else by row."""
     model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()  # Inside peft's.
     is_stock = type(model).__module__.startswith("transformers.") and (
         type(trainer).compute_loss is Trainer.compute_loss and not trainer.compute_loss_func
     )
-    numbers = np.array([[*map(float, each or (0, 0, 0))] for each in losses]).reshape(-1, 3)
-    means, by_label = numbers[:, 0], numbers[:, 1:]
+    means, weights = np.array([[*map(float, each or (0, 0))] for each in losses]).reshape(-1, 2).T
     # With one row to a batch, a mean over rows looks like a mean over labels.
-    if (is_stock or trainer.args.eval_batch_size > 1) and not np.isnan(by_label[:, 1]).any():
-        return by_label, True
-    counts = np.array([each is not None for each in losses], bool)
-    if trainer.args.logging_nan_inf_filter and np.isfinite(means[counts]).any():
-        counts &= np.isfinite(means)
-    return np.stack([np.where(counts, means, 0) * rows, counts * rows], axis=1), False
+    is_by_label = (is_stock or trainer.args.eval_batch_size > 1) and not np.isnan(weights).any()
+    if not is_by_label:
+        weights = np.array([each is not None for each in losses]) * rows
+        if trainer.args.logging_nan_inf_filter and np.isfinite(means[weights > 0]).any():
+            weights *= np.isfinite(means)
+    return np.stack([np.where(weights, means, 0) * weights, weights], axis=1), is_by_label
 
 
 def mean_of(losses: Any) -> float:

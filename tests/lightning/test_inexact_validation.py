@@ -28,7 +28,7 @@ from tests.lightning.modules import (
 
 def module_with_state(step, end):
     state = {"losses": [], "total": 0, "firsts": 0, "array": np.zeros(3), "count": tm.SumMetric()}
-    return module_of(pl, step, end, middle=[nn.Dropout()], **state)
+    return module_of(pl, step, end, middle=[nn.Dropout()], config={"workers": 2}, **state)
 
 
 def keep(self, logits, target, batch_idx):
@@ -59,6 +59,14 @@ def reduce_in_the_step(self, logits, target, batch_idx):
 def gather_in_the_hook(self):
     self.log("sum", self.all_gather(torch.cat(self.losses)).sum() / self.trainer.world_size)
     self.losses.clear()
+
+
+def divide_by_two(self):
+    self.log("mean", self.all_gather(torch.cat(self.losses).mean()).sum() / 2)
+
+
+def divide_by_a_noted_number(self):
+    self.log("mean", self.all_gather(torch.cat(self.losses).mean()).sum() / self.config["workers"])
 
 
 def gather_a_counter(self):
@@ -129,6 +137,8 @@ LEFT_TO_LIGHTNING = {
     "calls torch.distributed's all_reduce": (reduce_in_the_step, log_kept, loader),
     "uses `all_gather`": (keep, gather_in_the_hook, loader),
     "uses `all_gather_object`": (keep, gather_in_a_helper, loader),
+    "may take 2": (keep, divide_by_two, loader),
+    "for the number of ranks": (keep, divide_by_a_noted_number, loader),
     "gathers what is in no list": (count_rows, gather_a_counter, loader),
     "hook uses `all_gather`": (keep, gather_through_torch, loader),
     "would change those of training": (draw_late, log_kept, loader),
@@ -197,12 +207,14 @@ def test_a_metric_that_the_first_batch_resets(ranks):
     assert count == 24 and "a step resets self.count" in message
 
 
+def validate_in_a_helper(module):
+    trainer_of(pl).validate(module, loader(24), verbose=False)
+
+
 def test_a_list_that_the_script_gathers_afterwards_is_not_doubled(ranks):
     def job():
-        module = module_with_state(keep, None)
-        trainer_of(pl).validate(module, loader(24), verbose=False)
-        dist.all_gather_object(parts := [None, None], torch.cat(module.losses))
-        return len(torch.cat(parts))
+        validate_in_a_helper(module := module_with_state(keep, None))
+        return len(HELPERS.evaluator.join(module.losses))
 
     (rows, (message,)), _ = ranks.run(2, lambda rank: by_default(job))
     assert rows == 24 and "the script gathers self.losses" in message

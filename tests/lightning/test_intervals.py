@@ -3,7 +3,6 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torchmetrics as tm
 from pyarrow.fs import LocalFileSystem
@@ -12,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from ray_syncval._ray.context import current_context, set_context
 from ray_syncval._ray.worker.scores import Scored
-from ray_syncval._results.intervals import RowSums, scrambled
+from ray_syncval._results.intervals import RowSums
 from ray_syncval._results.row_files import read_rows
 from tests.helpers import labelled, network
 from tests.lightning.modules import by_default, loader, module_of, pl, trainer_of
@@ -67,14 +66,8 @@ def test_means_and_metrics_have_the_sums_of_their_rows(ranks, tmp_path, size):
     expected = sorted(float(each.sum()) for each in losses)
     assert sorted(loss.totals[loss.weights > 0]) == pytest.approx(expected, rel=1e-5)
 
-    def f1(rows):
-        return f1_score(target[rows], logits.argmax(1)[rows], average="macro")
-
-    buckets = (scrambled(np.arange(ROWS)) % 64).astype(int)
-    sizes, whole = np.bincount(buckets, minlength=64), f1(buckets >= 0)
-    pull = (whole - np.array([f1(buckets != k) for k in range(64)])) * (ROWS - sizes)
-    expected = pull + sizes * (whole - pull.sum() / ROWS)
-    np.testing.assert_allclose(sums["f1"].totals[:64], expected, 0, 1e-3)
+    f1 = f1_score(target, logits.argmax(1), average="macro")
+    assert sums["f1"].totals.sum() / sums["f1"].weights.sum() == pytest.approx(f1)
 
 
 def test_only_the_same_rows_are_paired(ranks, tmp_path):

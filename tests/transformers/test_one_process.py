@@ -22,7 +22,7 @@ def loss_of(trainer):
 @pytest.mark.parametrize(
     ("make", "shift"),
     [
-        (tiny_gpt, 1),
+        (lambda: seeded(hf.LlamaForCausalLM, hf.LlamaConfig(**tiny.BERT)), 1),
         (lambda: seeded(hf.BertForMaskedLM, hf.BertConfig(**tiny.BERT)), 0),
         (lambda: seeded(hf.BartForCausalLM, hf.BartConfig(vocab_size=20, **BART)), 0),
     ],
@@ -31,6 +31,11 @@ def loss_of(trainer):
 def test_every_scored_label_counts_once(tmp_path, make, shift):
     expected = per_token(make(), shift=shift)
     assert loss_of(trainer_of(make(), tmp_path)) == pytest.approx(expected, rel=1e-6)
+
+
+def test_gpt2_gets_the_trainers_divisor(tmp_path):
+    expected = tiny.as_one_batch(tiny_gpt(), tmp_path)
+    assert loss_of(trainer_of(tiny_gpt(), tmp_path, 1)) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -86,7 +91,8 @@ def test_predict_keeps_the_datasets_order(tmp_path):
 
 
 def test_no_token_to_score_is_no_loss(tmp_path):
-    assert math.isnan(loss_of(trainer_of(tiny_gpt(), tmp_path, rows=ROWS[4:5])))
+    model = seeded(hf.LlamaForCausalLM, hf.LlamaConfig(**tiny.BERT))
+    assert math.isnan(loss_of(trainer_of(model, tmp_path, rows=ROWS[4:5])))
 
 
 def test_only_a_trainer_is_taken():

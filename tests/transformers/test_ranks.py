@@ -51,6 +51,7 @@ AS_ONE_PROCESS = {
     "drop_last": partial(tagger, crf=False, dataloader_drop_last=True),
     "stream": partial(tagger, crf=False, rows=tiny.Stream(), options=COUNTING),
     "count": partial(tagger, crf=False, kind=tiny.Counting),
+    "list_and_object": partial(tagger, crf=False, kind=tiny.Mixing),
     "own_batches": partial(tagger, crf=False, kind=tiny.Listing),
     "by_batch": by_batch,
     "classifier": classifier,
@@ -91,9 +92,9 @@ def test_scores_are_those_of_one_process(on_ranks, tmp_path, case, size):
 
 
 @pytest.mark.parametrize("batch", [1, 2, 8])
-def test_a_loss_over_tokens_ignores_the_batch_size(on_ranks, tmp_path, batch):
+def test_a_loss_over_tokens_is_the_trainers_on_one_batch(on_ranks, tmp_path, batch):
     scores, _ = on_ranks(2, lambda: exact_scores(partial(gpt, batch=batch), tmp_path))
-    assert scores["eval_loss"] == pytest.approx(tiny.per_token(tiny_gpt()), rel=1e-6)
+    assert scores["eval_loss"] == pytest.approx(tiny.as_one_batch(tiny_gpt(), tmp_path), rel=1e-6)
 
 
 @pytest.mark.parametrize("case", PREDICTING)
@@ -108,7 +109,7 @@ def test_predict_returns_what_one_process_does(on_ranks, tmp_path, case):
     np.testing.assert_allclose(exact.predictions, usual.predictions, 1e-5, 1e-6, strict=True)
     np.testing.assert_array_equal(exact.label_ids, usual.label_ids, strict=True)
     if "test_loss" in usual.metrics:
-        usual.metrics["test_loss"] = trainer.model(**tiny.collate(ROWS)).loss.item()
+        usual.metrics["test_loss"] = tiny.as_one_batch(trainer.model, tmp_path)
     assert exact.metrics == close_to(usual.metrics)
 
 
@@ -184,6 +185,11 @@ class Contrasting(hf.Trainer):
         return super().compute_loss(model, inputs, **options)
 
 
+class GatheringLater(tiny.Listing):
+    def log(self, logs, *args):
+        logs["eval_count"] = self.accelerator.gather(torch.tensor([len(self.batches)])).sum().item()
+
+
 class OwnLoop(hf.Trainer):
     def evaluation_loop(self, *args, **kwargs):
         return hf.trainer_utils.EvalLoopOutput(None, None, {"eval_loss": 1.0}, 1)
@@ -193,19 +199,20 @@ class OwnLoop(hf.Trainer):
     ("build", "reason"),
     [
         (partial(gpt, kind=Contrasting), "all_reduce"),
+        (partial(gpt, kind=GatheringLater, batch=3), "gathers `batches` from the ranks"),
         (partial(gpt, kind=OwnLoop), "does not call the Trainer's"),
         pytest.param(
             partial(of_trl, "GRPO", num_generations=4), "is invalid for input", marks=needs_trl
         ),
     ],
-    ids=["collective", "own_loop", "groups_span_ranks"],
+    ids=["collective", "gathers_later", "own_loop", "groups_span_ranks"],
 )
 def test_what_cannot_be_exact_runs_as_it_did_with_a_warning(on_ranks, tmp_path, build, reason):
     def both():
         return exact_scores(build, tmp_path), untimed(build(tmp_path).evaluate())
 
     (scores, usual), (warning,) = on_ranks(2, both)
-    assert scores == usual
+    assert repr(scores) == repr(usual)
     assert reason in warning
 
 

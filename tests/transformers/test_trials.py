@@ -14,7 +14,7 @@ from ray.train.huggingface.transformers import RayTrainReportCallback, prepare_t
 from ray_syncval import SyncValError, SyncValTrainer, best_result
 from ray_syncval.transformers import with_exact_evaluation
 from tests.transformers import trainers as tiny
-from tests.transformers.trainers import ROWS, per_token, tiny_gpt, trainer_of
+from tests.transformers.trainers import ROWS, as_one_batch, tiny_gpt, trainer_of
 
 
 class Intruder(hf.TrainerCallback):
@@ -101,12 +101,12 @@ def test_rays_callback_pairs_no_old_score_with_new_weights(reports):
         assert hf.TrainerState.load_from_json(path).global_step == report["step"]
 
 
-def test_exact_scores_reach_tune_and_early_stopping(reports):
+def test_exact_scores_reach_tune_and_early_stopping(reports, tmp_path):
     exact = reports[2:-1]
     assert [report["step"] for report in exact] == [1, 2, 3]
     for report in exact:
         model = hf.GPT2LMHeadModel.from_pretrained(report["saved"] / "checkpoint")
-        assert report["eval_loss"] == pytest.approx(per_token(model), rel=1e-6)
+        assert report["eval_loss"] == pytest.approx(as_one_batch(model, tmp_path), rel=1e-6)
         assert report["eval_tokens"] == sum(len(row["input_ids"]) for row in ROWS)
     assert reports[-1]["best"] == min(report["eval_loss"] for report in exact)
 
@@ -117,8 +117,8 @@ def test_the_winner_has_no_warning(run, warnings_given):
 
 
 @pytest.mark.parametrize("case", ["twice", "shard"])
-def test_every_row_is_scored_once(reports, case):
-    assert reports[-1][case] == pytest.approx(per_token(tiny_gpt()), rel=1e-6)
+def test_every_row_is_scored_once(reports, case, tmp_path):
+    assert reports[-1][case] == pytest.approx(as_one_batch(tiny_gpt(), tmp_path), rel=1e-6)
 
 
 @pytest.mark.skipif(not tiny.HAS_TRL, reason="needs TRL")

@@ -50,6 +50,11 @@ def trainer_of(model, directory, batch=2, rows=ROWS, kind=hf.Trainer, options=No
     return kind(model, arguments, train_dataset=[ROWS[0], ROWS[3]] * 4, **options)
 
 
+def as_one_batch(model, directory, rows=ROWS):
+    """The Trainer's `eval_loss` in this process, with none of our code."""
+    return trainer_of(model, directory, len(rows), rows).evaluate()["eval_loss"]
+
+
 @torch.no_grad()
 def per_token(model, rows=ROWS, shift=1):
     """The loss per token, from one unpadded row at a time."""
@@ -142,6 +147,31 @@ class Listing(hf.Trainer):
         output = super().evaluation_loop(*args, **kwargs)
         output.metrics["eval_batches"] = str(self.batches)
         return output
+
+
+class Tally:
+    """Collects out of sight, as a metric's `add_batch` does."""
+
+    def __init__(self):
+        self.rows = 0
+
+
+class Mixing(hf.Trainer):
+    """Puts what it gathers in a list, and in an object."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.lengths, self.tally = [], Tally()
+
+    def compute_loss(self, model, inputs, **options):
+        lengths = self.accelerator.gather_for_metrics(inputs["attention_mask"].sum(1))
+        self.lengths += lengths.tolist()
+        self.tally.rows += len(lengths)
+        return super().compute_loss(model, inputs, **options)
+
+    def log(self, logs, *args):
+        logs.update(eval_lengths=str(self.lengths), eval_rows=self.tally.rows)
+        super().log(logs, *args)
 
 
 def generating(directory, **options):
