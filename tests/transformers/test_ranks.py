@@ -187,6 +187,7 @@ class Contrasting(hf.Trainer):
 
 class GatheringLater(tiny.Listing):
     def log(self, logs, *args):
+        del logs["eval_batches"]
         logs["eval_count"] = self.accelerator.gather(torch.tensor([len(self.batches)])).sum().item()
 
 
