@@ -6,22 +6,22 @@ Its figures are SVG from Matplotlib. It leaves pyplot and the user's settings al
 import io
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from html import escape
+from itertools import compress
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from ray_syncval._base.warn import printable
 from ray_syncval._results import tables
 from ray_syncval._results.page_data import Curve, Groups, Page, Parameter, Stage
 from ray_syncval._results.standings import Line, Standings
-from ray_syncval._results.tables import cell, key_title
+from ray_syncval._results.tables import Column, cell, key_title, paragraphs
 
 WINNER, TIED, OTHER = "#c2410c", "#2563eb", "#9ca3af"
 MOST_BARS = 25
@@ -37,30 +37,25 @@ _STYLE = {
 }
 
 
-@contextmanager
-def styled() -> Iterator[None]:
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
-        yield
-
-
 def gaps(found: Standings) -> str:
     lines = [line for line in found.lines if line.gap is not None][:MOST_BARS]
+    # Far gaps would squeeze the close race, which is the part that matters, into a point.
+    close = max((abs(end) for line in lines if line.tied for end in line.interval or ()), default=0)
+    lines = [line for line in lines if not close or (line.gap or 0) <= 20 * close]
     axes = _axes(6, max(3.2, 0.7 + 0.19 * len(lines)))
     for row, line in enumerate(lines):
         color = _color(line, found)
         axes.plot(line.interval or [], [row] * len(line.interval or []), color=color, linewidth=2)
         axes.plot([line.gap or 0], [row], "o", color=color, markersize=5)
     axes.axvline(0, color=WINNER, linewidth=0.7)
-    axes.set_yticks(range(len(lines)), [_label(line, n) for n, line in enumerate(lines, 1)])
+    keys = [] if found.over is None else tables.varying_keys(found.lines)
+    axes.set_yticks(
+        range(len(lines)), [cell(tables.settings(e, keys) or e.name, 32) for e in lines]
+    )
     axes.set_ylim(len(lines) - 0.5, -0.5)
     axes.set_xlabel(f"gap to the winner in {cell(found.goal.metric)}")
-    close = [abs(end) for line in lines if line.tied for end in line.interval or ()]
-    # Far gaps would squeeze the close race, which is the part that matters, into a point.
-    if max(close, default=0) and (lines[-1].gap or 0) > 10 * max(close):
-        axes.set_xscale("symlog", linthresh=10 ** np.ceil(np.log10(max(close))), linscale=2)
-        axes.xaxis.set_major_formatter(FuncFormatter(_tick))
-    return _svg(axes)
+    top = f", the best {len(lines)}" if len(lines) < len(found.lines) else ""
+    return f"<h2>Gap to the winner{top}</h2>{_svg(axes)}"
 
 
 def curves(found: Standings, trials: Sequence[Curve], lineage: Sequence[Stage]) -> str:
@@ -124,7 +119,7 @@ def parameter(found: Standings, one: Parameter) -> str:
         axes.set_xlim(-0.5, len(labels) - 0.5)
     elif min(places) > 0 and max(places) >= 20 * min(places):
         axes.set_xscale("log")
-        axes.xaxis.set_major_formatter(FuncFormatter(_tick))
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     elif all(isinstance(place, int) for place in places):
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
@@ -152,16 +147,8 @@ def _score_axis(axes: Axes, found: Standings, scores: Sequence[float]) -> None:
     axes.set_ylabel(label)
 
 
-def _label(line: Line, place: int) -> str:
-    return f"config {place}" if line.repeats else cell(str(line.name), 24)
-
-
 def _color(line: Line, found: Standings) -> str:
     return WINNER if line is found.lines[0] else TIED if line.tied else OTHER
-
-
-def _tick(value: float, position: object) -> str:
-    return f"{value:g}"
 
 
 def _axes(width: float, height: float) -> Axes:
@@ -204,26 +191,24 @@ tr.repeat {{ color: #6b7280; font-size: 12px }}
 
 def draw(page: Page) -> str:
     found = page.standings
-    with styled():
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
         bars, lines = gaps(found), curves(found, page.curves, page.lineage)
         logs = [logged(found, key, each) for key, each in page.logged.items()]
         by_group = [groups(each) for each in page.groups[:_MOST_KEYS]]
         parameters = [parameter(found, each) for each in page.parameters[:_MOST_KEYS]]
-    top = f", the best {MOST_BARS}" if len(found.lines) > MOST_BARS else ""
     tied = "" if found.why_not else " Those in blue are tied with it, as their intervals reach 0."
     key = f"The winner is orange.{tied} A mark on a curve is that trial's best report."
-    board = tables.html_table(found, len(found.lines), _MOST_KEYS, repeats=True)
     body = [
         f"<h1>{escape(printable(page.title))}</h1>",
-        f'<div class="verdict">{_paragraphs(tables.verdict(found))}',
-        f"{_paragraphs(_winner(page), 'small')}</div>",
-        _paragraphs((f"Warning: {note}" for note in found.notes), "warning"),
-        f'<div class="grid"><div><h2>Gap to the winner{top}</h2>{bars}</div>',
+        f'<div class="verdict">{paragraphs(tables.verdict(found))}',
+        f"{paragraphs(_winner(found), 'small')}</div>",
+        paragraphs((f"Warning: {note}" for note in found.notes), "warning"),
+        f'<div class="grid"><div>{bars}</div>',
         f"<div><h2>Learning curves</h2>{lines}</div></div>",
-        _paragraphs([key], "small"),
+        paragraphs([key], "small"),
         _table("The winner's lineage, numbered as on its curve", _lineage(page.lineage)),
-        "<h2>Leaderboard</h2>",
-        f'<div class="board">{board}</div>',
+        f'<h2>Leaderboard</h2><div class="board">{_leaderboard(found)}</div>',
         _table("Values in the tied set", _tied_values(page)),
         _section("Logged values of the best trials", logs, len(logs), "grid narrow"),
         _section("The winner's scores by group", by_group, len(page.groups), "grid"),
@@ -242,23 +227,40 @@ def draw(page: Page) -> str:
     )
 
 
-def _winner(page: Page) -> list[str]:
-    winner = page.standings.lines[0]
-    config = [f"{tables.key_title(k)} = {tables.cell(v, 80)}" for k, v in winner.config.items()]
-    checkpoint = printable(winner.checkpoint or "none")
-    return [f"Config: {', '.join(config) or 'none'}", f"Checkpoint: {checkpoint}"]
+def _winner(found: Standings) -> list[str]:
+    winner = found.lines[0]
+    config = ", ".join(f"{key_title(k)} = {cell(v, 80)}" for k, v in winner.config.items())
+    whose = "Its best repeat's checkpoint" if winner.repeats else "Checkpoint"
+    return [f"Config: {config or 'none'}", f"{whose}: {printable(winner.checkpoint or 'none')}"]
 
 
-def _lineage(stages: Sequence[Stage]) -> list[list[str]]:
+def _leaderboard(found: Standings) -> str:
+    """A config's trials stand beneath it, each with its name, its repeat and its score."""
+    table = tables.columns(found, len(found.lines), _MOST_KEYS)
+    kinds: list[str] = []
+    for line in found.lines:
+        kinds.append("tied" if line.tied else "")
+        for each in line.repeats:
+            score = "-" if each.score is None else f"{each.score:#.5g}"
+            texts = [cell(each.name), tables.settings(each, found.over or ()), score]
+            for column, text in zip(table, texts + [""] * len(table), strict=False):
+                column.cells.insert(len(kinds), text)
+            kinds.append("repeat")
+    return tables.html_table(table, kinds)
+
+
+def _lineage(stages: Sequence[Stage]) -> list[Column]:
     keys = tables.varying_keys([Line(each.trial, None, config=each.config) for each in stages])
-    rows = [["#", "trial", "iterations", *map(key_title, keys)]]
-    for number, (trial, points, config) in enumerate(stages, 1):
-        span = " to ".join(dict.fromkeys(f"{points[end][0]}" for end in (0, -1)))
-        rows.append([str(number), cell(trial), span, *(cell(config.get(key)) for key in keys)])
-    return rows
+    ends = [dict.fromkeys(str(each.points[end][0]) for end in (0, -1)) for each in stages]
+    return [
+        Column("#", [str(number + 1) for number in range(len(stages))]),
+        Column("trial", [cell(each.trial) for each in stages]),
+        Column("iterations", [" to ".join(each) for each in ends]),
+        *(Column(key_title(key), [cell(each.config.get(key)) for each in stages]) for key in keys),
+    ]
 
 
-def _tied_values(page: Page) -> list[list[str]]:
+def _tied_values(page: Page) -> list[Column]:
     def listed(values: Iterable[Any]) -> str:
         found = sorted(set(values))
         if len(found) > _MOST_CATEGORIES and not isinstance(found[0], str):
@@ -266,25 +268,17 @@ def _tied_values(page: Page) -> list[list[str]]:
         more = len(found) - _MOST_CATEGORIES
         return ", ".join(map(cell, found[:_MOST_CATEGORIES])) + f" and {more} more" * (more > 0)
 
-    rows = [["parameter", "tied", "tried"]]
-    for key, lines, values in () if page.standings.why_not else page.parameters[:_MOST_KEYS]:
-        tied = (value for line, value in zip(lines, values, strict=True) if line.tied)
-        rows.append([key_title(key), listed(tied), listed(values)])
-    return rows
+    shown = [] if page.standings.why_not else page.parameters[:_MOST_KEYS]
+    tied = [compress(each.values, (line.tied for line in each.lines)) for each in shown]
+    return [
+        Column("parameter", [key_title(each.key) for each in shown]),
+        Column("tied", [listed(values) for values in tied]),
+        Column("tried", [listed(each.values) for each in shown]),
+    ]
 
 
-def _table(title: str, rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the head. With no other there is no table."""
-    head, *body = (
-        "".join(f'<{tag} style="text-align:left">{escape(text)}</{tag}>' for text in row)
-        for tag, row in zip(["th", *["td"] * (len(rows) - 1)], rows, strict=True)
-    )
-    lines = "".join(f"<tr>{each}</tr>" for each in body)
-    return lines and f"<h2>{title}</h2><table><thead><tr>{head}</tr></thead>{lines}</table>"
-
-
-def _paragraphs(texts: Iterable[str], kind: str = "") -> str:
-    return "".join(f'<p class="{kind}">{escape(text)}</p>' for text in texts)
+def _table(title: str, table: Sequence[Column]) -> str:
+    return f"<h2>{title}</h2>{tables.html_table(table)}" if table[0].cells else ""
 
 
 def _section(title: str, drawn: list[str], total: int, kind: str) -> str:

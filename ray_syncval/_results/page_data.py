@@ -78,17 +78,16 @@ def page_of(title: str, standings: Standings, trials: Sequence[ScoredTrial]) -> 
 
 def _curve(line: Line, trial: ScoredTrial) -> Curve:
     stretches: list[Points] = []
-    best, before = None, None
+    best = None
     starts, ends = _clocks(trial)
     for number, report in enumerate(trial.reports, 1):
         point = report.iteration or number, report.score
-        is_next = before is not None and point[0] > stretches[-1][-1][0]
+        is_next = bool(stretches) and point[0] > stretches[-1][-1][0]
         if is_next and report.row and starts:
             is_next = isclose(starts[report.row], ends[report.row - 1], abs_tol=_CLOCK_S)
         if not is_next:
             stretches.append([])
         stretches[-1].append(point)
-        before = report
         if trial.best and (report.score, report.row) == (trial.best.score, trial.best.row):
             best = point
     return Curve(line, stretches, best)
@@ -112,10 +111,11 @@ def _lineage(winner: ScoredTrial, trials: Sequence[ScoredTrial]) -> list[Stage]:
     clocks = {trial.name: _clocks(trial) for trial in trials}
     rows = [(end, t, row) for t in trials for row, end in enumerate(clocks[t.name][1]) if end > 0]
     rows.sort(key=itemgetter(0))
+    reports = {(trial.name, each.row): each for trial in trials for each in trial.reports}
     stages: list[Stage] = []
     trial, row, at = winner, winner.best.row, len(rows)
     while row is not None and clocks[trial.name][0]:
-        if report := next((each for each in trial.reports if each.row == row), None):
+        if report := reports.get((trial.name, row)):
             config = {key: tables.plain(value) for key, value in trial.config(report).items()}
             if not stages or (stages[0].trial, stages[0].config) != (trial.name, config):
                 stages.insert(0, Stage(trial.name, [], config))

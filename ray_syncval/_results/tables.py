@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
+from itertools import zip_longest
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ray_syncval._base.warn import printable
 from ray_syncval._results.standings import Line, Standings
 
 LOOP_CONFIG = "train_loop_config/"
+_SHOWN, _KEYS = 20, 6  # The most lines, and keys of the config, that are printed.
 _LONGEST_CELL = 40
 _NONE = "-"
 _NAMED = re.compile(r"<class '(?:[^']*\.)?([^'.]+)'>|<function (\S+) at 0x[0-9a-f]+>")
@@ -67,29 +69,34 @@ def varying_keys(lines: Sequence[Line]) -> list[str]:
     return [key for key in keys if len({repr(plain(line.config.get(key))) for line in known}) > 1]
 
 
+def settings(line: Line, keys: Iterable[str]) -> str:
+    return ", ".join(f"{key_title(key)}={cell(line.config.get(key))}" for key in keys)
+
+
 def verdict(found: Standings) -> list[str]:
     """The winner, the ties and what to expect, as sentences."""
     winner, metric = found.lines[0], printable(found.goal.metric)
-    when = "" if winner.iteration is None else f" at iteration {winner.iteration}"
-    best = f"Best {metric}: {winner.score:.6g}, from {cell(str(winner.name))}{when}."
-    lead = [best]
-    if found.over is not None:
-        keys = varying_keys(found.lines)[:_KEYS]
-        config = ", ".join(f"{key_title(key)}={cell(winner.config.get(key))}" for key in keys)
+    if found.over is None:
+        when = "" if winner.iteration is None else f" at iteration {winner.iteration}"
+        lead = [f"Best {metric}: {winner.score:.6g}, from {cell(str(winner.name))}{when}."]
+    else:
+        config = settings(winner, varying_keys(found.lines)[:_KEYS]) or "the only config"
         over = " and ".join(map(key_title, found.over)) or "identical trials"
         lead = [
-            f"Best {metric}: {winner.score:.6g}, from {config or 'the only config'}.",
-            f"Configs are ranked by their mean over {over}. To rank trials, pass over=().",
+            f"Best {metric}: {winner.score:.6g}, from {config}.",
+            f"Configs are ranked by their mean over {over}. To rank trials, pass over=() or --over.",
         ]
     if (tied := found.tied) is None:
         return [*lead, f"No intervals. {printable(found.why_not or '')}"]
-    sizes = {"repeats": found.repeats, "rows": found.rows}
+    sizes = {"repeats": winner.scored_repeats, "rows": found.rows}
     basis = " of ".join(f"{count:,} {unit}" for unit, count in sizes.items() if count)
     basis += f" at {100 * found.confidence:g}% confidence"
-    if not any(line.score is not None for line in found.lines[1:]):
-        ties = "No other has a score to compare it with."
+    if not any(line.interval for line in found.lines[1:]):
+        ties = f"No other has {'every repeat' if found.repeats else 'a score'} to compare it with."
     elif len(tied) == 1:
-        ties = f"It is a clear winner: {basis} tell it from all others."
+        are_whole = all(line.scored_repeats == winner.scored_repeats for line in found.lines)
+        others = "all others" if are_whole else "those that have every repeat"
+        ties = f"It is a clear winner: {basis} tell it from {others}."
     else:
         ties = (
             f"{len(tied)} of {len(found.lines)} are tied: {basis} cannot tell them from the best."
@@ -130,16 +137,11 @@ def columns(found: Standings, shown: int, most_keys: int) -> list[Column]:
     return made
 
 
-def rest(found: Standings, shown: int) -> str | None:
-    """What a leaderboard of `shown` lines leaves out."""
-    if not (hidden := found.lines[shown:]):
-        return None
+def rest(found: Standings) -> list[str]:
+    """A line on what the printed leaderboard leaves out, if anything."""
+    hidden = found.lines[_SHOWN:]
     ties = "" if found.why_not else f", of which {sum(bool(line.tied) for line in hidden)} tied"
-    return f"... and {len(hidden)} more{ties}."
-
-
-_SHOWN = 20
-_KEYS = 6
+    return [f"... and {len(hidden)} more{ties}."] if hidden else []
 
 
 def as_text(found: Standings) -> str:
@@ -148,50 +150,36 @@ def as_text(found: Standings) -> str:
         width = max(map(len, [title, *cells]))
         padded.append([(str.rjust if numeric else str.ljust)(c, width) for c in [title, *cells]])
     lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-    lines += filter(None, [rest(found, _SHOWN)])
-    notes = [printable(part) for note in found.notes for part in _labelled(note)]
-    return "\n".join([*lines, "", *verdict(found), *notes])
-
-
-def _labelled(note: str) -> list[str]:
-    return f"Warning: {note}".split("\n")
+    notes = [printable(part) for note in found.notes for part in f"Warning: {note}".split("\n")]
+    return "\n".join([*lines, *rest(found), "", *verdict(found), *notes])
 
 
 def as_html(found: Standings) -> str:
     """For a notebook."""
-    after = [rest(found, _SHOWN), " ".join(verdict(found))]
-    after += [f"Warning: {note}" for note in found.notes]
-    paragraphs = "".join(f"<p>{escape(text)}</p>" for text in after if text)
+    after = [*rest(found), " ".join(verdict(found)), *(f"Warning: {note}" for note in found.notes)]
+    table = html_table(columns(found, _SHOWN, _KEYS))
     # The classes keep a notebook from reading text between dollar signs as a formula.
-    table = html_table(found, _SHOWN, _KEYS)
-    return f'<div class="tex2jax_ignore mathjax_ignore">{table}{paragraphs}</div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{table}{paragraphs(after)}</div>'
 
 
-def html_table(found: Standings, shown: int, most_keys: int, *, repeats: bool = False) -> str:
-    """With `repeats`, a config's trials stand beneath it."""
-    shown_columns = columns(found, shown, most_keys)
+def html_table(table: Sequence[Column], kinds: Iterable[str] = ()) -> str:
+    """`kinds` has the CSS class of each row."""
 
-    def row(tag: str, texts: Sequence[str], kind: str = "") -> str:
+    def row(tag: str, texts: Iterable[str], kind: str = "") -> str:
         cells = "".join(
             f'<{tag} style="text-align:{"right" if column.numeric else "left"}">'
             f"{escape(text)}</{tag}>"
-            for column, text in zip(shown_columns, texts, strict=True)
+            for column, text in zip(table, texts, strict=True)
         )
-        return f'<tr class="{kind}">{cells}</tr>\n' if kind else f"<tr>{cells}</tr>\n"
+        return f'<tr class="{kind}">{cells}</tr>\n'
 
-    rows = zip(
-        found.lines, zip(*(column.cells for column in shown_columns), strict=True), strict=False
-    )
-    body = ""
-    for line, texts in rows:
-        body += row("td", texts, "tied" if line.tied else "")
-        for each in line.repeats if repeats else ():
-            which = [f"{key_title(key)}={cell(each.config.get(key))}" for key in found.over or ()]
-            score = _NONE if each.score is None else f"{each.score:#.5g}"
-            own = ["", ", ".join(which), score, *[""] * (len(shown_columns) - 4)]
-            body += row("td", [*own, f"trial {cell(str(each.name))}"], "repeat")
-    head = row("th", [column.title for column in shown_columns])
+    rows = zip_longest(zip(*(column.cells for column in table), strict=True), kinds, fillvalue="")
+    head, body = row("th", [each.title for each in table]), "".join(row("td", *r) for r in rows)
     return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
+
+
+def paragraphs(texts: Iterable[str], kind: str = "") -> str:
+    return "".join(f'<p class="{kind}">{escape(text)}</p>' for text in texts)
 
 
 def as_arrow(found: Standings) -> pa.Table:

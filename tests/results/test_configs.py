@@ -126,6 +126,13 @@ def test_a_sweep_that_has_only_begun_its_second_fold_is_not_won_by_a_fold(tmp_pa
     trials = [({"size": size, "fold": 0}, 3.0 + size) for size in range(3)]
     result = compared(tmp_path, [*trials, ({"size": 0, "fold": 1}, 1.0)])
     assert result.config == {"size": 0} and result.table["repeats"].to_pylist() == [2, 1, 1]
+    trials += [({"size": size, "fold": 1}, 2.0) for size in (0, 1)]
+    result = compared(tmp_path, [*trials, ({"size": -9, "fold": 0}, -9.0)])
+    assert "2 repeats at 95% confidence" in str(result) and "all others" not in str(result)
+
+
+def test_a_config_whose_rivals_lack_a_repeat_is_no_clear_winner(tmp_path):
+    assert "No other has every repeat" in str(compared(tmp_path, folds((1.0, 0.0))[:4]))
 
 
 def test_with_no_whole_config_the_folds_that_each_has_are_allowed_for(tmp_path):
@@ -146,6 +153,14 @@ def test_with_no_whole_config_the_folds_that_each_has_are_allowed_for(tmp_path):
 def test_a_leaderboard_without_intervals_says_how_to_get_them(tmp_path, trials, over, how):
     lines = str(compared(tmp_path, trials, over)).splitlines()
     assert lines[-1].startswith("No intervals.") and how in lines[-1]
+
+
+def test_the_page_keeps_the_names_of_repeats_and_configs_as_text(tmp_path):
+    given = [({"<b>": f"<i>{c['level']}", "fold": f"<u>{c['fold']}"}, rows) for c, rows in folds()]
+    trials = stored(tmp_path, given)
+    html = draw(page_of("sweep", rank_sweep(trials, GOAL, 0.95), trials))
+    assert not any(tag in html for tag in ("<b>", "<i>", "<u>"))
+    assert ">&lt;b&gt;=&lt;i&gt;0.001</text>" in html and ">fold=&lt;u&gt;2</td>" in html
 
 
 def test_the_page_has_repeats_beneath_their_config_and_the_tied_values(tmp_path):
