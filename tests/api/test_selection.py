@@ -124,11 +124,14 @@ def test_a_score_without_a_checkpoint_is_never_paired_with_other_weights(
     trainer = SyncValTrainer(scripted_loop)
     for grid in (results, tune.Tuner.restore(results.experiment_path, trainer).get_results()):
         # The last scores pick the trial, as in plain Tune.
-        for result, score in zip((grid.get_best_result(), grid[1]), (0.625, 0.75), strict=True):
+        for mode, score in (("max", 0.625), ("min", 0.75)):
+            result = grid.get_best_result(mode=mode)
             assert load(result.checkpoint) == {"score": score, "step": 1}
             assert (result.metrics["score"], result.metrics["step"]) == (score, 1)
             assert result.metrics_dataframe["score"].tolist() == result.config["scores"]
-    assert warnings_given("") == warnings_given("0.875, has no checkpoint") != []
+        assert grid.get_best_result().metrics["last_report"] == {"score": 0.875, "step": 2}
+    assert warnings_given("") == warnings_given("0.875, has no checkpoint")
+    assert len(warnings_given("`get_best_result` picks the trial by it")) == 1
     best = best_result(results)
     assert best.metrics["score"] == load(best.checkpoint)["score"] == 0.75
     assert load(best_result(results, "step").checkpoint)["step"] == 0

@@ -40,7 +40,7 @@ from ray_syncval._ray.trial.trainable import RETURN_VALUE_FILE
 from ray_syncval._results.caveats import warn_of_caveats
 from ray_syncval._results.record import Records, new_run
 from ray_syncval._results.retention import BestCheckpoint, CheckpointRetention
-from ray_syncval._results.selection import Goal
+from ray_syncval._results.selection import Goal, flatten
 
 
 class RunOptions(NamedTuple):
@@ -301,14 +301,14 @@ class SweepMonitor(Callback):
                 self._explain_failures(trials)
 
     def _warn_if_winner_is_unsaved(self, trials: list[Trial]) -> None:
-        for goal in (best.goal for best in self._bests if not best.by_callback):
-            score, trial = best_by_last_score(trials, goal) or (None, None)
-            if trial and goal.score(trial.last_result.get(LAST_REPORT, {})) is not None:
-                self.warnings.warn(
-                    f"The last {goal.metric!r} of {trial}, {score:.6g}, has no checkpoint. "
-                    "`get_best_result` picks the trial by it, and gives its last saved report. "
-                    "Save with the last report too, or use `best_result` for the best saved one."
-                )
+        metric, mode, _ = self.options
+        best = metric and mode and best_by_last_score(trials, Goal(metric, mode))
+        if best and metric in flatten(best[1].last_result.get(LAST_REPORT, {})):
+            self.warnings.warn(
+                f"The last {metric!r} of {best[1]}, {best[0]:.6g}, has no checkpoint. "
+                "`get_best_result` picks the trial by it, and gives its last saved report. "
+                "Save with the last report too, or use `best_result` for the best saved one."
+            )
 
     def _add_return_value(self, trial: Trial) -> None:
         """Only now, since it may be large, or nothing that Tune's snapshot and logs can hold."""

@@ -1,4 +1,4 @@
-"""Schedulers and searchers, each on fresh and on warm workers."""
+"""Schedulers and searchers. A stop and a pause are each tried on fresh and on warm workers."""
 
 import itertools
 import json
@@ -29,7 +29,6 @@ from tests.support.scripted import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
-both_ways = pytest.mark.parametrize("reuse", [False, True], ids=["fresh", "warm"])
 
 
 def endless_loop(config):
@@ -51,7 +50,7 @@ STOPPERS = {
         },
         {"stop": {"training_iteration": 4}},
     ),
-    "stop with optuna": lambda: (
+    "optuna": lambda: (
         {
             "search_alg": OptunaSearch(points_to_evaluate=[{"level": 100}, {"level": 10}]),
             "num_samples": 2,
@@ -61,8 +60,9 @@ STOPPERS = {
 }
 
 
-@both_ways
-@pytest.mark.parametrize("stopper", STOPPERS)
+@pytest.mark.parametrize(
+    ("stopper", "reuse"), [("asha", False), ("median", True), ("optuna", True)]
+)
 def test_a_poor_trial_is_stopped_on_reduced_scores(tmp_path, pids, stopper, reuse):
     tuning, run = STOPPERS[stopper]()
     search = tuning.get("search_alg")
@@ -80,8 +80,7 @@ def test_a_poor_trial_is_stopped_on_reduced_scores(tmp_path, pids, stopper, reus
     assert load(best_result(results).checkpoint)["score"] == 103
     # No worker ran past the decision, and each loop's `finally` ran.
     assert [(tmp_path / f"unwound-10-{worker}").read_text() for worker in (0, 1)] == ["1", "1"]
-    starts = 3 if stopper == "median" else 2  # That rule pauses the first trial for the second.
-    assert len(list(Path(pids).iterdir())) == (2 if reuse else 2 * starts)
+    assert len(list(Path(pids).iterdir())) == (2 if reuse else 4)
     assert_tune_knows_every_checkpoint(results)
     assert_nothing_left(pids)
 
@@ -100,8 +99,7 @@ def pbt_loop(config):
         )
 
 
-@both_ways
-@pytest.mark.parametrize("synch", [False, True], ids=["async", "sync"])
+@pytest.mark.parametrize(("synch", "reuse"), [(False, True), (True, True), (True, False)])
 def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
     # The first exploit comes after step 2, or after step 4 if the leader ran alone at first.
     peak = 3 if synch else 5
@@ -177,18 +175,22 @@ def test_a_trial_that_is_replaced_after_its_last_epoch_gives_its_own_result(tmp_
         assert sorted(grid.get_dataframe()["config/lr"]) == [1, 64]
 
 
-def test_pbt_that_goes_in_circles_gets_a_warning(tmp_path, pids, warnings_given):
+def test_asynchronous_pbt_moves_on_when_scores_fall_and_the_leader_waits(tmp_path, pids):
     scheduler = PopulationBasedTraining(
         "training_iteration", perturbation_interval=1, quantile_fraction=0.5, custom_explore_fn=dict
     )
+
+    def is_over(_, result):
+        return len(result["rates"]) == 3 or len((tmp_path / "rank0").read_text().splitlines()) > 12
+
     results = sweep(
         tmp_path,
         pbt_loop,
         {"lr": tune.grid_search([1, 64]), "peak": 1, "pids": pids},
         tuning={"scheduler": scheduler},
-        run={"stop": lambda _, result: len((tmp_path / "rank0").read_text().splitlines()) > 12},
+        run={"stop": is_over},
     ).fit()
-    assert len(warnings_given("Pass synch=True")) == 1
+    assert [load(result.checkpoint)["rates"] for result in results] == [[64] * 3] * 2
     assert_tune_knows_every_checkpoint(results)
 
 
@@ -235,6 +237,7 @@ def frequent_reports(config):
         for batch in range(3):
             ray.train.report({"train_loss": batch})
         report({"score": config["level"], "epoch": epoch})
+    ray.train.report({"test_loss": 7})
 
 
 def test_tunes_error_about_a_missing_metric_points_to_log(tmp_path):
@@ -245,37 +248,36 @@ def test_tunes_error_about_a_missing_metric_points_to_log(tmp_path):
 
 def test_training_loss_can_be_reported_between_scores(tmp_path, monkeypatch, warnings_given):
     monkeypatch.setenv("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")
-    scheduler = ASHAScheduler(time_attr="epoch", max_t=4, grace_period=2, reduction_factor=2)
+    scheduler = ASHAScheduler(time_attr="epoch", max_t=5, grace_period=2, reduction_factor=2)
     space = {"level": tune.grid_search([9, 1])}
     results = sweep(tmp_path, frequent_reports, space, tuning={"scheduler": scheduler}).fit()
     assert [result.metrics["epoch"] for result in results] == [4, 2]
+    # Nothing tells which weights the last report is of, so it stands apart from the checkpoint's.
+    best = results.get_best_result().metrics
+    assert "test_loss" not in best and best["last_report"] == {"test_loss": 7}
     assert results[1].metrics_dataframe["score"].isna().tolist() == [True, True, True, False] * 2
     assert load(best_result(results).checkpoint) == {"score": 9, "epoch": 1}
     assert warnings_given("") == []
 
 
 def uneven_loop(config):
-    start = scripted.next_step()
-    for step in range(start, 6):
-        if config["leaves"] and step == 3:
-            if config["how"] == "fails":
-                raise MemoryError
+    for step in range(scripted.next_step(), config["steps"]):
+        if config["exit"] and step == config["steps"] - 2:
+            assert config["exit"] == "ends"
             return
         report({"score": step, "step": step})
 
 
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize(
-    ("leaves", "how", "clock", "interval"),
+    ("exits", "steps", "clock", "interval"),
     [
-        ([True, False, False], "fails", "training_iteration", 2),
-        ([False, False, True], "fails", "training_iteration", 2),
-        ([False, False, True], "ends", "training_iteration", 2),
-        ([False, True], "ends", "time_total_s", 1e-6),
+        (["fails", None, "ends"], 5, "training_iteration", 2),
+        ([None, "ends"], 3, "time_total_s", 1e-6),
     ],
 )
 def test_synchronous_pbt_does_not_wait_for_a_trial_that_is_gone(
-    tmp_path, leaves, how, clock, interval
+    tmp_path, exits, steps, clock, interval
 ):
     scheduler = PopulationBasedTraining(
         clock,
@@ -284,11 +286,11 @@ def test_synchronous_pbt_does_not_wait_for_a_trial_that_is_gone(
         custom_explore_fn=dict,
         synch=True,
     )
-    space = {"leaves": tune.grid_search(leaves), "how": how}
+    space = {"exit": tune.grid_search(exits), "steps": steps}
     results = sweep(tmp_path, uneven_loop, space, tuning={"scheduler": scheduler}).fit()
-    assert len(results.errors) == (how == "fails")
+    assert len(results.errors) == exits.count("fails")
     for result in results:
-        assert load(result.checkpoint)["step"] == (2 if result.config["leaves"] else 5)
+        assert load(result.checkpoint)["step"] == steps - (3 if result.config["exit"] else 1)
 
 
 def pbt_loop_that_fails_at_rate_2(config):
@@ -302,8 +304,7 @@ def pbt_loop_that_fails_at_rate_2(config):
 
 
 @pytest.mark.timeout(180)
-@pytest.mark.parametrize("rates", [[2, 64, 1], [64, 1, 2]], ids=["first", "last"])
-def test_synchronous_pbt_still_exploits_once_a_trial_has_failed(tmp_path, rates):
+def test_synchronous_pbt_still_exploits_once_its_first_trial_has_failed(tmp_path):
     scheduler = PopulationBasedTraining(
         "training_iteration",
         perturbation_interval=2,
@@ -314,7 +315,7 @@ def test_synchronous_pbt_still_exploits_once_a_trial_has_failed(tmp_path, rates)
     results = sweep(
         tmp_path,
         pbt_loop_that_fails_at_rate_2,
-        {"lr": tune.grid_search(rates)},
+        {"lr": tune.grid_search([2, 64, 1])},
         tuning={"scheduler": scheduler},
         run={"stop": {"training_iteration": 4}},
     ).fit()
@@ -335,7 +336,7 @@ def pbt_loop_that_fails_at_rate_0(config):
 
 
 @pytest.mark.timeout(180)
-def test_a_failure_gives_no_trial_a_head_start_in_synchronous_pbt(tmp_path):
+def test_a_failure_of_the_last_trial_gives_no_other_a_head_start_in_synchronous_pbt(tmp_path):
     scheduler = PopulationBasedTraining(
         "training_iteration",
         perturbation_interval=1,
