@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BUCKETS = 1024  # A power of two.
-# Where each bucket costs a call of the metric, or some noise. More would narrow an interval by 7%.
+# Where each bucket costs a call of the metric, or some noise. More narrow an interval only by 7%.
 FEW_BUCKETS = 20
 Floats = NDArray[np.float64]
 

@@ -166,8 +166,8 @@ _READERS = 8  # On an object store, most of the time goes in waiting.
 _MOST_REPORTS_UNASKED = 50_000
 _NOT_KEPT = (
     "the loop worked it out itself, or `keep_rows` is off. Give `SyncValTrainer` "
-    "val_data=<your loader> and val_metrics={{{!r}: <your metric>}}, or report what `validate` "
-    "returns"
+    "val_data=<your loader, or a function from the config to it> and "
+    "val_metrics={{{!r}: <your metric>}}, or report what `validate` returns"
 )
 _ONLY_RECORD = (
     "Tune's snapshot could not be read, so only the report that SyncValCallback recorded is known, "
@@ -208,10 +208,8 @@ def closing_remark(read: Callable[[], Results], goal: Goal) -> str:
         return ""
     if (tied := found.tied) is None:
         return ""
-    if len(tied) > 1:
-        ties = f"{len(tied)} of {len(found.lines)} trials are tied for best"
-    else:
-        ties = "No other trial is tied with it"
+    ties = f"{len(tied)} of {len(found.lines)} trials are tied for best"
+    ties = ties if len(tied) > 1 else "No other trial is tied with it"
     if found.lines[0].checkpoint is None:  # The line is then about another report.
         return f"{ties}." if len(tied) > 1 else ""
     return f"{ties}; expect {found.expected:.4g} on fresh data."

@@ -149,11 +149,11 @@ class ScoredTrial:
                     report = None
                     if name in saved and self.goal.score(saved[name].metrics) == score:
                         report = saved.pop(name)
-                    reports.append(_report(score, iteration, time, name, report, row))
+                    reports.append(Report(score, *_when(iteration, time), name, report, row))
         for name, each in saved.items():
             if (score := self.goal.score(each.metrics)) is not None:
-                when = map(each.metrics.get, ("training_iteration", "timestamp"))
-                reports.append(_report(score, next(when), next(when), name, each, None))
+                when = _when(each.metrics.get("training_iteration"), each.metrics.get("timestamp"))
+                reports.append(Report(score, *when, name, each, None))
         return reports
 
     @cached_property
@@ -191,16 +191,8 @@ class ScoredTrial:
         return history[key].tolist() if key in history else [None] * len(history)
 
 
-def _report(
-    score: float,
-    iteration: Any,
-    time: Any,
-    checkpoint: str | None,
-    saved: SavedReport | None,
-    row: int | None,
-) -> Report:
-    count = None if finite(iteration) is None else int(iteration)
-    return Report(score, count, finite(time) or 0.0, checkpoint, saved, row)
+def _when(iteration: Any, time: Any) -> tuple[int | None, float]:
+    return None if finite(iteration) is None else int(iteration), finite(time) or 0.0
 
 
 def ranked_trials(found: Results, goal: Goal) -> list[ScoredTrial]:

@@ -84,7 +84,7 @@ def verdict(found: Standings) -> list[str]:
         over = " and ".join(map(key_title, found.over)) or "identical trials"
         lead = [
             f"Best {metric}: {winner.score:.6g}, from {config}.",
-            f"Configs are ranked by their mean over {over}. To rank trials, pass over=() or --over.",
+            f"Configs are ranked by their mean over {over}. For trials, pass over=() or --over.",
         ]
     if (tied := found.tied) is None:
         return [*lead, f"No intervals. {printable(found.why_not or '')}"]
@@ -211,7 +211,7 @@ def _typed(values: list[Any]) -> pa.Array:
 
 def as_json(found: Standings) -> dict[str, Any]:
     table = [{**_record(line), "config": dict(line.config)} for line in found.lines]
-    fields = {
+    return {
         "version": 1,
         "metric": found.goal.metric,
         "mode": found.goal.mode,
@@ -225,7 +225,6 @@ def as_json(found: Standings) -> dict[str, Any]:
         "warnings": found.notes,
         "table": table,
     }
-    return {key: json_value(value) for key, value in fields.items()}
 
 
 def json_value(value: Any) -> Any:

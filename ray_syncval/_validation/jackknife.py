@@ -147,6 +147,7 @@ def _from_states(metric: Any, calls: _Calls, buckets: int) -> _Score:
 
     def score(kept: frozenset[int]) -> dict[str, Any]:
         columns = zip(own.slots, *(states[bucket] for bucket in kept), strict=True)
-        return flatten({"": own.compute([merge_state(*slot, parts) for slot, *parts in columns])})
+        merged = [merge_state(owner, name, parts) for (owner, name), *parts in columns]
+        return flatten({"": own.compute(merged)})
 
     return score

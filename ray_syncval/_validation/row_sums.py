@@ -28,7 +28,7 @@ from ray_syncval._results.selection import flatten
 from ray_syncval._validation.collective_guard import Guard
 from ray_syncval._validation.jackknife import ASK, Inputs, is_free, jackknife
 
-FIRST_FEW = 4
+_FIRST_FEW = 4
 # A loop may report the tuned metric under another name, and then it could be any of them.
 _WITHOUT_TUNED = 32
 # Batches wait on their device until there are this many, or this many rows.
@@ -36,7 +36,7 @@ _FOLD_BATCHES = 1024
 _FOLD_ROWS = 65_536
 _SLOTS = 2 * BUCKETS  # Those of `slots_of`.
 _NO_MEAN = f"it is not a mean over rows, and so must be scored again to be resampled. {ASK}"
-_TOO_MANY = f"only the tuned metric and the first {FIRST_FEW} others are kept"
+_TOO_MANY = f"only the tuned metric and the first {_FIRST_FEW} others are kept"
 _NO_INDICES = "its rows have no dataset indices, as in a stream or a presharded loader"
 _NOT_BY_ROW = (
     "it is one number for a batch, which `resample_by` cannot split into groups. Give it a value "
@@ -80,8 +80,8 @@ class RowSumsObserver:
         self._rows = rows = _RankRows(self._key)
         names = scorer.names()
         tuned = [n for n in names if any(f"/{n}/" in f"/{key}/" for key in self._tuned)]
-        means, others = (FIRST_FEW, 0) if tuned else (_WITHOUT_TUNED, FIRST_FEW)
-        others = FIRST_FEW if self._resample else others
+        means, others = (_FIRST_FEW, 0) if tuned else (_WITHOUT_TUNED, _FIRST_FEW)
+        others = _FIRST_FEW if self._resample else others
         self._unkept: dict[str, str] = {}
         for name, metric in scorer.metrics.items():
             if means <= 0 and name not in tuned:
@@ -105,11 +105,7 @@ class RowSumsObserver:
             for part, value in flatten({"": score}).items()
             if isinstance(value, int | float)
         ]
-        data = None
-        try:
-            data = None if exchange.rank else self._share.identity()
-        except Exception as error:
-            self._rows.why_not = _failed(error)
+        data = None if exchange.rank else self._rows.attempt(self._share.identity)
         self._keep(KeptPass(numbers, self._unkept, data, self._rows))
 
 
@@ -259,12 +255,13 @@ class _RankRows:
         if self.why_not is None:
             self._values.setdefault(name, []).append((totals, weights))
 
-    def attempt(self, work: Callable[..., None], *args: Any) -> None:
-        if self.why_not is None:
-            try:
-                work(*args)
-            except Exception as error:
-                self.why_not = _failed(error)
+    def attempt(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Its result, or None if this or earlier work has failed, which `why_not` then says."""
+        try:
+            return None if self.why_not else work(*args)
+        except Exception as error:
+            self.why_not = _failed(error)
+            return None
 
     def fold(self) -> None:
         """Reduce the batches that wait to their sums."""

@@ -6,7 +6,7 @@ weights that were scored, and which scores a warning does not concern.
 
 import queue
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,27 +24,18 @@ from ray_syncval._results.intervals import RowSums
 from ray_syncval._results.row_files import RowWriter, StoredScore
 from ray_syncval._results.selection import finite, flatten
 from ray_syncval._validation.loop import PassObserver
-from ray_syncval._validation.row_sums import (
-    FIRST_FEW,
-    KeptPass,
-    PassScore,
-    RowSumsObserver,
-    gather_scores,
-)
+from ray_syncval._validation.row_sums import KeptPass, PassScore, RowSumsObserver, gather_scores
 
 # The most passes that wait for a report, and reports that wait for storage.
 _MOST_PASSES = 64
 _MOST_WAITING = 256
-# Of a report's numbers, besides the tuned ones: those stored with sums, and with a reason.
-_MOST_SUMS = 2 * FIRST_FEW
-_MOST_REASONS = 32
+_MOST_NUMBERS = 32  # Of one report, besides the tuned ones.
 _CLOSE_PATIENCE_S = 10.0
 _CHANGED = (
     "the reported value is not the score of a pass since the report before, so the loop changed "
     "it, carried it forward or worked it out itself"
 )
 _AMBIGUOUS = "several passes gave that very value, and it could be from any of them"
-_TOO_MANY = f"only the tuned metric and a report's first {_MOST_SUMS} means over rows are kept"
 _UNSCORED = "unscored-checkpoint"
 # The doubt about the loop's own validation, which says nothing of a score from a pass.
 _INEXACT = "inexact-validation"
@@ -202,24 +193,16 @@ class Scored:
         checkpoint: str | None,
     ) -> list[StoredScore]:
         given = flatten(given) if isinstance(given, Mapping) else {}
-        by_value: dict[float, list[PassScore]] = {}
+        by_value: dict[float, list[PassScore]] = defaultdict(list)
         for score in scores:
-            by_value.setdefault(score.value, []).append(score)
-        stored = []
-        with_sums = reasons = 0
-        for key, reported in reduced.items():
-            if (value := finite(reported)) is None:
-                continue
-            sums = _sums_of(key, given.get(key), by_value.get(value, []))
-            if key not in self._tuned:
-                with_sums += isinstance(sums, RowSums)
-                if isinstance(sums, RowSums) and with_sums > _MOST_SUMS:
-                    sums = _TOO_MANY
-                reasons += isinstance(sums, str)
-                if isinstance(sums, str) and reasons > _MOST_REASONS:
-                    continue
-            stored.append(StoredScore(checkpoint, key, value, sums))
-        return stored
+            by_value[score.value].append(score)
+        stored = [
+            StoredScore(checkpoint, key, value, _sums_of(key, given.get(key), by_value[value]))
+            for key, reported in reduced.items()
+            if (value := finite(reported)) is not None
+        ]
+        stored.sort(key=lambda each: (each.metric not in self._tuned, isinstance(each.sums, str)))
+        return stored[: len(self._tuned) + _MOST_NUMBERS]
 
     def _write(self) -> None:
         while True:

@@ -108,7 +108,7 @@ def test_the_tuned_metric_is_kept_wherever_it_stands(tmp_path, tuned):
     metrics = {f"m{n}": Mean(lambda output, target, n=n: output + n + 1) for n in range(12)}
     rename = lambda scores: {k.replace(tuned, "loss"): v for k, v in scores.items()}  # noqa: E731
     assert standings(trial(tmp_path, [loader(values(0))], {**metrics, tuned: VALUE}, rename)).tied
-    assert len(read_rows(FS, str(tmp_path), "loss").metrics) <= 9
+    assert len(read_rows(FS, str(tmp_path), "loss").metrics) == (5 if tuned == "loss" else 13)
 
 
 @pytest.mark.parametrize(
