@@ -1,7 +1,7 @@
-"""Finds each row of a batch among its samples, since a collate may sort them or drop some.
+"""Finds each row of a batch among its samples, since a collate or a step may sort them.
 
-The collate is called once, and its batch is compared with the values that went in. A row is known
-by any value that came through as it was, or was only padded, cut, stacked or concatenated.
+Each is called once, and what it returns is compared with the values that went in. A row is known by
+any value that came through as it was, or was only padded, cut, stacked or concatenated.
 """
 
 import math
@@ -10,16 +10,25 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, pairwise
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import default_collate
+from torch.utils.dlpack import to_dlpack
 
-from ray_syncval._metrics.base import BatchPosition, Trace
-from ray_syncval._tensors.batches import children, contents, is_listed, possible_rows
+from ray_syncval._metrics.base import BatchPosition, StepTrace, Trace
+from ray_syncval._tensors.batches import (
+    children,
+    contents,
+    is_listed,
+    map_tensors,
+    possible_rows,
+    rough_bytes,
+    to_host,
+)
 
 # One value of each sample, or of each row of a batch.
 _Field = Sequence[Any] | NDArray[Any]
@@ -66,6 +75,74 @@ def position_of(order: tuple[int, int], rows: Sequence[Any], trace: Trace | None
     return BatchPosition(order, rows, trace)
 
 
+class StepTracer:
+    """Follows rows through a step of the user's, by the target that it returns.
+
+    A target that holds nothing of the batch shows nothing, and the order is then taken to be kept.
+    """
+
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+        self._has_moved = self._has_trusted = self._is_blind = False
+
+    def before(self, batch: Any) -> None:
+        """Call before the step can sort or empty the batch."""
+        self._parts = []
+        with suppress(Exception):  # As in `traced`.
+            self._parts = list(_opened(batch).values())
+
+    def after(self, position: BatchPosition, target: Any) -> BatchPosition:
+        parts, self._parts, rows = self._parts, [], position.rows
+        if rows is None or (count := len(rows)) < 2 or position.is_shuffled or self._is_blind:
+            return position
+        options = None
+        with suppress(Exception):
+            if _is_passed_on(parts, target, count):
+                return position
+            options = _among(parts, target, count)
+        if options is None:  # So a later match would be chance, as one of two classes may be.
+            self._is_blind = not self._has_moved
+            return position
+        moved, kinds = not _in_place(options), len(set(options))
+        self._has_moved |= moved
+        self._has_trusted |= kinds < count
+        step = StepTrace(moved, kinds == count, kinds > 1)
+        trace = position.trace or Trace(range(count), [True] * count, True, count, count)
+        if self._has_moved and self._has_trusted:  # Rows with one target may have changed places.
+            return BatchPosition(position.order, rows, trace._replace(places=None), step)
+        places = [min(each) for each in options] if moved else range(count)
+        trace = trace._replace(proven=[trace.proven[place] for place in places])
+        return BatchPosition(position.order, [rows[place] for place in places], trace, step)
+
+
+def _is_passed_on(parts: list[Any], target: Any, count: int) -> bool:
+    """Whether `target` is or holds a part of the batch, or a view of one. It reads no values."""
+    is_whole = isinstance(target, Tensor) or (is_listed(target) and len(target) == count)
+    own = [target] if is_whole else [target, *_opened(target).values()]
+    return not set(map(_memory, parts)).isdisjoint(_memory(e) for e in own if e is not None)
+
+
+def _among(parts: list[Any], target: Any, count: int) -> _Options | None:
+    """Which rows of the batch each row of `target` could be. None if it is no copy of them."""
+    most = 16 * rough_bytes(target)  # Room for a cut and a cast, but not for the images.
+    small = map_tensors(parts, lambda tensor: tensor.cpu() if tensor.nbytes <= most else None)
+    fields, columns = (
+        [column for column in _columns(each, count) if len(column) == count]
+        for each in (small, to_host(target))
+    )
+    found = (_match(field, _size(field), column) for field in fields for column in columns)
+    whole = (each for each in found if each and all(each))
+    return max(whole, key=lambda each: (len(set(each)), _in_place(each)), default=None)
+
+
+def _memory(value: Any) -> int:
+    return id(value.untyped_storage() if isinstance(value, Tensor) else value)
+
+
+def _in_place(options: _Options) -> bool:
+    return all(row in each for row, each in enumerate(options))
+
+
 def _fields(items: Sequence[Any]) -> Iterator[_Field]:
     """The values that like items have under each key. A sample may be None, for a bad file."""
     first = next((item for item in items if item is not None), None)
@@ -83,6 +160,15 @@ def _opened(value: Any) -> dict[Any, Any]:
     return dict(enumerate(each for each in contents(value) if isinstance(each, Tensor)))
 
 
+class _Lent(NamedTuple):
+    """`Tensor.numpy` would fix the size of a storage for good, and its `__dlpack__` is slow."""
+
+    tensor: Tensor
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return to_dlpack(self.tensor)
+
+
 def _array(value: Any) -> NDArray[Any] | None:
     """Numbers as an array, without a copy where possible."""
     if isinstance(value, Tensor):
@@ -90,7 +176,7 @@ def _array(value: Any) -> NDArray[Any] | None:
             return None
         if value.requires_grad or value.dtype == torch.bfloat16:
             value = value.detach().float()
-        return np.from_dlpack(value)  # `Tensor.numpy` would fix the size of its storage for good.
+        return np.from_dlpack(_Lent(value))
     is_numbers = isinstance(value, list) and all(isinstance(each, _NUMBERS) for each in value[:2])
     if is_numbers or isinstance(value, np.ndarray | _NUMBERS):
         with suppress(ValueError):  # A list may go on with something else.
@@ -171,6 +257,11 @@ def _match(field: _Field, size: int, column: _Field) -> _Options | None:
 
 def _by_corners(field: _Field, column: NDArray[Any], from_end: bool) -> _Options:
     """Match values to rows that may be padded or cut, at their start if `from_end`."""
+    if isinstance(field, np.ndarray):  # A column of a batch, so all its values have one shape.
+        field, column = field.squeeze(), column.squeeze()
+        shape = tuple(map(min, field.shape[1:], column.shape[1:]))
+        at = (slice(None), *_corner(shape, from_end))
+        return _looked_up(enumerate(_as_bytes(field[at])), _as_bytes(column[at]))
     room, values = column.shape[1:], {}
     for place, value in enumerate(field):
         if isinstance(value, np.ndarray) and value.ndim == len(room):

@@ -25,6 +25,14 @@ class Trace(NamedTuple):
     rows: int  # The rows that the batch seems to have.
 
 
+class StepTrace(NamedTuple):
+    """What a target that `step` has copied from its batch shows of the order of its rows."""
+
+    moved: bool
+    proven: bool  # Whether every row has a target of its own.
+    telling: bool  # Whether any two differ.
+
+
 class BatchPosition(NamedTuple):
     """Where a batch lies in the whole data."""
 
@@ -32,6 +40,7 @@ class BatchPosition(NamedTuple):
     # The dataset indices, where there are any, in the order of the batch as far as that is known.
     rows: Sequence[Any] | None = None
     trace: Trace | None = None  # None if the collate is one that keeps its samples' order.
+    step: StepTrace | None = None
 
     @property
     def asked(self) -> int | None:

@@ -12,6 +12,7 @@ import torch
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._data.share import Share
+from ray_syncval._data.tracing import StepTracer
 from ray_syncval._distributed.exchange import Exchange, too_large
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
@@ -156,11 +157,15 @@ class ScoringLoop(Loop):
         self._may_be_spread = "torch.distributed.tensor" in sys.modules and (
             self.step is not default_step or self.model.sharded
         )
+        may_sort = self.share.follows_rows and self.step is not default_step
+        self._tracer = StepTracer() if may_sort else None
 
     def placed(self, batch: Any) -> Any:
         return batch if self.model.device is None else to_device(batch, self.model.device)
 
     def call(self, position: BatchPosition | None, batch: Any) -> Any:
+        if self._tracer and position:
+            self._tracer.before(batch)
         result = self.step(self.model.inner, batch)
         return self.model.meshes.whole(result, self.layout) if self._may_be_spread else result
 
@@ -174,6 +179,8 @@ class ScoringLoop(Loop):
                 f"not {str(result)[:80]}."
             )
         (output, target), guard = result, self.guard
+        if self._tracer:
+            position = self._tracer.after(position, target)
         if self._autocast:
             with torch.autocast(self.model.device_type, enabled=False):
                 guard.run(guard.in_metric, self.scorer.update, position, output, target)

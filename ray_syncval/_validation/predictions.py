@@ -19,7 +19,7 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._base.warn import warn
 from ray_syncval._data.share import Share
 from ray_syncval._distributed.exchange import Exchange
-from ray_syncval._metrics.base import BatchPosition
+from ray_syncval._metrics.base import BatchPosition, StepTrace
 from ray_syncval._metrics.columns import (
     COLUMN,
     Column,
@@ -107,6 +107,7 @@ class PredictionWriter:
         self._splitter = Splitter(strict=False)
         self._held: list[pa.Table] = []
         self._held_bytes = 0
+        self._steps: set[StepTrace | None] = set()
         # A file has one schema, so a batch with a new key or a wider type begins another.
         self._files: list[tuple[str, pa.Schema]] = []
         self._scores: dict[str, tuple[Tensor, Tensor]] = {}
@@ -121,6 +122,7 @@ class PredictionWriter:
     def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
         given = {"output": output, "target": target}
         arrays = [name for name, value in given.items() if any(map(_is_array, leaves(value)))]
+        self._steps.add(position.step)
         tag, self._scores = (position, self._scores, arrays), {}
         for each in self._splitter.split(tag, ((output, target), {}), position.asked):
             self._hold(each)
@@ -148,8 +150,9 @@ class PredictionWriter:
 
     def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
         """Read waiting batches as any rank's were read, and give all files one schema."""
-        for readings in exchange.all_gather(lambda: self._splitter.readings):
+        for readings, steps in exchange.all_gather(lambda: (self._splitter.readings, self._steps)):
             self._splitter.readings.known.update(readings.known)
+            self._steps = self._steps | steps
 
         def own_schema() -> tuple[pa.Schema, Readings]:
             for each in self._splitter.rest():
@@ -172,6 +175,8 @@ class PredictionWriter:
         return _unified([schema for _, schema in self._files] + [t.schema for t in self._held])
 
     def _complete(self, schema: pa.Schema) -> None:
+        if schema.names and not _keeps_indices([each for each in self._steps if each]):
+            schema = schema.set(0, pa.field("index", pa.null()))
         self._flush(schema)
         fs = self._where.fs
         for path in [path for path, own in self._files if own != schema]:
@@ -215,6 +220,12 @@ def _index(position: BatchPosition, count: int) -> pa.Array:
     if position.trace is None:
         return indices
     return indices.take(pa.array(np.arange(count), mask=~np.array(position.trace.proven)))
+
+
+def _keeps_indices(steps: list[StepTrace]) -> bool:
+    """Rows with equal targets are known to be in place only if others show that none is moved."""
+    keeps_order = any(each.telling for each in steps) and not any(each.moved for each in steps)
+    return keeps_order or all(each.proven for each in steps)
 
 
 def _is_array(value: Any) -> bool:
@@ -264,9 +275,10 @@ def _unified(schemas: Iterable[pa.Schema]) -> pa.Schema:
 
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    # Through Python's values, since older versions of Arrow cannot add a field to a struct.
-    columns = [
-        column if column.type == field.type else pa.array(column.to_pylist(), field.type)
-        for column, field in zip(table.columns, schema, strict=True)
-    ]
-    return pa.Table.from_arrays(columns, schema=schema)
+    def cast(column: pa.ChunkedArray, kind: pa.DataType) -> Any:
+        if kind == pa.null():
+            return pa.nulls(len(column))
+        # Through Python's values, since older versions of Arrow cannot add a field to a struct.
+        return column if column.type == kind else pa.array(column.to_pylist(), kind)
+
+    return pa.Table.from_arrays(list(map(cast, table.columns, schema.types)), schema=schema)

@@ -89,6 +89,63 @@ def test_sorted_rows_whose_values_are_changed_have_no_index(predicted, warnings_
     assert len(warnings_given("row-order")) == 1
 
 
+def sorting_step(target):
+    """As for `pack_padded_sequence`. Its output is each row's true index."""
+
+    def step(_, batch):
+        order = (batch["tokens"] > 0).sum(1).argsort(descending=True, stable=True)
+        batch.update({key: value[order] for key, value in batch.items()})
+        return batch["tokens"][:, 0] - 1, target(batch)
+
+    return step
+
+
+def keyed(labels):
+    def collate(rows):
+        tokens = pad_sequence([sentence for sentence, _ in rows], True)
+        ids = tokens[:, 0].long() - 1
+        return {"tokens": tokens, "id": ids, "label": labels(ids), "other": ids % 2}
+
+    return DataLoader(sentences(), 32, collate_fn=collate)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [lambda b: b["id"], lambda b: b["tokens"][:, :5].long(), lambda b: (b["label"], b["id"] + 0)],
+)
+def test_rows_that_the_step_sorts_keep_their_index(predicted, target):
+    metrics = {"rows": Collect(lambda output, _: output)}
+    lines, scores = predicted(keyed(lambda ids: ids % 3), sorting_step(target), metrics)
+    assert sorted((line["index"], line["output"]) for line in lines) == [(n, n) for n in range(200)]
+    assert scores["rows"] == list(range(200))
+
+
+# In data that is sorted by class, one batch shows the new order, or none does.
+@pytest.mark.parametrize("labels", [lambda i: i % 2, lambda i: i >= 110, lambda i: i >= 96])
+def test_rows_that_the_step_sorts_have_no_index_if_their_targets_are_alike(
+    predicted, monkeypatch, labels
+):
+    monkeypatch.setattr(predictions, "_GROUP_BATCHES", 1)  # The first batches are already written.
+    lines, _ = predicted(keyed(labels), sorting_step(lambda batch: batch["label"].float()))
+    assert [line["index"] for line in lines] == [None] * 200
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda y: y.float(),
+        lambda y: y[:, None],
+        lambda y: y + 7,
+        torch.Tensor.tolist,
+        lambda y: None,
+    ],
+)
+def test_a_step_that_keeps_the_order_keeps_the_index(predicted, target):
+    for labels in (lambda ids: (ids >= 110).long(), lambda ids: 1 - ids % 2):
+        lines, _ = predicted(keyed(labels), lambda _, b: (b["id"], target(b["label"])))
+        assert [line["index"] for line in lines] == list(range(200))
+
+
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_squeezed_last_batch_keeps_its_value(predicted, width):
     rows = [(torch.full((width,), float(row)), row % 2) for row in range(5)]
