@@ -38,9 +38,7 @@ def checksums(values: Iterable[Any]) -> list[int]:
     """
     parts = [list(_parts(value)) for value in values]
     pending = [part for each in parts for part in each if isinstance(part, Tensor)]
-    if pending:
-        joined = torch.cat([part.to(pending[0].device) for part in pending]).cpu()
-        fetched = iter(joined.split([len(part) for part in pending]))
+    fetched = _fetched(pending)
     found = []
     for each in parts:
         checksum = 0
@@ -51,12 +49,23 @@ def checksums(values: Iterable[Any]) -> list[int]:
     return found
 
 
+def _fetched(parts: list[Tensor]) -> Iterator[Tensor]:
+    for start in range(0, len(parts), _BLOCK // _SMALL):
+        some = parts[start : start + _BLOCK // _SMALL]
+        joined = torch.cat([part.to(some[0].device) for part in some]).cpu()
+        yield from joined.split([len(part) for part in some])
+
+
 def glances(values: Iterable[Any]) -> list[int]:
     """Checksums that notice a change to most of a large tensor, and any change to a small one."""
-    return checksums(
-        each.detach().reshape(-1)[:: each.numel() // _SAMPLE | 1] if is_large(each) else each
-        for each in values
-    )
+    return checksums(_sample(each.detach()) if is_large(each) else each for each in values)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    step = tensor.numel() // _SAMPLE | 1
+    if tensor.is_contiguous():
+        return tensor.view(-1)[::step]
+    return tensor.take(torch.arange(0, tensor.numel(), step, device=tensor.device))
 
 
 def is_large(value: Any) -> bool:
@@ -128,10 +137,18 @@ def _tensor_parts(tensor: Tensor) -> Iterator[Any]:
         return
     if tensor.is_meta:
         return
-    if tensor.layout != torch.strided:
+    if tensor.is_mkldnn:
         tensor = tensor.to_dense()
+    elif tensor.layout != torch.strided:  # A graph's adjacency would not fit if it were dense.
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        yield from _parts([entries.indices(), entries.values()])
+        return
     elif tensor.is_quantized or type(tensor.data) is not Tensor:
         tensor = tensor.dequantize()
+    if not tensor.is_cpu and tensor.nbytes > _BLOCK:  # `raw_bytes` copies a transposed one.
+        for half in tensor.chunk(2) if len(tensor) > 1 else tensor:
+            yield from _tensor_parts(half)
+        return
     data = raw_bytes(tensor)
     if len(data) <= _SMALL:
         yield data
@@ -141,14 +158,13 @@ def _tensor_parts(tensor: Tensor) -> Iterator[Any]:
         yield xxhash.xxh3_64_digest(np.from_dlpack(data).data)
         return
     weights = _integer_weights(data.device)[:_ROW]
-    for block in data.split(_BLOCK):
-        if len(block) % 8 or block.storage_offset() % 8:
-            block = torch.cat([block, block.new_zeros(-len(block) % 8)])
-        words = block.view(torch.int64)
-        if whole := len(words) // _ROW * _ROW:
-            yield _weighted(words[:whole].view(-1, _ROW), weights)
-        if whole < len(words):
-            yield _weighted(words[None, whole:], weights[: len(words) - whole])
+    if len(data) % 8 or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
+    words = data.view(torch.int64)
+    if whole := len(words) // _ROW * _ROW:
+        yield _weighted(words[:whole].view(-1, _ROW), weights)
+    if whole < len(words):
+        yield _weighted(words[None, whole:], weights[: len(words) - whole])
 
 
 def _is_in_host_memory(tensor: Tensor) -> bool:
