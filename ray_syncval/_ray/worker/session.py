@@ -25,6 +25,7 @@ from ray_syncval._checkpoints.pending import (
     model_of,
     require_storable,
 )
+from ray_syncval._checkpoints.settings import noting_groups
 from ray_syncval._distributed import wire
 from ray_syncval._distributed.exchange import Exchange, too_large
 from ray_syncval._distributed.groups import RunLayout
@@ -103,6 +104,7 @@ class Session(DistributedTrainFnUtils):
         exact, timeout = self._settings.exact_validation, self._settings.limits.timeout
         with ExitStack() as undo:
             undo.enter_context(self._reads.watching())
+            undo.enter_context(noting_groups())
             undo.enter_context(frameworks_in_worker(exact=exact))
             if channel := self.context.connection.channel():
                 together = Together(channel, timeout, self._gate.fail, self._reads.epochs)
