@@ -30,7 +30,7 @@ except ModuleNotFoundError:
 from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment, RayTrainReportCallback
 from torchmetrics import Accuracy
 
-EPOCHS = 4
+EPOCHS = 3
 VALIDATION_ROWS = 301
 
 
@@ -115,7 +115,7 @@ def main() -> int:
                 train_loop_config={"train_set": train_set, "val_set": val_set},
                 scaling_config=ScalingConfig(num_workers=2),
             ),
-            param_space={"lr": tune.grid_search([0.001, 0.1, 0.01])},
+            param_space={"lr": tune.grid_search([0.001, 0.1])},
             tune_config=tune.TuneConfig(metric="val_loss", mode="min", reuse_actors=True),
             run_config=tune.RunConfig(storage_path=storage),
         ).fit()

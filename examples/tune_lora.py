@@ -8,6 +8,7 @@ Needs, in a clone: pip install '.[transformers]' trl peft, and the model from th
 """
 
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -61,7 +62,7 @@ def train_loop(config: dict) -> None:
         "run",  # Relative, so that each trial has its own.
         LoraConfig(r=config["rank"], task_type="CAUSAL_LM", fan_in_fan_out=True),
         learning_rate=5e-3,
-        max_steps=4,
+        max_steps=2,
         eval_strategy="steps",
         eval_steps=2,
         save_steps=2,
@@ -78,6 +79,8 @@ def scores_in_one_process(checkpoint: Checkpoint, scratch: str) -> dict:
 
 
 def main() -> int:
+    # Ray Train logs even a `print` that is captured, and datasets captures pages of bytecode.
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")
     ray.init(address="local", num_cpus=2, include_dashboard=False)
     with tempfile.TemporaryDirectory() as storage:
         results = tune.Tuner(

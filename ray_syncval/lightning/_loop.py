@@ -4,7 +4,6 @@ Where a pass cannot give one device's values, what it did is taken back and Ligh
 """
 
 import math
-import random
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -12,7 +11,6 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -28,6 +26,7 @@ from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
+from ray_syncval._ray.worker.frameworks import random_states
 from ray_syncval._tensors.batches import count_rows, to_host
 from ray_syncval._validation.collective_guard import noting, refused_call
 from ray_syncval._validation.model import preserved_randomness
@@ -294,13 +293,13 @@ class ExactLoop:
                 return
             # A loader draws a seed as it starts, and a CombinedLoader may start one anew.
             if watches_draws and not (has_run and loop._is_sequential):
-                states = _random_states()
+                states = random_states()
             has_run = True
             self._rows += count_rows(batch) or 1
             self._sums.step(position, batch, number)
             kept.note_batch(position.order)
             metrics.note_batch(position.order)
-            if watches_draws and _random_states() != states:
+            if watches_draws and random_states() != states:
                 raise SetupError(_DRAWS)
 
         model = strategy.model
@@ -430,14 +429,6 @@ def _side_by_side(loop: Any) -> Iterator[Any]:
     fetcher.setup(loaders)
     for batch, _, _ in fetcher:
         yield batch
-
-
-def _random_states() -> list[Any]:
-    tensors = [torch.get_rng_state()]
-    tensors += [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    _, keys, *place = np.random.get_state()
-    arrays = [*(each.numpy() for each in tensors), np.asarray(keys)]
-    return [*(each.tobytes() for each in arrays), place, random.getstate()]
 
 
 def _draw_as_lightning(loop: Any, *, is_new: bool) -> None:

@@ -1,13 +1,10 @@
 # mypy: allow-untyped-calls, disable-error-code="import-untyped"
 """A Trainer's evaluation on several ranks: one process's batches, each scored on one rank."""
 
-import pickle
-import random
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader
@@ -22,6 +19,7 @@ from ray_syncval._base.warn import process_warnings
 from ray_syncval._data.share import DataOptions, warn_of_drop_last
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
+from ray_syncval._ray.worker.frameworks import random_states, set_random_states
 from ray_syncval._ray.worker.transformers import ray_batches_in
 from ray_syncval._tensors.batches import count_rows, rough_bytes, to_device, to_host
 from ray_syncval._validation.model import Model, preserved_randomness
@@ -104,19 +102,19 @@ class Evaluation:
             rest = iter(self._loader)
             # Its start may be a collective, which has no place in a step.
             self._dealt = chain([*islice(rest, 1)], rest)
-            self._states = _random_states()
+            self._states = random_states()
             try:
                 self._score_numbers(range(rank, count, size), count)
             except BaseException:
                 self._loader.end()
                 raise
-            _set_random_states(self._states)
+            set_random_states(self._states)
             self._padding += self._dealt
-            states = _random_states()
+            states = random_states()
         is_hidden, numbers = self._share_results(), {}
         if is_hidden and self._is_sharded:
             raise SetupError(_HIDDEN)
-        _set_random_states(states)
+        set_random_states(states)
         if is_hidden:
             # Gathered values went where they cannot be merged, so each rank scores every batch.
             with process_warnings.muted():
@@ -148,7 +146,7 @@ class Evaluation:
         if is_whole:
             self._step(number, len(indices), dealt.pop())
         if not is_replay:
-            self._states = _random_states()
+            self._states = random_states()
         if not is_whole:
             self._padding += dealt
             (batch,) = DataLoader(
@@ -180,7 +178,7 @@ class Evaluation:
         """Nothing is kept of a batch without an `order`."""
         trainer, args = self._trainer, self._trainer.args
         loss_only, ignore_keys = self._options
-        before = None if self._scored else pickle.dumps(_random_states())
+        before = None if self._scored else random_states()
         with one_process(trainer) as gathers:
             (mean, logits, labels), loss = watched(
                 trainer.prediction_step, self._model, batch, loss_only, ignore_keys=ignore_keys
@@ -188,7 +186,7 @@ class Evaluation:
             if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)
         self._gathers |= gathers
-        self._draws |= before is not None and before != pickle.dumps(_random_states())
+        self._draws |= before is not None and before != random_states()
         appended = self._running.appended()
         if order is None:
             return
@@ -262,18 +260,3 @@ class Evaluation:
             if each.kept[name] is not None:
                 joined.add(each.kept[name])
         return joined.get_arrays()
-
-
-def _random_states() -> list[Any]:
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    of_torch = [state.numpy() for state in (torch.get_rng_state(), *on_gpu)]
-    return [random.getstate(), np.random.get_state(), *of_torch]
-
-
-def _set_random_states(states: list[Any]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    for put, state in zip(
-        (torch.set_rng_state, torch.cuda.set_rng_state), states[2:], strict=False
-    ):
-        put(torch.from_numpy(state))

@@ -261,7 +261,7 @@ def test_fit_with_a_sanity_check_and_callbacks_in_any_order(ranks, tmp_path):
         trainer.fit(rich_module(), loader(8, seed=3), loader())
         return [seen, trainer.current_epoch, stopping.best_score, saving.best_model_score]
 
-    assert as_on_one_device(ranks, 4, job)[1] == 3
+    assert as_on_one_device(ranks, 3, job)[1] == 3
 
 
 def test_a_fit_resumes_from_a_checkpoint_saved_inside_an_epoch(ranks, tmp_path):

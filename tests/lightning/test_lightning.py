@@ -1,5 +1,7 @@
 """Ray's Lightning strategy and callback under `SyncValTrainer`. One trial runs every schedule."""
 
+from pathlib import Path
+
 import lightning.pytorch as pl
 import pytest
 import ray.train
@@ -8,8 +10,10 @@ from ray.train import ScalingConfig
 from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment, RayTrainReportCallback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import R2Score
 
-from ray_syncval import SyncValTrainer, validate
+from ray_syncval import SyncValTrainer, compare, validate
+from tests.lightning.population import assert_trained_as_configured, run_pbt
 
 pytestmark = pytest.mark.slow
 GENERATOR = torch.Generator().manual_seed(0)
@@ -145,3 +149,77 @@ def test_every_bit_reaches_tune_and_lightnings_callbacks(fits):
     assert scores == pytest.approx([reference(report) for report in reports], rel=1e-6)
     assert [report["val_loss"] for report in reports] == scores
     assert (len(scores), seen["stopping"], seen["saving"]) == (3, scores[0], min(scores))
+
+
+class Data(pl.LightningDataModule):
+    def __init__(self, batch):
+        super().__init__()
+        self.batch = batch
+
+    def train_dataloader(self):
+        return DataLoader(TensorDataset(X, Y), self.batch, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(X, Y), self.batch)
+
+
+class Tuned(pl.LightningModule):
+    """As the guides of Ray and Lightning write one."""
+
+    def __init__(self, lr):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net, self.r2, self.outputs = nn.Linear(3, 1), R2Score(), []
+
+    def training_step(self, batch, batch_idx):
+        self.log("rate", self.optimizers().param_groups[0]["lr"])
+        return nn.functional.mse_loss(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        output = self.net(batch[0])
+        self.r2.update(output, batch[1])
+        self.log_dict({"val_loss": nn.functional.mse_loss(output, batch[1]), "r2": self.r2})
+        self.outputs.append((output - batch[1]).square())
+
+    def on_validation_epoch_end(self):
+        self.log("gathered", self.all_gather(torch.cat(self.outputs)).mean(), sync_dist=True)
+        self.outputs.clear()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), lr=self.hparams.lr)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
+
+
+def resuming(config):
+    trainer = pl.Trainer(
+        max_epochs=3,
+        devices="auto",
+        accelerator="cpu",
+        strategy=RayDDPStrategy(),
+        plugins=[RayLightningEnvironment()],
+        callbacks=[RayTrainReportCallback()],
+        enable_progress_bar=False,
+    )
+    checkpoint = ray.train.get_checkpoint()
+    start = checkpoint and Path(checkpoint.to_directory(), "checkpoint.ckpt")
+    trainer.fit(Tuned(config["lr"]), Data(config["batch"]), ckpt_path=start)
+
+
+@pytest.fixture(scope="module")
+def population(sweep):
+    return run_pbt(sweep, resuming, "val_loss")
+
+
+def test_a_clone_trains_at_its_own_rate(population):
+    assert_trained_as_configured(population[1], "rate")
+    for report in population[1]:
+        assert [report["val_loss"], report["gathered"]] == pytest.approx(
+            [reference(report)] * 2, 1e-5
+        )
+
+
+@pytest.mark.parametrize(("metric", "mode"), [("val_loss", "min"), ("r2", "max")])
+def test_logged_scores_get_intervals_at_any_batch_size(population, metric, mode):
+    found = compare(population[0], metric, mode)
+    assert found.tied, found.reason

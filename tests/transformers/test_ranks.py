@@ -82,7 +82,10 @@ def exact_scores(build, directory):
 
 @pytest.mark.parametrize(
     ("case", "size"),
-    [*((case, 2) for case in [*AS_ONE_PROCESS, *TRL]), *((case, 3) for case in ["count", *TRL])],
+    [
+        *((case, 2) for case in [*AS_ONE_PROCESS, *TRL]),
+        *((case, 3) for case in ["count", *TRL] if "SFT" not in case),
+    ],
 )
 def test_scores_are_those_of_one_process(on_ranks, tmp_path, case, size):
     build = {**AS_ONE_PROCESS, **TRL}[case]

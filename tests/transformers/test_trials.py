@@ -11,8 +11,9 @@ import transformers as hf
 from ray.train import ScalingConfig
 from ray.train.huggingface.transformers import RayTrainReportCallback, prepare_trainer
 
-from ray_syncval import SyncValError, SyncValTrainer, best_result
+from ray_syncval import SyncValError, SyncValTrainer, best_result, compare
 from ray_syncval.transformers import with_exact_evaluation
+from tests.lightning.population import assert_trained_as_configured, run_pbt
 from tests.transformers import trainers as tiny
 from tests.transformers.trainers import ROWS, as_one_batch, tiny_gpt, trainer_of
 
@@ -37,8 +38,13 @@ def rates_and_weights(directory, resume=None, **settings):
 
 
 def dpo_scores(directory):
-    trainer = tiny.of_trl("DPO", directory, lora=True, rows=5)
+    trainer = tiny.of_trl("DPO", directory, lora=True, rows=5, precompute_ref_log_probs=True)
     return tiny.untimed(trainer.evaluate())
+
+
+def allow_resuming():
+    # Transformers 4.46 cannot otherwise load the random state that it has saved.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = str(int(hf.__version__.startswith("4.")))
 
 
 def loop():
@@ -68,8 +74,7 @@ def loop():
     if tiny.HAS_TRL:
         found["dpo"] = dpo_scores("dpo")
 
-    # Transformers 4.46 cannot otherwise load the random state that it has saved.
-    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = str(int(hf.__version__.startswith("4.")))
+    allow_resuming()
     mutation = {"learning_rate": 0.008, "weight_decay": 0.1}
     found["donor"] = rates_and_weights("donor")
     found["resumed"] = rates_and_weights("resumed", "donor/checkpoint-2")
@@ -134,6 +139,45 @@ def test_a_mutation_takes_effect_on_resuming(reports):
     mutated, fresh = reports[-1]["mutated"], reports[-1]["fresh"]
     assert mutated["rates"] == pytest.approx(fresh["rates"]) and max(mutated["rates"]) < 0.008
     assert mutated["decay"] == 0.1
+
+
+def mean_label(prediction):
+    return {"mean_label": float(prediction.predictions[:, 0].argmax(1).mean())}
+
+
+def resuming(config):
+    allow_resuming()
+    trainer = trainer_of(
+        tiny_gpt(),
+        "run",
+        config["batch"],
+        ROWS * 4,
+        options={"callbacks": [RayTrainReportCallback()], "compute_metrics": mean_label},
+        learning_rate=config["lr"],
+        lr_scheduler_type="constant",
+        per_device_train_batch_size=config["batch"],
+        max_steps=3,
+        eval_strategy="steps",
+        **dict.fromkeys(["eval_steps", "save_steps", "logging_steps"], 1),
+    )
+    checkpoint = ray.train.get_checkpoint()
+    start = checkpoint and os.path.join(checkpoint.to_directory(), "checkpoint")
+    trainer.train(resume_from_checkpoint=start)
+
+
+@pytest.fixture(scope="module")
+def population(sweep):
+    return run_pbt(sweep, resuming, "eval_loss")
+
+
+def test_a_clone_trains_at_its_own_rate(population):
+    assert_trained_as_configured(population[1], "learning_rate")
+
+
+def test_the_loss_gets_intervals_and_other_scores_say_how_to(population):
+    found = compare(population[0])
+    assert found.tied, found.reason
+    assert "resample=True" in str(compare(population[0], "eval_mean_label", "max"))
 
 
 def test_a_checkpoint_that_another_run_wrote_is_refused(tmp_path):

@@ -1,11 +1,13 @@
 """Tiny trainers, each with a trait of its own. All are built alike in every process."""
 
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers as hf
+from accelerate import PartialState
 from torch import nn
 
 from ray_syncval._base.warn import process_warnings
@@ -208,6 +210,11 @@ def of_trl(name, directory, lora=False, rows=6, options=None, **arguments):
 
     columns = {"SFT": ["text"], "DPO": ["prompt", "chosen", "rejected"], "GRPO": ["prompt"]}
     data = Dataset.from_dict({column: texts() for column in columns[name]})
+    if arguments.get("precompute_ref_log_probs"):  # The ranks share a file beside the dataset's.
+        with PartialState(cpu=True).main_process_first():
+            if not Path(directory, "data").exists():
+                data.save_to_disk(Path(directory, "data"))
+        data = Dataset.load_from_disk(Path(directory, "data"))
     config = hf.LlamaConfig(**BERT, bos_token_id=0, eos_token_id=0, pad_token_id=1)
     model, options = seeded(hf.LlamaForCausalLM, config), dict(options or {})
     if lora:

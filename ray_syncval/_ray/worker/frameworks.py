@@ -1,10 +1,14 @@
 """Enters a framework's block in a worker, and holds what those blocks share."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
+
+import numpy as np
+import torch
 
 from ray_syncval._base.errors import describe
 from ray_syncval._base.libraries import while_imported
@@ -63,3 +67,24 @@ def without_stale(metrics: dict[str, Any], stale: set[str], fix: str) -> dict[st
             "TUNE_DISABLE_STRICT_METRIC_CHECKING=1 is set on the driver."
         )
     return {key: value for key, value in metrics.items() if key not in stale}
+
+
+def random_states() -> list[Any]:
+    """Those of Python, NumPy and torch, in a form that `==` compares."""
+    kind, keys, *place = np.random.get_state()
+    of_torch = (each.get_state().numpy().tobytes() for each in _generators())
+    return [random.getstate(), (kind, np.asarray(keys).tobytes(), place), *of_torch]
+
+
+def set_random_states(states: list[Any]) -> None:
+    of_python, (kind, keys, place), *of_torch = states
+    random.setstate(of_python)
+    np.random.set_state((kind, np.frombuffer(keys, np.uint32), *place))
+    for generator, state in zip(_generators(), of_torch, strict=False):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _generators() -> Iterator[torch.Generator]:
+    yield torch.default_generator
+    if torch.cuda.is_initialized():
+        yield torch.cuda.default_generators[torch.cuda.current_device()]
