@@ -60,7 +60,7 @@ def names_in(roots: Collection[Any], *hooks: str, libraries: bool = True) -> set
             found.add(f"{module}.{function.__name__}")
         if is_frameworks(module) or depth == _CALLS_DEEP or not (libraries or is_users(module)):
             continue
-        names, constants = set(_names(function.__code__)), [*_constants(function.__code__)]
+        names, constants = _read(function.__code__)
         for holder in names & {"strategy", "accelerator"}:
             found |= {f"{holder}.{call}" for call in names & {"gather", "reduce"}}
         found |= names
@@ -82,7 +82,7 @@ def names_in(roots: Collection[Any], *hooks: str, libraries: bool = True) -> set
 def names_in_callers(*roots: Any) -> set[str]:
     """Those of the user's functions that are running, from their code and their modules alone."""
     frame: FrameType | None = sys._getframe()
-    callers = {}
+    callers: dict[str, FunctionType] = {}
     while frame := frame and frame.f_back:
         if is_users(frame.f_globals.get("__name__")):
             cells = tuple(CellType() for _ in frame.f_code.co_freevars)
@@ -90,19 +90,16 @@ def names_in_callers(*roots: Any) -> set[str]:
     return names_in([callers, *roots], *callers, libraries=False)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    yield from code.co_freevars
-    for constant in code.co_consts:
+def _read(code: CodeType) -> tuple[set[str], list[Any]]:
+    """Its names and its constants, with those of the code that is nested in it."""
+    names, constants = {*code.co_names, *code.co_freevars}, [*code.co_consts]
+    for constant in constants:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            names.update(constant.co_names)
+            constants += constant.co_consts
         elif isinstance(constant, tuple):  # The keywords of a call.
-            yield from (item for item in constant if isinstance(item, str))
-
-
-def _constants(code: CodeType) -> Iterator[Any]:
-    for constant in code.co_consts:
-        yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
+            names.update(item for item in constant if isinstance(item, str))
+    return names, constants
 
 
 def _attributes(scope: Any, names: set[str]) -> Iterator[Any]:

@@ -60,6 +60,8 @@ class Kept:
     def _watch(self, value: Any, path: Path, *, is_object: bool = False) -> None:
         if id(value) in self._seen or len(path) > _DEPTH:
             return
+        # A library's object, such as a logger or a queue, keeps what is not ours to join or undo.
+        is_own = type(value) is SimpleNamespace or is_users(type(value).__module__)
         if isinstance(value, list | dict):
             self._seen.add(id(value))
             self._boxes[path] = _Box(value, list(value) if isinstance(value, list) else {**value})
@@ -72,7 +74,7 @@ class Kept:
         elif _is_counter(value):
             own = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
             self._counters[path] = _Box(value, own)
-        elif _is_users(value) and not isinstance(value, nn.Module | Dataset | type):
+        elif is_own and not isinstance(value, nn.Module | Dataset | type):
             self._watch_object(value, path)
 
     def _watch_object(self, value: Any, path: Path) -> None:
@@ -227,11 +229,6 @@ def _emptied(container: Any) -> Any:
     empty = copy.copy(container)  # A defaultdict keeps its factory.
     empty.clear()
     return empty
-
-
-def _is_users(value: Any) -> bool:
-    """A library's object, such as a logger or a queue, keeps what is not ours to join or undo."""
-    return type(value) is SimpleNamespace or is_users(type(value).__module__)
 
 
 def _is_data(value: Any) -> bool:

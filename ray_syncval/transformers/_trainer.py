@@ -194,8 +194,10 @@ def _exact_loop(
         return output
     # While it trains, what failed once would fail again.
     failed = vars(trainer).setdefault("_inexact_because", {}) if trainer.is_in_train else {}
-    reason = failed.get(prefix) or _unsupported(trainer)
-    if not reason:
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    if any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp")):
+        failed[prefix] = "It uses tensor, context or sequence parallelism."
+    if not (reason := failed.get(prefix, "")):
         # Given no batches, the usual loop only readies the model and the optimizer.
         with replaced(trainer, gather_function=trainer.gather_function):
             timings = usual(DataLoader([], generator=torch.Generator())).metrics  # type: ignore[arg-type]
@@ -250,13 +252,6 @@ def _alone(trainer: Any, loader: Any, usual: Callable[[Any], Any], loss_name: st
     if is_by_label and any(found):
         output.metrics[loss_name] = mean_of(losses)
     return output, losses
-
-
-def _unsupported(trainer: Any) -> str | None:
-    layout = getattr(trainer.accelerator, "parallelism_config", None)
-    if any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp")):
-        return "It uses tensor, context or sequence parallelism."
-    return None
 
 
 def _doubt(trainer: Any, reason: str) -> None:

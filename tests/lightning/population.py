@@ -9,7 +9,7 @@ from tests.support.scripted import ONE_AT_A_TIME
 MUTATED = {"lr": 0.008, "batch": 4}
 
 
-def run_pbt(sweep, loop, metric):
+def run_pbt(sweep, loop, metric, mode):
     """For a loop of three reports. After two, the worse trial becomes a clone of the better."""
     scheduler = PopulationBasedTraining(
         "training_iteration",
@@ -23,7 +23,7 @@ def run_pbt(sweep, loop, metric):
         "batch": tune.sample_from(lambda config: 3 if config["lr"] == 0.05 else 2),
     }
     trainer = SyncValTrainer(loop, scaling_config=ONE_AT_A_TIME, timeout=100)
-    return sweep(trainer, space, metric=metric, mode="min", scheduler=scheduler, reuse_actors=True)
+    return sweep(trainer, space, metric=metric, mode=mode, scheduler=scheduler, reuse_actors=True)
 
 
 def assert_trained_as_configured(reports, rate):

@@ -208,7 +208,7 @@ def resuming(config):
 
 @pytest.fixture(scope="module")
 def population(sweep):
-    return run_pbt(sweep, resuming, "val_loss")
+    return run_pbt(sweep, resuming, "r2", "max")
 
 
 def test_a_clone_trains_at_its_own_rate(population):

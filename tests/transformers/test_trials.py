@@ -167,7 +167,7 @@ def resuming(config):
 
 @pytest.fixture(scope="module")
 def population(sweep):
-    return run_pbt(sweep, resuming, "eval_loss")
+    return run_pbt(sweep, resuming, "eval_loss", "min")
 
 
 def test_a_clone_trains_at_its_own_rate(population):

@@ -1,5 +1,6 @@
 """Enters a framework's block in a worker, and holds what those blocks share."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -71,15 +72,14 @@ def without_stale(metrics: dict[str, Any], stale: set[str], fix: str) -> dict[st
 
 def random_states() -> list[Any]:
     """Those of Python, NumPy and torch, in a form that `==` compares."""
-    kind, keys, *place = np.random.get_state()
     of_torch = (each.get_state().numpy().tobytes() for each in _generators())
-    return [random.getstate(), (kind, np.asarray(keys).tobytes(), place), *of_torch]
+    return [random.getstate(), pickle.dumps(np.random.get_state()), *of_torch]
 
 
 def set_random_states(states: list[Any]) -> None:
-    of_python, (kind, keys, place), *of_torch = states
+    of_python, of_numpy, *of_torch = states
     random.setstate(of_python)
-    np.random.set_state((kind, np.frombuffer(keys, np.uint32), *place))
+    np.random.set_state(pickle.loads(of_numpy))
     for generator, state in zip(_generators(), of_torch, strict=False):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
