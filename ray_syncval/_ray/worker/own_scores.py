@@ -1,18 +1,19 @@
 """Reduces the scores that a loop has worked out by itself, from its rank's validation rows.
 
 A mean is weighted by each rank's rows. A score from scikit-learn may be no mean, so it is worked
-out again from the arrays of all ranks.
+out again from the arrays of all ranks, and so is a mean of batch means from the batches' numbers.
 """
 
 import inspect
 import math
 import re
+import sys
 import threading
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache, reduce, wraps
+from functools import cache, cached_property, reduce, wraps
 from importlib import import_module
 from operator import getitem, mul
 from typing import Any, NamedTuple, TypeVar
@@ -20,10 +21,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ray_syncval._base.errors import LimitError
 from ray_syncval._base.exact import exact_sum
-from ray_syncval._base.libraries import while_imported
+from ray_syncval._base.libraries import replaced, while_imported
 from ray_syncval._base.warn import warn
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._distributed.groups import RunLayout
@@ -47,6 +49,46 @@ _FORMS: list[Callable[[float], float]] = [
     lambda score: round(float(score), 4),
     lambda score: round(float(score), 3),
 ]
+
+
+class BatchNumbers:
+    """The floats that a loop takes out of tensors in one read, by the line of its code."""
+
+    def __init__(self) -> None:
+        self.sizes: Sequence[int] = ()  # Of the read's batches.
+        self._taken: dict[object, list[float]] = defaultdict(list)
+
+    def watching(self) -> AbstractContextManager[None]:
+        def noting(method: Any) -> Any:
+            @wraps(method)
+            def take(tensor: Tensor) -> Any:
+                number = method(tensor)
+                if not is_compiling() and type(number) is float:
+                    self._taken[(caller := sys._getframe(1)).f_code, caller.f_lineno].append(number)
+                return number
+
+            return take
+
+        return replaced(Tensor, item=noting(Tensor.item), __float__=noting(Tensor.__float__))
+
+    def over_rows(self, value: float) -> tuple[float, int] | None:
+        """If `value` is the mean of a number from each batch, its mean over rows, and the rows."""
+        for each in self._series:
+            if math.isclose(sum(each), value * len(each)):
+                return sum(map(mul, each, self.sizes)) / sum(self.sizes), sum(self.sizes)
+        return None
+
+    @cached_property
+    def _series(self) -> list[list[float]]:
+        """Those with one number for each batch. A line may take several in turn."""
+        lines, self._taken = self._taken.values(), defaultdict(list)
+        steps = ((each, len(each) // len(self.sizes)) for each in lines if self.sizes)
+        return [
+            each[start::step]
+            for each, step in steps
+            if step <= _MOST_KEPT and len(each) == step * len(self.sizes)
+            for start in range(step)
+        ]
 
 
 class _Rows(NamedTuple):
@@ -94,13 +136,14 @@ class _Values(NamedTuple):
     rows: list[_Rows]  # Of each read, and then of all together, as one score may span them.
     numbers: dict[Path, float]
     proofs: dict[Path, dict[_Recipe, _Proof]]
+    means: dict[Path, tuple[float, int]]  # For a mean of batch means, `BatchNumbers.over_rows`.
 
 
 class OwnScores:
-    """One run's, on each rank. `settle` has a read that is over noted, if it has not been yet."""
+    """One run's, on each rank. `settle` is `OwnReads.settle`."""
 
     def __init__(
-        self, layout: RunLayout | None = None, settle: Callable[[], None] = lambda: None
+        self, layout: RunLayout | None = None, settle: Callable[[], Iterable[BatchNumbers]] = tuple
     ) -> None:
         self._settle = settle
         self._layout = layout
@@ -165,7 +208,13 @@ class OwnScores:
             }
         elif is_report:
             self._reported = set(map(repr, numbers.values()))
-        return _Values(self._reads(), numbers, proofs)
+        means = {
+            at: mean
+            for read in self._settle()  # The latest that fits is kept.
+            for at, number in numbers.items()
+            if (mean := read.over_rows(number))
+        }
+        return _Values(self._reads(), numbers, proofs, means)
 
     def _pooled(
         self, exchange: Exchange, ranks: Sequence[_Values], reads: Sequence[Sequence[_Rows]]
@@ -363,9 +412,10 @@ def _weighted(ranks: Sequence[_Values], reads: Sequence[Sequence[_Rows]]) -> dic
             read = next((each for each in reads if _is_share(values, each)), None)
             if read is None and at not in of_training:
                 read = reads[-1]
-            if kept := [
-                (v, rows.own) for v, rows in zip(values, read or (), strict=False) if rows.own
-            ]:
+            kept = [(v, rows.own) for v, rows in zip(values, read or (), strict=False) if rows.own]
+            if all(at in own.means for own in ranks):
+                kept = [own.means[at] for own in ranks]
+            if kept:
                 scores, weights = zip(*kept, strict=True)
                 found[at] = exact_sum(list(map(mul, scores, weights))) / sum(weights)
     return found

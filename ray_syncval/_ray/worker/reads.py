@@ -27,13 +27,14 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ray_syncval._base.libraries import replaced, while_imported
-from ray_syncval._base.warn import Caveat
+from ray_syncval._base.warn import Caveat, warn
 from ray_syncval._data.observer import blocks_left_alone, observing, samplers_left_alone
 from ray_syncval._data.plan import shuffles
 from ray_syncval._data.share import Origin
 from ray_syncval._ray.context import ORIGIN_MARK, RaySources
+from ray_syncval._ray.worker.own_scores import BatchNumbers
 from ray_syncval._ray.worker.shards import Shard, ShardSplit
-from ray_syncval._ray.worker.splits import PaddedGathers, Split, split_of
+from ray_syncval._ray.worker.splits import PaddedGathers, Rest, Split, split_of
 from ray_syncval._validation.run import in_pass
 
 # A loop may validate many times between two reports. Only the last reads are judged.
@@ -43,6 +44,7 @@ _BEFORE_TRAINING = (
     "It was read before any training, as data to train on may be. If it is for validation, call "
     "`eval()` on the model from `prepare_model` first, and do not shuffle it."
 )
+_TRAINED_ON = "The loop also trains on it, so it keeps its batches. Validate on other data."
 
 
 class Read(NamedTuple):
@@ -79,6 +81,7 @@ class _Use:
 
     looks_held_out: bool  # It is not shuffled, or is not named for training.
     trains: bool = False
+    validated_without_gradients: bool = False  # From the start of a read.
     # For the reads that began with gradients on and validated: were the models in eval mode?
     validated_in: set[bool] = field(default_factory=set)
 
@@ -95,6 +98,7 @@ class _Reading:
     validates: bool = False
     fetched: int = 0
     model: nn.Module | None = None  # The first that ran.
+    numbers: BatchNumbers = field(default_factory=BatchNumbers)
     thread: int = field(default_factory=threading.get_ident)
     # Counts this thread's autograd nodes, so it stands still while nothing can be trained.
     nodes: int = field(default_factory=lambda: torch.autograd._get_sequence_nr())
@@ -122,17 +126,19 @@ class OwnReads:
         self._shards: dict[str, tuple[Shard, _Use]] = {}
         self._readings: WeakKeyDictionary[Any, _Reading] = WeakKeyDictionary()
         self._latest: _Reading | None = None  # What a model runs on is put down to this one.
-        self._hook: Any = None
+        self._hooks = ExitStack()
         self._is_compiled = False
         self._gathers = PaddedGathers()
-        self._finished: deque[Split] = deque(maxlen=_MOST_READS)
+        self._finished: deque[tuple[_Use, Split]] = deque(maxlen=_MOST_READS)
+        self._numbers: deque[BatchNumbers] = deque(maxlen=_MOST_READS)
         self._steps = 0
         self._trains_on_shuffled = False
+        self._has_other_data = False  # Than what it trains on.
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as undo:
-            undo.callback(self._unhook)
+            undo.push(self._hooks)
             undo.enter_context(register_optimizer_step_post_hook(self._on_step))
             undo.enter_context(observing(self))
             undo.enter_context(self._in_rays_loader())
@@ -146,33 +152,46 @@ class OwnReads:
         """The validation reads that this rank has finished since the last call."""
         self._turn_away()
         taken = [
-            Read(each.rank, each.ranks, each.fault(), each.unproved) for each in self._finished
+            Read(split.rank, split.ranks, split.fault(), split.unproved)
+            for use, split in self._finished
+            if not (use.trains and self._has_other_data)
         ]
         self._finished.clear()
         return taken
 
-    def settle(self) -> None:
-        """The loop is scoring, so a read that has had its last batch is over."""
+    def settle(self) -> Iterable[BatchNumbers]:
+        """The loop is scoring, so a read that has had its last batch is over.
+
+        Returns the numbers of the last even reads.
+        """
         if (reading := self._latest) and reading.fetched == reading.split.batches:
             self._turn_away()
+        return self._numbers
 
     # Which reads validate.
+
+    def _may_validate(self, use: _Use) -> bool:
+        self._has_other_data |= self._steps > 0 and not use.trains
+        return not (use.trains and (self._has_other_data or torch.is_grad_enabled()))
 
     def _start(self, use: _Use, split: Split, *, is_named: bool = False) -> _Reading:
         models = self._known_models()
         modes = [m.training for model in models for m in model.modules() if _is_trainable(m)]
         in_eval_mode = bool(modes) and not any(modes)
-        may_feed_training = not (self._steps or is_named or (in_eval_mode and use.looks_held_out))
-        reading = _Reading(use, split, self._steps, in_eval_mode, may_feed_training)
+        is_early = not (self._steps or is_named or (in_eval_mode and use.looks_held_out))
+        reading = _Reading(use, split, self._steps, in_eval_mode, is_early or use.trains)
         if torch.is_grad_enabled():
-            # Models are trained in eval mode too, so the data must also stand out from the rest.
-            stands_out = is_named or (use.looks_held_out and self._trains_on_shuffled)
+            # Models are trained in eval mode too, so the data must also stand out from the rest,
+            # in a loop that has shown no other way to validate.
+            is_told_apart = any(each.validated_without_gradients for each in self._loaders.values())
+            stands_out = use.looks_held_out and self._trains_on_shuffled and not is_told_apart
             has_validated = in_eval_mode in use.validated_in
-            validates = has_validated or (in_eval_mode and stands_out)
+            validates = has_validated or (in_eval_mode and (is_named or stands_out))
         else:
             # Shuffled data is also read for its statistics, or for those of batch norm.
             is_harmless = self._steps > 0 and not any(map(_changes_by_running, models))
             validates = use.looks_held_out or in_eval_mode or is_harmless
+            use.validated_without_gradients |= validates
         if validates:
             self._accept(reading, done=0)
         if validates or self._steps or use.looks_held_out or in_eval_mode:
@@ -203,7 +222,7 @@ class OwnReads:
         if not self._exact:
             reading.split.obstacle = "Leave `exact_validation` on."
         elif reading.may_feed_training:
-            reading.split.obstacle = _BEFORE_TRAINING
+            reading.split.obstacle = _TRAINED_ON if reading.use.trains else _BEFORE_TRAINING
         elif reading.split.make_even(done):
             reading.fetched = done
             return True
@@ -231,17 +250,19 @@ class OwnReads:
             self._finish(reading)
 
     def _finish(self, reading: _Reading) -> None:
-        split = reading.split
-        if not reading.use.trains:
-            self._finished.append(split)
-            if split.rows is not None:
-                model = None if reading.may_feed_training else reading.model
-                self._on_read(split.rows, split.padding, model)
+        use, split = reading.use, reading.split
+        if not use.trains or (reading.in_eval_mode and reading.steps == self._steps):
+            self._finished.append((use, split))
+        if not use.trains and split.rows is not None:
+            reading.numbers.sizes = split.sizes
+            self._numbers.append(reading.numbers)
+            model = None if reading.may_feed_training else reading.model
+            self._on_read(split.rows, split.padding, model)
 
     def _turn_away(self) -> None:
         """The loop has gone on from the latest read to something else."""
         reading, self._latest = self._latest, None
-        self._unhook()
+        self._hooks.close()
         is_over = reading is not None and reading.fetched == reading.split.batches
         if reading and is_over and self._has_validated(reading, is_over=True):
             self._accept(reading, reading.fetched)
@@ -251,44 +272,52 @@ class OwnReads:
         self._gathers.after.clear()
         if (reading := self._latest) is not None:
             self._latest = None
-            self._unhook()
+            self._hooks.close()
             if not reading.validates:
                 self._mark_training(reading)
 
     def _mark_training(self, reading: _Reading) -> None:
+        if reading.split.is_even and not reading.use.trains:
+            warn(
+                "The loop has trained on a read that began as a validation does, and so had even "
+                "batches for one epoch. To train on the usual ones, pass exact_validation=False."
+            )
         reading.use.trains = True
         self._trains_on_shuffled |= not (reading.use.looks_held_out or reading.in_eval_mode)
 
     def _listen(self, reading: _Reading) -> None:
-        """Note the first model that runs. A module without parameters may be a transform."""
+        """Note the loop's numbers, and its first model. One without parameters is a transform."""
 
         def note(module: nn.Module, _: object) -> None:
             if torch.compiler.is_compiling():
                 self._is_compiled = True  # The code would be compiled anew for each later hook.
             elif next(module.parameters(), None) is not None:
                 reading.model = module
-                self._unhook()
+                hook.remove()
 
+        self._hooks.enter_context(reading.numbers.watching())
         if not self._is_compiled:
-            self._hook = register_module_forward_pre_hook(note)
-
-    def _unhook(self) -> None:
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            hook.remove()
+            hook = self._hooks.enter_context(register_module_forward_pre_hook(note))
+            # Or a compiled model would warn the user of our hook.
+            self._hooks.enter_context(replaced(nn.modules.module, _has_any_global_hook=bool))
 
     # DataLoaders. The first three methods are an `Observer`'s.
 
     def begin(self, iterator: Any, loader: Any) -> None:
+        if isinstance(loader.batch_sampler, Rest):
+            return
         self._readings.pop(iterator, None)
         self._turn_away()
-        if blocks_left_alone or in_pass():
-            return
         split = None
         with suppress(Exception):  # Somebody's loader may be anything, and must still work.
             use = self._loaders.setdefault(loader, _Use(not shuffles(loader)))
-            if not (use.trains or loader.batch_sampler in samplers_left_alone):
+            is_left = blocks_left_alone or in_pass() or loader.batch_sampler in samplers_left_alone
+            if self._may_validate(use) and not is_left:
                 split = split_of(loader, is_prepared=loader in self._prepared)
+            # As in PyTorch's ImageNet example, a second loader may hold what the first dropped.
+            for _, last in self._finished:
+                if last.excess < 0 and last.excess == -len(loader.sampler):
+                    last.excess = 0
         if split is not None:
             self._readings[iterator] = self._start(use, split)
 
@@ -298,7 +327,8 @@ class OwnReads:
 
     def next_batch(self, iterator: Any, fetch: Callable[[], Any]) -> Any:
         reading = self._readings.get(iterator)
-        self._before_batch(reading)
+        if not isinstance(iterator._index_sampler, Rest):
+            self._before_batch(reading)
         if reading is None:
             return fetch()
         batch = reading.split.next_batch(fetch)
@@ -371,7 +401,7 @@ class OwnReads:
             self._sources.note_read(origin)
             yield from split.read()
             return
-        if use.trains or origin.split == "whole":
+        if not self._may_validate(use) or origin.split == "whole":
             yield from split.usual()
             return
         reading = self._start(use, split, is_named=bool(_HELD_OUT.search(origin.name)))

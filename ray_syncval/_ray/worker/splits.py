@@ -5,9 +5,10 @@ that has a row less than others lacks it in its last batch, which is where its p
 """
 
 import json
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from importlib import import_module
 from itertools import chain, islice
@@ -21,7 +22,6 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from ray_syncval._base.libraries import is_instance, replaced
 from ray_syncval._data.copies import copy_of
-from ray_syncval._data.observer import left_alone
 from ray_syncval._data.plan import batches_rows, iterates_as
 from ray_syncval._tensors.batches import leaves, map_tensors
 
@@ -50,6 +50,7 @@ class Split:
     batches: int | None = None  # None until the end of a stream.
     rows: int | None = 0  # Those that reach the loop, if they can be counted.
     padding = 0  # The repeats at their end.
+    excess = 0  # The rows that all ranks together usually read, less those in the set.
     divides = False  # Whether it is known that the rows divide by the ranks.
     unproved: tuple[int, int] | None = None
     sizes: Sequence[int] = ()  # Of its batches, once it is even.
@@ -80,6 +81,16 @@ class Split:
         return self.is_even and not self.divides
 
 
+class Rest(list[Any]):
+    """The batches that a read has left when it is made even. Loading them is no new read."""
+
+
+def _takes_turns(sampler: Any) -> bool:
+    """Whether it deals the rows to the ranks in turn, and pads the last round."""
+    is_timms = is_instance(sampler, "timm.data.distributed_sampler", "OrderedDistributedSampler")
+    return is_timms or iterates_as(sampler, DistributedSampler)
+
+
 class LoaderSplit(Split):
     """A DataLoader whose batches are cut from a row of indices."""
 
@@ -99,33 +110,32 @@ class LoaderSplit(Split):
     def _measure(self) -> None:
         sampler, size = self.batcher.sampler, self.batcher.batch_size
         self._whole = named = own = len(sampler)
-        if iterates_as(sampler, DistributedSampler):
+        if _takes_turns(sampler):
             self.rank, self.ranks = sampler.rank, sampler.num_replicas
             self._whole = len(sampler.dataset)
             own = min(named, len(range(self.rank, self._whole, self.ranks)))
         self.rows = min(named, self.batches * size)
         self.padding = max(self.rows - own, 0)
-        self._read = self.rows * self.ranks
+        self.excess = self.rows * self.ranks - self._whole
 
     def make_even(self, done: int) -> bool:
-        if self.batcher.drop_last or self._read < self._whole or done >= self.batches:
+        if self.batcher.drop_last or self.excess < 0 or done >= self.batches:
             return False
         left = self._whole - done * self._size() * self.ranks
         sizes = even_sizes(left, self.batches - done, self.ranks)
         # A loop that has never had a batch of one row may fail on it, in `squeeze` or batch norm.
         # Batches of two, though, have no other way to lose a repeat.
-        allows_one = self._size() <= 2 or self._read // self.ranks % self._size() == 1
+        allows_one = self._size() <= 2 or (self.rows or 0) % self._size() == 1
         if sizes is None or (1 in sizes[-1] and not allows_one):
             self.obstacle = self.obstacle if done else TOO_FEW
             return False
-        self.sizes, self.padding = sizes[self.rank], 0
-        self.rows = done * self._size() + sum(self.sizes)
+        self.sizes = [self._size()] * done + sizes[self.rank]
+        self.rows, self.padding = sum(self.sizes), 0
         self._plan = self._cut(done, sizes)
         if done:  # The loader has asked for later batches already, so a copy loads them.
             # With a generator of its own, as the loop's random numbers must not move on.
             settings = {"generator": torch.Generator(), "persistent_workers": False}
-            with left_alone():
-                self._rest = iter(copy_of(self._loader, batch_sampler=[*self._plan], **settings))
+            self._rest = iter(copy_of(self._loader, batch_sampler=Rest(self._plan), **settings))
         return True
 
     def _size(self) -> int:
@@ -133,7 +143,7 @@ class LoaderSplit(Split):
 
     def _cut(self, done: int, sizes: Sequence[Sequence[int]]) -> Iterator[list[Any]]:
         rows = chain.from_iterable(chain(self._drawn[done:], self._sampler))
-        for size in self.sizes:
+        for size in sizes[self.rank]:
             yield list(islice(rows, size))
 
     def next_index(self, sampler: Iterator[Any]) -> Any:
@@ -144,22 +154,19 @@ class LoaderSplit(Split):
         return self._drawn[-1]
 
     def next_batch(self, fetch: Callable[[], Any]) -> Any:
-        if self._rest is None:
-            return fetch()
-        with left_alone():
-            return next(self._rest)
+        return fetch() if self._rest is None else next(self._rest)
 
     def fault(self) -> str | None:
-        if self._read < self._whole:
-            lost = f"{self._whole - self._read} of its {self._whole} rows"
+        if self.excess < 0:
+            lost = f"{-self.excess} of its {self._whole} rows"
             return f"The loop validates on a loader that {DROP_LAST.format(lost)}"
-        if self.is_even or self._read == self._whole:
+        if self.is_even or not self.excess:
             return None
         cause = "Set drop_last=False." if self.batcher.drop_last else self.obstacle
         return (
             "The loop validates on a loader that repeats rows to make the ranks' shares equal: "
-            f"{self._read} rows read, {self._whole} in the set. Unless the loop cuts them off, "
-            f"they count twice. {cause}"
+            f"{self._whole + self.excess} rows read, {self._whole} in the set. Unless the loop "
+            f"cuts them off, they count twice. {cause}"
         )
 
 
@@ -168,8 +175,6 @@ class AccelerateSplit(LoaderSplit):
 
     The even split is in the same order, so what the loop gathers is still in the set's.
     """
-
-    is_trimmed = False  # Whether `gather_for_metrics` has cut the padding off.
 
     def _measure(self) -> None:
         shard = self.batcher
@@ -180,7 +185,7 @@ class AccelerateSplit(LoaderSplit):
         is_filled = shard.even_batches or shard.drop_last
         self.rows = self.batches * size if is_filled else own
         self.padding = self.rows - own
-        self._read = self.rows * self.ranks if is_filled else self._whole
+        self.excess = self.rows * self.ranks - self._whole if is_filled else 0
 
     def _size(self) -> int:
         return super()._size() // (self.ranks if self.batcher.split_batches else 1)
@@ -210,19 +215,13 @@ class AccelerateSplit(LoaderSplit):
             yield rows[own : own + step[self.rank]]
             start += sum(step)
 
-    def fault(self) -> str | None:
-        return None if self.is_trimmed and self._read > self._whole else super().fault()
-
 
 class ForeignSplit(Split):
     """A distributed sampler of somebody's own. Where its padding is, if it has any, is unknown."""
 
     def __init__(self, loader: Any, sampler: Any) -> None:
-        self.rank, self.ranks, self.batcher = (
-            sampler.rank,
-            sampler.num_replicas,
-            loader.batch_sampler,
-        )
+        self.rank, self.ranks = sampler.rank, sampler.num_replicas
+        self.batcher = loader.batch_sampler
         self.batches, self.rows, self.divides = len(loader), len(sampler), True
         if getattr(self.batcher, "drop_last", False):
             self.rows -= self.rows % self.batcher.batch_size
@@ -238,85 +237,127 @@ def split_of(loader: Any, *, is_prepared: bool) -> Split | None:
     sampler = loader.sampler if batcher is None else batcher.sampler
     # With one worker `prepare_data_loader` adds no sampler.
     is_alone = is_prepared and not (dist.is_initialized() and dist.get_world_size() > 1)
-    kinds = [DistributedSampler, *([SequentialSampler, RandomSampler] if is_alone else [])]
-    if batches_rows(batcher) and any(iterates_as(sampler, kind) for kind in kinds):
+    is_plain = any(iterates_as(sampler, kind) for kind in (SequentialSampler, RandomSampler))
+    if batches_rows(batcher) and (_takes_turns(sampler) or (is_alone and is_plain)):
         return LoaderSplit(loader)
     return ForeignSplit(loader, sampler) if getattr(sampler, "num_replicas", 1) > 1 else None
 
 
 # A process group's gathers, under their names in all versions of torch.
 _GATHERS = ("allgather", "_allgather_base", "all_gather_single", "gather")
-# The first rank may take a step alone, as to calibrate, so it goes on for this many gathers.
-_GRACE = 256
+_TICK_S = 0.5
 
 
-def _make_room(outputs: Any, own: Tensor, padded: Tensor, ranks: int) -> None:
-    """Grow the buffers of a gather, which the loop has made for tensors like `own`."""
+def _padded(own: Tensor, shape: Sequence[int], outputs: Any, ranks: int) -> Tensor | None:
+    """`own` in `shape`, if it lacks rows. The gather's `outputs` then grow to hold such tensors."""
     parts = [] if isinstance(outputs, Tensor) else [*leaves(outputs)]
+    # Buffers of several shapes show that the loop has allowed for the difference.
+    if len(shape) != own.ndim or len({each.shape for each in parts}) > 1:
+        return None
+    short = [dim for dim, length in enumerate(shape) if 0 < own.shape[dim] < length]
+    if len(short) != 1:
+        return None
+    [dim] = short
+    repeats = torch.arange(shape[dim], device=own.device).clamp(max=own.shape[dim] - 1)
+    padded = own.index_select(dim, repeats)
     # The parts may be views of one tensor, with which the loop then goes on.
     whole = parts[0]._base if parts else outputs
     if isinstance(whole, Tensor) and whole.numel() == ranks * own.numel():
-        dim = next(dim for dim, length in enumerate(own.shape) if length != padded.shape[dim])
         grown, at = list(whole.shape), max(dim + whole.ndim - own.ndim, 0)
-        grown[at] = grown[at] * padded.shape[dim] // own.shape[dim]  # Stacked, joined or flat.
+        grown[at] = grown[at] * shape[dim] // own.shape[dim]  # Stacked, joined or flat.
         whole.resize_(grown)
     offsets = [each.storage_offset() * padded.numel() // each.numel() for each in parts]
     for part, offset in zip(parts, offsets, strict=True):
         part.set_(part.untyped_storage(), offset, padded.shape, padded.stride())
+    return padded
+
+
+def _fill_padding(parts: Sequence[Tensor], short: Sequence[int], ranks: int) -> None:
+    """The last `ranks` parts were padded from the shape `short`.
+
+    A loop that joins the parts and cuts the end off loses rows of the last one. With those rows as
+    the others' padding, it has every row once, and so has a loop that interleaves the parts.
+    """
+    last = parts[-1]
+    dim = next(dim for dim, length in enumerate(short) if length != last.shape[dim])
+    rows = last.narrow(dim, 0, short[dim]).split(last.shape[dim] - short[dim], dim)
+    for part, row in zip(reversed(parts[-ranks:-1]), reversed(rows), strict=False):
+        part.narrow(dim, short[dim], row.shape[dim]).copy_(row)
 
 
 class PaddedGathers:
     """Puts the padding back where a loop gathers tensors that hold a value for each row.
 
-    Those must have one shape on all ranks. So from the last batch of a read that does not divide,
-    a group's first rank leaves its shape in the store, and a rank with a row less repeats its last.
-    The loop then cuts that repeat off, as it did the sampler's. The first rank never waits, so it
-    may validate alone.
+    Those must have one shape on all ranks. So a group's first rank leaves its shape in the store,
+    and a rank with a row less repeats one. The loop then cuts that repeat off, as it did the
+    sampler's. The first rank never waits for the store, so it may validate alone.
     """
 
     def __init__(self) -> None:
         self.after: deque[Split] = deque(maxlen=16)  # The last reads since a training step.
         self._calls: Counter[str] = Counter()
-        self._grace = 0
+        self._unposted: deque[tuple[Any, str, Sequence[int]]] = deque(maxlen=64)
 
     def follow(self, split: Split) -> None:
         if split not in self.after:
             self.after.append(split)
 
-    def watching(self) -> AbstractContextManager[None]:
+    def watching(self) -> AbstractContextManager[object]:
         names = [name for name in _GATHERS if hasattr(dist.ProcessGroup, name)]
         padding = {name: self._padding(getattr(dist.ProcessGroup, name)) for name in names}
-        return replaced(dist.ProcessGroup, **padding)
+        undo, over = ExitStack(), threading.Event()
+        undo.enter_context(replaced(dist.ProcessGroup, **padding))
+        undo.callback(over.set)
+        threading.Thread(target=self._post_when_still, args=(over,), daemon=True).start()
+        return undo
+
+    def _post(self) -> None:
+        while self._unposted:
+            with suppress(IndexError, KeyError):  # The other thread has it, or its group is gone.
+                group, key, shape = self._unposted.popleft()
+                _get_process_group_store(group).set(key, json.dumps(shape))
+
+    def _post_when_still(self, over: threading.Event) -> None:
+        """A rank may be waiting after a read that the first rank has not made."""
+        before = None
+        while not over.wait(_TICK_S):
+            with suppress(RuntimeError):  # A lost store is for the loop's own calls to report.
+                if before == (before := dict(self._calls)):
+                    self._post()
 
     def _padding(self, original: Any) -> Any:
         def gather(group: Any, *args: Any, **kwargs: Any) -> Any:
             self._calls[group.group_name] += 1
-            self._grace = self._grace - 1 if all(each.divides for each in self.after) else _GRACE
-            if len(args) > 1 and self._grace > 0:
-                args = (args[0], self._fitted(group, args[0], args[1]), *args[2:])
-            return original(group, *args, **kwargs)
+            if len(args) < 2:
+                return original(group, *args, **kwargs)
+            outputs, given, *rest = args
+            own = given if isinstance(given, Tensor) else given[0]
+            key = f"syncval/gather/{self._calls[group.group_name]}"
+            if group.rank() == 0:
+                self._unposted.append((group, key, own.shape))
+                if not all(each.divides for each in self.after):
+                    self._post()
+            if not self._may_hold_rows(own):
+                return original(group, *args, **kwargs)
+            store = _get_process_group_store(group)
+            shape = json.loads(store.get(key)) if group.rank() else own.shape
+            if (padded := _padded(own, shape, outputs, group.size())) is not None:
+                self.after[-1].has_repeated = True
+                given = padded if given is own else [padded]
+                store.set(f"{key}/short", json.dumps(own.shape))
+                store.add(f"{key}/ranks", 1)
+            work = original(group, outputs, given, *rest, **kwargs)
+            if group.size() > 2 and (parts := [*leaves(outputs)]):
+                if work is not None:
+                    work.wait()
+                parts[-1].flatten()[:1].cpu()  # NCCL only queues the work.
+                if (ranks := store.add(f"{key}/ranks", 0)) > 1:
+                    with torch.inference_mode():
+                        parts = parts if len(parts) > 1 else [*parts[0].view(-1, *shape)]
+                        _fill_padding(parts, json.loads(store.get(f"{key}/short")), ranks)
+            return work
 
         return gather
-
-    def _fitted(self, group: Any, outputs: Any, given: Any) -> Any:
-        """`given` in the first rank's shape, with room for that made in `outputs`."""
-        [own], key = leaves(given), f"syncval/gather/{self._calls[group.group_name]}"
-        if group.rank() == 0:
-            _get_process_group_store(group).set(key, json.dumps(own.shape))
-        if group.rank() == 0 or not self._may_hold_rows(own):
-            return given
-        shape, buffers = json.loads(_get_process_group_store(group).get(key)), [*leaves(outputs)]
-        # Buffers of several shapes show that the loop has allowed for the difference.
-        if len(shape) != own.ndim or len({each.shape for each in buffers}) > 1:
-            return given
-        short = [dim for dim, length in enumerate(shape) if 0 < own.shape[dim] < length]
-        if len(short) != 1:
-            return given
-        [dim], self.after[-1].has_repeated = short, True
-        repeats = torch.arange(shape[dim], device=own.device).clamp(max=own.shape[dim] - 1)
-        padded = own.index_select(dim, repeats)
-        _make_room(outputs, own, padded, group.size())
-        return padded if isinstance(given, Tensor) else [padded]
 
     def _may_hold_rows(self, tensor: Tensor) -> bool:
         """Whether it may be of a last batch, of a read or of all of them, and so too short."""
@@ -351,7 +392,7 @@ class PaddedGathers:
 
         def gather_for_metrics(*args: Any, **kwargs: Any) -> Any:
             for split in in_last_batch():
-                split.is_trimmed = True
+                split.excess = min(split.excess, 0)  # It cuts the padding off.
             return for_metrics(*args, **kwargs)
 
         return replaced(accelerator_class, gather=gather, gather_for_metrics=gather_for_metrics)

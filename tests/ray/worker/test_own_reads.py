@@ -1,9 +1,12 @@
 """Which of a loop's reads are split evenly, and how. These need no cluster."""
 
 import gc
+import sys
 import weakref
 from contextlib import contextmanager
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from itertools import chain, product
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,14 +14,14 @@ import torch
 import torch.distributed as dist
 from ray.train.torch.train_loop_utils import _WrappedDataLoader
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ray_syncval import validate
 from ray_syncval._data.observer import left_alone
 from ray_syncval._ray.context import RaySources
 from ray_syncval._ray.worker.reads import OwnReads, split_faults
-from tests.helpers import LOSS, labelled, network, train_step
+from tests.helpers import LOSS, labelled, logged, network, train_step
 
 
 def loader_of(rows, rank, size=32, *, ranks=2, shuffle=False, even=False, **options):
@@ -199,6 +202,12 @@ def after_a_trial_run(model, loader):
     return [rows.tolist(), *trains(model, (batch for batch in iter(batches.__next__, None)))]
 
 
+def after_a_first_phase(model, loader):
+    val = prepared(100, 0)
+    after_training(without_gradients)(model, val)
+    return trains(model, loader)
+
+
 def for_features(_, loader):
     return without_gradients(network().eval(), loader)
 
@@ -212,6 +221,7 @@ UNCHANGED = {
     "training": second_time(trains),
     "in eval mode": lambda model, loader: second_time(trains)(model.eval(), loader),
     "in eval mode, after other data": after_training(trains, shuffle=False),
+    "in eval mode, after a first phase": after_a_first_phase,
     "on other data": after_training(trains, mode=nn.Module.train),
     "with a teacher": second_time(with_a_teacher),
     "no optimizer": lambda model, loader: second_time(by_hand)(model.eval(), loader),
@@ -247,6 +257,53 @@ def test_a_read_that_feeds_training_from_a_generator_without_gradients_keeps_its
 def test_a_read_that_kept_its_padding_for_training_is_told(loop, shuffle):
     [warning] = on_each_rank(loop, shuffle=shuffle)[1]
     assert "198 rows read, 197 in the set" in warning and "before any training" in warning
+
+
+def test_training_that_began_as_a_validation_does_is_told_and_then_has_its_batches():
+    with logged() as warnings, watched(model := network()):
+        batches = after_training(second_time(trains))(model, prepared(197, 1))
+    assert batches == usual(loader_of(197, 1))
+    assert ["exact_validation=False" in each for each in warnings] == [True]
+
+
+@pytest.mark.parametrize("has_other_data", [False, True])
+def test_scores_of_the_training_data_are_told_only_if_there_are_no_others(has_other_data):
+    def loop(model, loader):
+        trains(model, loader)
+        batches = validates(model, loader)
+        if has_other_data:
+            usual(DataLoader(loader.dataset, 32))
+        return batches
+
+    batches, warnings = on_each_rank(loop)
+    assert batches == [usual(loader_of(197, rank)) for rank in range(2)]
+    assert ["also trains on it" in each for each in warnings] == [True] * (not has_other_data)
+
+
+def test_a_second_loader_for_the_rows_that_the_sampler_drops_gets_no_warning():
+    def loop(model, loader):
+        rest = Subset(loader.dataset, range(len(loader.sampler) * 3, len(loader.dataset)))
+        batches = validates(model, loader), validates(model, DataLoader(rest, 32))
+        return [*chain(*batches[: 1 if loader.sampler.rank else 2])]
+
+    batches, warnings = on_each_rank(loop, ranks=3, even=True)
+    assert rows_in(batches) == list(range(197)) and not warnings
+
+
+def test_timms_sampler_is_split_evenly(monkeypatch):
+    if (package := find_spec("timm")) is None:
+        pytest.skip("needs timm")
+    # The module alone, since the package imports torchvision.
+    path = Path(package.origin).parent / "data" / "distributed_sampler.py"
+    spec = spec_from_file_location("timm.data.distributed_sampler", path)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    monkeypatch.setitem(sys.modules, spec.name, module)
+
+    def make(rows, rank, ranks):
+        data = loader_of(rows, rank).dataset
+        return DataLoader(data, 32, sampler=module.OrderedDistributedSampler(data, ranks, rank))
+
+    assert on_each_rank(validates, make=make) == on_each_rank(validates)
 
 
 def test_shuffled_data_keeps_its_batches_for_statistics_and_for_batch_norm():
@@ -343,7 +400,7 @@ def test_the_loops_objects_stay_as_they_are():
         gc.collect()
         assert held() is None
     assert dict(vars(_BaseDataLoaderIter)) == before
-    assert not nn.modules.module._global_forward_pre_hooks
+    assert not nn.modules.module._global_forward_pre_hooks and "item" not in vars(torch.Tensor)
 
 
 def test_compiled_code_runs_and_trains_as_it_did():
@@ -359,6 +416,25 @@ def test_compiled_code_runs_and_trains_as_it_did():
     weights, _ = loop(network())
     with watched(model := network()):
         assert loop(model) == (weights, 98)
+
+
+@pytest.mark.filterwarnings("error:.*global hooks")
+def test_compiled_code_that_takes_a_number_from_a_tensor_is_compiled_no_more_often():
+    def graphs():
+        torch.compiler.reset()
+        found = []
+
+        @torch.compile(backend=lambda graph, _: found.append(0) or graph)
+        def score(x):
+            return (x * 2).sum() / (x + 1).max().item() + float(x.min())
+
+        with torch.no_grad():
+            scores = [score(torch.ones(2)).item() for _ in range(3) for _ in prepared(197, 1)]
+        return len(found), scores
+
+    expected = graphs()
+    with watched(network().eval()):
+        assert graphs() == expected
 
 
 def test_a_compiled_optimizer_is_compiled_no_more_often():
@@ -404,6 +480,8 @@ def gathers(rank, size, rows):
         loader = prepared(rows, rank, ranks=size)
         each = torch.cat([in_order(as_list(numbers)) for *_, numbers in loader])
         own = torch.cat([numbers for *_, numbers in loader])
+        ends = [as_list(own).flatten(), joined(own[:, None].repeat(1, 2))[..., 1].flatten()]
+        assert [sorted(numbers[:rows].tolist()) for numbers in ends] == [list(range(rows))] * 2
         # As long as a short rank's rows, but alike on all ranks.
         table = as_list(torch.ones(rows // size))
         if rank == 0:  # As to calibrate.
@@ -417,7 +495,7 @@ def gathers(rank, size, rows):
     return [numbers[:rows].tolist() for numbers in found], table.sum().item()
 
 
-@pytest.mark.parametrize(("size", "rows"), [(2, 197), (3, 196), (3, 197), (3, 198)])
+@pytest.mark.parametrize(("size", "rows"), [(2, 197), (3, 196), (3, 197), (3, 198), (4, 197)])
 def test_a_loop_that_gathers_tensors_and_trims_them_has_every_row(ranks, size, rows):
     found = ranks.agreed(size, lambda rank: gathers(rank, size, rows))
     assert found == ([list(range(rows))] * 5, rows // size * size)
@@ -429,7 +507,8 @@ def test_a_gather_does_not_wait_for_a_read_that_one_rank_made_alone(ranks, alone
         with watched(model := network()):
             if rank == alone:
                 validates(model, prepared(197, rank))
-            dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], torch.ones(1))
-        return sum(parts).item()
+            # As long as rank 1's rows.
+            dist.all_gather(parts := [torch.zeros(98), torch.zeros(98)], torch.ones(98))
+        return sum(parts).tolist()
 
-    assert ranks.agreed(2, job) == 2
+    assert ranks.agreed(2, job) == [2] * 98

@@ -12,12 +12,13 @@ import pytest
 import torch
 from sklearn import metrics
 from sklearn.metrics import f1_score, roc_auc_score
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.own_scores import OwnScores
 from ray_syncval._ray.worker.reads import OwnReads
-from tests.helpers import labelled, logged, network, train_step
+from tests.helpers import labelled, logged, loss_of, network, train_step
 
 RANDOM = np.random.default_rng(0)
 LABEL, CLASS = RANDOM.integers(2, size=47), RANDOM.integers(3, size=47)
@@ -187,6 +188,31 @@ def test_a_read_with_gradients_on_counts_for_the_scores_that_follow_it(ranks):
 
     expected = f1_score(target, network()(inputs).argmax(1), average="macro")
     assert ranks.agreed(2, job) == {"f1": expected}
+
+
+@pytest.mark.parametrize(
+    ("size", "batch", "is_late"), [(2, 32, True), (3, 2, False), (4, 4, False)]
+)
+def test_a_mean_of_batch_means_is_the_mean_over_rows(ranks, size, batch, is_late):
+    rows = labelled(197)
+
+    def job(rank):
+        model, sources = network().eval(), current_context().sources
+        reads = OwnReads(lambda: [model], sources, lambda n, *_: own.note_read(n), exact=True)
+        own, losses, accuracy = OwnScores(settle=reads.settle), [], 0
+        loader = DataLoader(rows, batch, sampler=DistributedSampler(rows, shuffle=False))
+        with reads.watching(), torch.set_grad_enabled(is_late):
+            for x, y in loader:
+                output = torch.no_grad()(model)(x)
+                losses.append(cross_entropy(output, y).item())
+                accuracy += float((output.argmax(1) == y).float().mean()) / len(loader)
+            values = {"loss": np.mean(losses), "val_accuracy": accuracy}
+            return own.reduce(current_context().exchange("report"), values, None, int)[0]
+
+    inputs, target = rows.tensors
+    accuracy = metrics.accuracy_score(target, network()(inputs).argmax(1))
+    expected = {"loss": loss_of(network(), rows), "val_accuracy": accuracy}
+    assert ranks.agreed(size, job) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("rows", [20_000, 200_000])
