@@ -10,16 +10,17 @@ import ray.data
 import ray.train
 import torch
 from ray import tune
-from ray.train import Checkpoint, ScalingConfig
+from ray.train import Checkpoint
 from ray.train.torch import prepare_data_loader, prepare_model
 from sklearn.datasets import load_digits
-from sklearn.metrics import log_loss
+from sklearn.metrics import f1_score, log_loss
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader, TensorDataset
 
 from ray_syncval import SyncValCallback, best_result, validate
 from tests.helpers import logged
-from tests.support.scripted import sweep
+from tests.support.scripted import rank, sweep
 
 pytestmark = pytest.mark.slow
 
@@ -136,32 +137,6 @@ def test_whoever_ranks_by_a_key_from_padded_batches_is_warned_also_from_a_path(f
     assert warnings_of(fixed.results.experiment_path, "val_acc", "max") == [warning]
 
 
-def varied_loop(config):
-    model = trained(BEST)
-    average = copy.deepcopy(model.module)
-    nn.init.zeros_(average.bias)
-    scores = own_scores(model, 128 if config["case"] == "full batches" else 197)
-    if config["case"] != "full batches":
-        scores = validate(model, prepare_data_loader(val_loader()), METRICS)
-    report(scores, average if config["case"] == "saves another" else model)
-
-
-@pytest.fixture(scope="module")
-def varied(cluster, tmp_path_factory):
-    cases = tune.grid_search(["full batches", "validate", "saves another"])
-    return run(tmp_path_factory.mktemp("varied"), varied_loop, {"case": cases})
-
-
-def test_scores_of_the_weights_that_are_saved_get_no_warning(varied):
-    assert [warnings_of(varied.results[index], "val_loss", "min") for index in (0, 1)] == [[], []]
-
-
-def test_a_checkpoint_with_other_weights_than_were_scored_gets_one(varied):
-    (warning,) = varied.warnings
-    assert "In 1 of 3 trials" in warning and "'unscored-checkpoint'" in warning
-    assert warnings_of(varied.results.experiment_path) == [warning]
-
-
 def shard_loop():
     model = prepare_model(nn.Linear(1, 1)).eval()
 
@@ -170,27 +145,73 @@ def shard_loop():
         with torch.no_grad():
             return sum(len(model(batch["id"].float()[:, None])) for batch in batches)
 
-    ray.train.report({"val_loss": 0, "even": rows_in("val", 4), "single": rows_in("val", 1)})
+    ray.train.report({"val_loss": 9, "even": rows_in("val", 4), "single": rows_in("val", 1)})
 
 
-@pytest.mark.usefixtures("cluster")
-def test_a_dataset_that_is_computed_loses_no_row_or_the_sweep_says_so(tmp_path):
-    datasets = {"val": ray.data.range(11, override_num_blocks=2).map_batches(lambda batch: batch)}
-    rules = {"even": "sum", "single": "sum"}
-    options = {"scaling_config": ScalingConfig(num_workers=2), "reduce": rules}
-    found = run(tmp_path, shard_loop, {}, datasets=datasets, **options)
-    assert [found.results[0].metrics[name] for name in rules] == [11, 10]
-    (warning,) = [each for each in found.warnings if "inexact-validation" in each]
+def varied_loop(config):
+    if config["case"] == "dataset":
+        return shard_loop()
+    model = trained(BEST)
+    average = copy.deepcopy(model.module)
+    nn.init.zeros_(average.bias)
+    scores = own_scores(model, 128 if config["case"] == "full batches" else 197)
+    if config["case"] != "full batches":
+        scores = validate(model, prepare_data_loader(val_loader()), METRICS)
+    return report(scores, average if config["case"] == "saves another" else model)
+
+
+@pytest.fixture(scope="module")
+def varied(cluster, tmp_path_factory):
+    cases = tune.grid_search(["full batches", "validate", "saves another", "dataset"])
+    options = {
+        "datasets": {"val": ray.data.range(11, override_num_blocks=2).map_batches(lambda b: b)},
+        "reduce": {"even": "sum", "single": "sum"},
+    }
+    return run(tmp_path_factory.mktemp("varied"), varied_loop, {"case": cases}, **options)
+
+
+def test_scores_of_the_weights_that_are_saved_get_no_warning(varied):
+    assert [warnings_of(varied.results[index], "val_loss", "min") for index in (0, 1)] == [[], []]
+
+
+def test_a_checkpoint_with_other_weights_than_were_scored_gets_one(varied):
+    (warning,) = [each for each in varied.warnings if "'unscored-checkpoint'" in each]
+    assert "In 1 of 4 trials" in warning
+    assert warning in warnings_of(varied.results.experiment_path)
+
+
+def test_a_dataset_that_is_computed_loses_no_row_or_the_sweep_says_so(varied):
+    assert [varied.results[3].metrics[name] for name in ("even", "single")] == [11, 10]
+    (warning,) = [each for each in varied.warnings if "inexact-validation" in each]
     assert "'val'" in warning and "larger batches" in warning
 
 
+def inexact_loop():
+    """It ends by stopping early alone, where the others wait for a dataset's next epoch."""
+    model = trained(BEST).eval()
+    with torch.no_grad():
+        pairs = [(y, model(x).argmax(1)) for x, y in prepare_data_loader(val_loader())]
+    f1 = f1_score(*map(torch.cat, zip(*pairs, strict=True)), average="macro")
+    scheduler = ReduceLROnPlateau(torch.optim.SGD(model.parameters(), 1.0))
+    scheduler.step(f1)
+    for _ in range(2):
+        list(ray.train.get_dataset_shard("train").iter_batches())
+        report({"score": f1, f"own{rank()}": [f1, scheduler.best]}, model)
+        if rank() == 1:
+            break
+
+
 @pytest.mark.usefixtures("cluster")
-def test_the_warning_can_be_turned_off(tmp_path):
-    found = run(
-        tmp_path,
-        tutorial_loop,
-        {"lr": BEST},
-        ignore_warnings=["inexact-validation"],
-        exact_validation=False,
-    )
-    assert found.warnings == warnings_of(found.results) == []
+def test_without_exact_validation_values_are_each_ranks_own_and_nothing_hangs(tmp_path):
+    trainer = {
+        "datasets": {"train": ray.data.from_items([{"id": each} for each in range(4)])},
+        "exact_validation": False,
+        "ignore_warnings": ["inexact-validation"],
+    }
+    with logged() as warnings:
+        (result,) = results = sweep(tmp_path, inexact_loop, {}, trainer=trainer).fit()
+    assert "Rank 1 has returned" in str(result.error) and "reduce_metrics" in str(result.error)
+    (first, best), (second, other) = result.metrics["own0"], result.metrics["own1"]
+    assert result.metrics["score"] == (first + second) / 2
+    assert best == first != second == other
+    assert [each for each in warnings + warnings_of(results) if "inexact" in each] == []

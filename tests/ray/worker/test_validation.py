@@ -103,25 +103,6 @@ def test_errors_say_what_to_do(result):
     assert "call ray_syncval.validate" in str(result.error)
 
 
-def test_the_trainer_scores_a_stream_of_each_ranks_own_share(tmp_path):
-    def own_share(config):
-        return iter([(torch.tensor([[1.0, 1.0, 1.0], [5.0]][rank()]), None)])
-
-    def loop():
-        prepare_model(nn.Linear(1, 1))
-        for _ in range(2):
-            ray.train.report({})
-
-    trainer = {
-        "val_data": own_share,
-        "val_presharded": True,
-        "val_step": lambda model, batch: batch,
-        "val_metrics": {"score": Mean(lambda output, _: output)},
-    }
-    (result,) = sweep(tmp_path, loop, {}, trainer=trainer).fit()
-    assert result.metrics_dataframe["score"].tolist() == [2, 2]
-
-
 def read_id(model, batch):
     return batch["id"], batch["id"]
 
@@ -220,12 +201,19 @@ def test_one_trial_that_leaves_ray_data_no_cpu_gets_a_warning(tmp_path, warnings
 
 
 def averaging_loop():
-    """It saves a moving average, which never met `prepare_model`, and scores two sets."""
+    """It saves a moving average, which never met `prepare_model`, and is scored twice."""
     prepare_model(nn.Linear(4, 3))
     torch.manual_seed(0)
-    checkpoint = save_checkpoint(model=nn.Linear(4, 3))
-    ray.train.report({"val": {"own": 1}}, checkpoint)
-    assert not os.path.exists(checkpoint.path)
+    average = nn.Linear(4, 3)
+    for _ in range(2):
+        checkpoint = save_checkpoint(model=average)
+        ray.train.report({"val": {"own": 1}}, checkpoint)
+        assert not os.path.exists(checkpoint.path)
+
+
+def own_share(config):
+    """A stream that one pass uses up."""
+    return iter([[each[(slice(3), slice(3, 4))[rank()]] for each in labelled_rows()]])
 
 
 def test_the_trainer_scores_the_saved_model_on_several_sets(tmp_path):
@@ -234,8 +222,10 @@ def test_the_trainer_scores_the_saved_model_on_several_sets(tmp_path):
         "val_data": {
             "val": DataLoader(TensorDataset(inputs[:11], target[:11]), 4),
             "ood": make_loader,
+            "share": own_share,
         },
         "val_metrics": {"loss": nn.CrossEntropyLoss()},
+        "val_presharded": {"share": True},
         "val_expected_rows": {"val": 11},
         "val_max_batches": {"ood": 3},
     }
@@ -247,6 +237,9 @@ def test_the_trainer_scores_the_saved_model_on_several_sets(tmp_path):
     model = nn.Linear(4, 3)
     load_checkpoint(results[0].checkpoint, model=model)
     probabilities = model(inputs).detach().double().softmax(1)
-    val, ood = (log_loss(target[:rows], probabilities[:rows]) for rows in (11, 24))
+    val, ood, share = (
+        log_loss(target[:n], probabilities[:n], labels=range(3)) for n in (11, 24, 4)
+    )
     assert results[0].metrics["val"] == pytest.approx({"own": 1, "loss": val}, rel=1e-6)
     assert results[0].metrics["ood"] == pytest.approx({"loss": ood}, rel=1e-6)
+    assert results[0].metrics_dataframe["share/loss"].tolist() == pytest.approx([share] * 2)
