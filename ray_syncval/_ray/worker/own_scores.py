@@ -56,7 +56,8 @@ class BatchNumbers:
 
     def __init__(self) -> None:
         self.sizes: Sequence[int] = ()  # Of the read's batches.
-        self._taken: dict[object, list[float]] = defaultdict(list)
+        # Bounded, as a loader's forked workers go on taking numbers for as long as they live.
+        self._taken: dict[object, deque[float]] = defaultdict(lambda: deque(maxlen=2**18))
 
     def watching(self) -> AbstractContextManager[None]:
         def noting(method: Any) -> Any:
@@ -81,14 +82,13 @@ class BatchNumbers:
     @cached_property
     def _series(self) -> list[list[float]]:
         """Those with one number for each batch. A line may take several in turn."""
-        lines, self._taken = self._taken.values(), defaultdict(list)
-        steps = ((each, len(each) // len(self.sizes)) for each in lines if self.sizes)
-        return [
-            each[start::step]
-            for each, step in steps
-            if step <= _MOST_KEPT and len(each) == step * len(self.sizes)
-            for start in range(step)
-        ]
+        batches, found = len(self.sizes), []
+        while self._taken and batches > 1:
+            line = [*self._taken.popitem()[1]]
+            step, spare = divmod(len(line), batches)
+            if step <= _MOST_KEPT and not spare:
+                found += [line[start::step] for start in range(step)]
+        return found
 
 
 class _Rows(NamedTuple):

@@ -191,7 +191,7 @@ def test_a_read_with_gradients_on_counts_for_the_scores_that_follow_it(ranks):
 
 
 @pytest.mark.parametrize(
-    ("size", "batch", "is_late"), [(2, 32, True), (3, 2, False), (4, 4, False)]
+    ("size", "batch", "is_late"), [(2, 32, True), (3, 2, False), (4, 4, False), (2, 128, False)]
 )
 def test_a_mean_of_batch_means_is_the_mean_over_rows(ranks, size, batch, is_late):
     rows = labelled(197)
@@ -206,12 +206,13 @@ def test_a_mean_of_batch_means_is_the_mean_over_rows(ranks, size, batch, is_late
                 output = torch.no_grad()(model)(x)
                 losses.append(cross_entropy(output, y).item())
                 accuracy += float((output.argmax(1) == y).float().mean()) / len(loader)
-            values = {"loss": np.mean(losses), "val_accuracy": accuracy}
+            values = {"val_loss": np.mean(losses), "val_accuracy": accuracy}
+            values["train_loss"] = torch.tensor(size * (rank == 0) + 1.0).item()
             return own.reduce(current_context().exchange("report"), values, None, int)[0]
 
     inputs, target = rows.tensors
     accuracy = metrics.accuracy_score(target, network()(inputs).argmax(1))
-    expected = {"loss": loss_of(network(), rows), "val_accuracy": accuracy}
+    expected = {"val_loss": loss_of(network(), rows), "val_accuracy": accuracy, "train_loss": 2}
     assert ranks.agreed(size, job) == pytest.approx(expected, rel=1e-6)
 
 
