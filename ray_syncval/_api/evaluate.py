@@ -17,7 +17,7 @@ from ray_syncval._metrics.scorer import Scorer
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.trial.trainable import loop_config
 from ray_syncval._validation.loop import Step
-from ray_syncval._validation.predictions import Destination, PredictionWriter, claimed
+from ray_syncval._validation.predictions import PredictionWriter, claimed
 from ray_syncval._validation.run import PassOptions, run_validation
 
 LoadModel = Callable[[Checkpoint, dict[str, Any]], torch.nn.Module]
@@ -88,13 +88,32 @@ def evaluate(
     # Bad limits and metrics are refused before any worker starts.
     limits = Limits().override(timeout=timeout, max_exchange_bytes=max_exchange_bytes)
     Scorer(metrics, None)
+
+    def run(own: Sets, device: Any = None) -> dict[str, Any]:
+        """One rank's work."""
+        model = load_model(checkpoint, config)
+        if not isinstance(model, torch.nn.Module):
+            raise SetupError(f"`load_model` must return the model, not {type(model).__name__}.")
+        if device and device.type != "cpu" and all(p.is_cpu for p in model.parameters()):
+            model.to(device)
+        made = {name: each(config) if callable(each) else each for name, each in own.items()}
+        placed = replace(options, data_parallel=data_parallel and data_parallel(config))
+        context = current_context()
+        exchange = context.exchange(
+            "evaluate", timeout=limits.timeout, max_exchange_bytes=limits.max_exchange_bytes
+        )
+        writers = [PredictionWriter(where, exchange.rank, own)] if where else []
+        with closing(writers[0]) if writers else nullcontext():
+            return run_validation(
+                exchange, context.sources, model, made.get(None, made), metrics, placed, writers
+            )
+
     with nullcontext() if predictions is None else claimed(predictions) as where:
-        job = _Job(checkpoint, config, load_model, metrics, options, data_parallel, limits, where)
         if scaling_config is None:
-            scores = job.run(sets)
+            scores = run(sets)
         else:
             scores = on_workers(
-                job.run,
+                run,
                 sets,
                 checkpoint,
                 scaling_config=scaling_config,
@@ -116,40 +135,3 @@ def _checkpoint_and_config(result: Any) -> tuple[Checkpoint, dict[str, Any]]:
     config = frame.attrs.get("config") if frame is not None else None
     sample = (result.metrics or {}).get("config", {})
     return result.checkpoint, loop_config(config, sample)
-
-
-@dataclass(frozen=True)
-class _Job:
-    """One rank's work."""
-
-    checkpoint: Checkpoint
-    config: dict[str, Any]
-    load_model: LoadModel
-    metrics: Any
-    options: PassOptions
-    data_parallel: Callable[[dict[str, Any]], Any] | None
-    limits: Limits
-    where: Destination | None
-
-    def run(self, sets: Sets, device: Any = None) -> dict[str, Any]:
-        model = self.load_model(self.checkpoint, self.config)
-        if not isinstance(model, torch.nn.Module):
-            raise SetupError(f"`load_model` must return the model, not {type(model).__name__}.")
-        if device and device.type != "cpu" and all(p.is_cpu for p in model.parameters()):
-            model.to(device)
-        made = {n: each(self.config) if callable(each) else each for n, each in sets.items()}
-        options = self.options
-        if self.data_parallel is not None:
-            options = replace(options, data_parallel=self.data_parallel(self.config))
-        context = current_context()
-        exchange = context.exchange(
-            "evaluate",
-            timeout=self.limits.timeout,
-            max_exchange_bytes=self.limits.max_exchange_bytes,
-        )
-        writers = [PredictionWriter(self.where, exchange.rank, sets)] if self.where else []
-        data = made.get(None, made)
-        with closing(writers[0]) if writers else nullcontext():
-            return run_validation(
-                exchange, context.sources, model, data, self.metrics, options, writers
-            )
