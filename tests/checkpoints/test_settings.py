@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 from ray.train import RunConfig
-from ray.train.torch import TorchTrainer
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 from torch.optim import lr_scheduler as schedulers
 
-from ray_syncval import load_checkpoint, save_checkpoint
+from ray_syncval import SyncValTrainer, load_checkpoint, save_checkpoint
 
 
 def warm_up(step, steps):
@@ -153,11 +152,26 @@ def resume_late(config):
         load_checkpoint(save_checkpoint(**run), **resumed)
         assert train(resumed, 3) == train(run, 3), schedule
 
+    # Plateaus have cut both rates by the first save, and only the second group's own has mutated.
+    def with_head(rate):
+        groups = [{"params": [nn.Parameter(torch.ones(1))], "lr": lr} for lr in (0.2, rate)]
+        optimizer = AdamW(groups)
+        return {
+            "optimizer": optimizer,
+            "plateau": schedulers.ReduceLROnPlateau(optimizer, patience=0),
+        }
+
+    donor, heir, reference = with_head(0.5), with_head(0.8), with_head(0.8)
+    train(donor, 3)
+    train(reference, 3)
+    load_checkpoint(save_checkpoint(**donor), **heir)
+    assert train(heir, 2) == pytest.approx(train(reference, 2))
+
 
 @pytest.mark.usefixtures("cluster")
-def test_a_loop_that_loads_only_when_it_resumes_is_not_taken_for_a_mutation(tmp_path):
+def test_a_loop_that_loads_only_when_it_resumes_gets_the_right_rates(tmp_path):
     run_config = RunConfig(storage_path=str(tmp_path))
-    result = TorchTrainer(resume_late, train_loop_config={"lr": 1}, run_config=run_config).fit()
+    result = SyncValTrainer(resume_late, train_loop_config={"lr": 1}, run_config=run_config).fit()
     assert result.error is None
 
 
