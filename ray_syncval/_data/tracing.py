@@ -84,6 +84,7 @@ class StepTracer:
     def __init__(self) -> None:
         self._parts: list[Any] = []
         self._has_moved = self._has_trusted = self._is_blind = False
+        self._evidence = 0  # That the targets are copies: the different ones that have matched.
 
     def before(self, batch: Any) -> None:
         """Call before the step can sort or empty the batch."""
@@ -100,13 +101,18 @@ class StepTracer:
             if _is_passed_on(parts, target, count):
                 return position
             options = _among(parts, target, count)
-        if options is None:  # So a later match would be chance, as one of two classes may be.
-            self._is_blind = not self._has_moved
-            return position
+        if options is None and not (self._has_moved and self._evidence >= _FEWEST_DISTINCT):
+            self._is_blind = True  # Any match, earlier or later, is chance.
+            return position._replace(step=StepTrace(False, False, False, copied=False))
+        options = options or [frozenset(range(count))] * count
         moved, kinds = not _in_place(options), len(set(options))
+        self._evidence += kinds
+        may_be_chance = moved and max(count, self._evidence) < _FEWEST_DISTINCT
+        step = StepTrace(moved, kinds == count and not may_be_chance, kinds > 1)
         self._has_moved |= moved
-        self._has_trusted |= kinds < count
-        step = StepTrace(moved, kinds == count, kinds > 1)
+        self._has_trusted |= not step.proven
+        if may_be_chance:
+            return position._replace(step=step)
         trace = position.trace or Trace(range(count), [True] * count, True, count, count)
         if self._has_moved and self._has_trusted:  # Rows with one target may have changed places.
             return BatchPosition(position.order, rows, trace._replace(places=None), step)

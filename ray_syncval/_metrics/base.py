@@ -31,6 +31,7 @@ class StepTrace(NamedTuple):
     moved: bool
     proven: bool  # Whether every row has a target of its own.
     telling: bool  # Whether any two differ.
+    copied: bool = True  # If not, the target was worked out, and shows nothing.
 
 
 class BatchPosition(NamedTuple):

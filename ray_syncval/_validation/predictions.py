@@ -224,6 +224,8 @@ def _index(position: BatchPosition, count: int) -> pa.Array:
 
 def _keeps_indices(steps: list[StepTrace]) -> bool:
     """Rows with equal targets are known to be in place only if others show that none is moved."""
+    if not all(each.copied for each in steps):
+        return not any(each.moved and each.proven for each in steps)
     keeps_order = any(each.telling for each in steps) and not any(each.moved for each in steps)
     return keeps_order or all(each.proven for each in steps)
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 from ray_syncval import ByGroup, Collect, SetupError, Sum, evaluate, save_checkpoint
 from ray_syncval._ray.context import current_context
 from ray_syncval._validation import predictions
+from ray_syncval._validation.row_sums import RowSumsObserver, gather_scores
 from ray_syncval._validation.run import PassOptions, run_validation
 
 Pair = namedtuple("Pair", "id other")
@@ -100,13 +101,13 @@ def sorting_step(target):
     return step
 
 
-def keyed(labels):
+def keyed(labels, size=32):
     def collate(rows):
         tokens = pad_sequence([sentence for sentence, _ in rows], True)
         ids = tokens[:, 0].long() - 1
         return {"tokens": tokens, "id": ids, "label": labels(ids), "other": ids % 2}
 
-    return DataLoader(sentences(), 32, collate_fn=collate)
+    return DataLoader(sentences(), size, collate_fn=collate)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +145,27 @@ def test_a_step_that_keeps_the_order_keeps_the_index(predicted, target):
     for labels in (lambda ids: (ids >= 110).long(), lambda ids: 1 - ids % 2):
         lines, _ = predicted(keyed(labels), lambda _, b: (b["id"], target(b["label"])))
         assert [line["index"] for line in lines] == list(range(200))
+
+
+def test_a_target_that_matches_a_column_by_chance_moves_no_row(predicted):
+    data = DataLoader([(100 + row, 1 - row % 2) for row in range(8)], 2)
+    lines, _ = predicted(data, lambda _, batch: (batch[0], batch[0] - 100))
+    assert [line["index"] for line in lines] == list(range(8))
+
+
+@pytest.mark.parametrize("name", ["id", "label"])
+def test_compare_pairs_rows_that_the_step_sorts_rightly_or_by_whole_batches(name):
+    context, passes = current_context(), []
+    exchange, observer = context.exchange("validate"), RowSumsObserver(["row"], passes.append)
+    options = PassOptions(sorting_step(lambda batch: batch[name]))
+    data, metrics = keyed(lambda ids: ids % 2, 20), {"row": lambda output, _: output}
+    run_validation(exchange, context.sources, nn.Identity(), data, metrics, options, [observer])
+    (score,) = gather_scores(exchange, passes, [99.5])
+    totals = score.sums.totals[score.sums.weights > 0].tolist()
+    if name == "id":
+        assert totals == list(range(200))
+    else:
+        assert sorted(totals) == [sum(range(first, first + 20)) for first in range(0, 200, 20)]
 
 
 @pytest.mark.parametrize("width", [1, 3])
