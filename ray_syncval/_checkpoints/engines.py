@@ -78,11 +78,13 @@ def scatter_state(model: nn.Module, state: Any) -> Any:
 
 def refresh_master_weights(model: nn.Module, engine: Any) -> None:
     """After a load of the weights alone. Otherwise the next step brings the old ones back."""
-    links = "_zero_optimizer", "_z3_optimizer"  # For a model that comes without its engine.
-    found = {getattr(parameter, link, None) for parameter in model.parameters() for link in links}
-    for optimizer in found | {getattr(engine, "optimizer", None)}:
-        if hasattr(optimizer, "refresh_fp32_params"):
-            optimizer.refresh_fp32_params()
+    found = {getattr(engine, "optimizer", None)}
+    for parameter in model.parameters() if engine is None else ():
+        found.add(getattr(parameter, "_z3_optimizer", None))
+        if (own := getattr(parameter, "_hp_mapping", None)) is not None:  # At stages 1 and 2.
+            own.hp_fragment.data.copy_(own.lp_fragment.data)
+    for optimizer in found:
+        getattr(optimizer, "refresh_fp32_params", lambda: None)()
 
 
 def _gathered(parameter: Any, **options: Any) -> Any:

@@ -215,8 +215,14 @@ def read_shards(tensors: Mapping[KeyPath, Tensor], stored: Stored, name: str) ->
     """Fill the tensors, however they are sharded now, from only the ranges that they need."""
     from torch.distributed import checkpoint as dcp
 
+    def read_at_once(file: Any, place: Any) -> io.BytesIO:
+        """`torch.load` jumps about in it, and each jump would be a request to the storage."""
+        file.seek(place.offset)
+        return io.BytesIO(file.read(place.length))
+
     reader: Any = dcp.FileSystemReader(name)
     reader.fs.create_stream = lambda path, mode: stored.open(f"{name}/{Path(path).name}")
+    reader._slice_file = read_at_once
     metadata, planner = reader.read_metadata(), dcp.DefaultLoadPlanner()
     planner.set_up_planner(_by_key(tensors), metadata)
     reader.set_up_storage_reader(metadata, False)

@@ -90,7 +90,7 @@ class ModuleHolder(Holder):
     def __init__(self, given: nn.Module) -> None:
         super().__init__(given)
         *self.wrappers, self.model = layers(given)
-        # It reshards: after a forward, FSDP shows copies in the place of the optimizer's parameters.
+        # It reshards, since after a forward FSDP shows copies, not the optimizer's parameters.
         parts = Model(given)
         self.fsdp1, self.is_sharded, self._replicas = parts.fsdp1, parts.sharded, parts.replicas
         self.engine = next(filter(is_engine, self.wrappers), None)

@@ -276,7 +276,7 @@ class Model:
         for module in self.modules:
             exported = "train" in vars(module) and is_instance(module, "torch.fx", "GraphModule")
             if exported or not _has_mode(module):
-                undo.enter_context(replaced(module, train=_stay, eval=_stay))
+                undo.enter_context(replaced(module, train=lambda mode=True: None, eval=lambda: None))
         return undo
 
 
@@ -321,10 +321,6 @@ def _forget_first_forward(module: nn.Module, held: dict[str, Any], before: dict[
     attributes.update(before)
 
 
-def _stay(mode: bool = True) -> None:
-    pass
-
-
 def _has_mode(module: nn.Module) -> bool:
     return hasattr(module, "training")  # A frozen one has none.
 
@@ -352,17 +348,14 @@ def _inside_ddp(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def preserved_randomness(data: Any = None, device: torch.device | None = None) -> Iterator[None]:
+def preserved_randomness(data: Any = None) -> Iterator[None]:
     """Restore Python's, NumPy's and torch's generators, and those of a loader and its samplers."""
     generators = [torch.default_generator, *generators_of(data)]
     for held in getattr(data, "__dict__", {}).values():  # Ray's prepared loader is a wrapper.
         if issubclass(type(held), DataLoader):
             generators += generators_of(held)
-    if torch.cuda.is_initialized():
-        indices = {torch.cuda.current_device()}
-        if device is not None and device.type == "cuda" and device.index is not None:
-            indices.add(device.index)
-        generators += [torch.cuda.default_generators[index] for index in indices]
+    if torch.cuda.is_initialized():  # A model may lie on several devices.
+        generators += torch.cuda.default_generators
     states = [generator.get_state() for generator in generators]
     python, numpy = random.getstate(), np.random.get_state()
     try:

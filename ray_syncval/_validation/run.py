@@ -219,7 +219,7 @@ class _Pass(ExitStack):
     def open(self, model: Model, given: Ranks | None = None) -> _Opening | None:
         """What the ranks must agree on. None for a process that is alone."""
         self._model = model
-        self.enter_context(preserved_randomness(self._data, model.device))
+        self.enter_context(preserved_randomness(self._data))
         is_alone = self._exchange.size == 1
         groups = ParallelGroups() if is_alone else model.parallel_groups()._replace(given=given)
         # The usual layout is known without asking, which saves an exchange.
