@@ -25,6 +25,7 @@ PARTS = {
     "lightning": "core.lightning_epoch",
     "transformers": "core.transformers_epoch",
     "saving": "core.saving",
+    "bytes": "core.large_models",
     "keeping": "comparison.keeping",
     "resampling": "comparison.resampling",
     "compare": "comparison.large_sweep",

@@ -10,6 +10,7 @@ Python from a destructor while that exception is pending, which aborts the proce
 
 import traceback
 import warnings
+import weakref
 from contextlib import contextmanager
 from functools import partial
 
@@ -32,6 +33,19 @@ _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 _INDEXING = ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
 _waits = []
+_memory = {"now": 0, "peak": 0}
+
+
+def peak_bytes(call):
+    """The most that tensors on the device took during the call, beyond what they took before."""
+    before = _memory["peak"] = _memory["now"]
+    call()
+    return _memory["peak"] - before
+
+
+def _count(size):
+    _memory["now"] += size
+    _memory["peak"] = max(_memory.values())
 
 
 @contextmanager
@@ -63,6 +77,9 @@ def _alias(tensor, device):
     )
     storage.owner = memory
     if device == DEVICE:
+        if not hasattr(memory, "owner"):  # Otherwise it is the device's own memory again.
+            _count(memory.nbytes())
+            weakref.finalize(memory, _count, -memory.nbytes())
         alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
     else:
         alias = torch.empty(0, dtype=tensor.dtype, device=device)
