@@ -194,6 +194,8 @@ def test_what_would_lose_state_is_refused(ranks, tmp_path):
             ),
             "only a piece of its weights",
         ),
+        (lambda rank: save(tmp_path, model=fsdp1(network()).module), "only a piece of its weights"),
+        (lambda rank: save(tmp_path, head=fsdp1(network()).module[2]), "only a piece"),
         (lambda rank: save(tmp_path, **{"ab"[rank]: network()}), "different objects"),
         (lambda rank: save(tmp_path, optimizer=build("fsdp1", 0)[1]), "Pass that model"),
         (lambda rank: save(tmp_path, optimizer=build("fsdp1_orig", 0)[1]), "Pass that model"),

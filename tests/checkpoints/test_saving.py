@@ -102,6 +102,26 @@ def test_a_wrappers_own_state_survives():
     assert as_lists(bare) == as_lists(network(seed=3))
 
 
+class FourBit(nn.Linear):
+    """As bitsandbytes' Linear4bit, it saves its scales and cannot load them."""
+
+    scale = 1.0
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in ("absmax", "quant_state.bitsandbytes__nf4"):
+            destination[f"{prefix}weight.{key}"] = torch.tensor([self.scale])
+
+
+def test_4_bit_layers_load_if_their_scales_are_the_saved_ones():
+    saved, loaded = (network(FourBit(8, 8), seed=seed) for seed in (0, 1))
+    load_checkpoint(checkpoint := save_checkpoint(model=saved), model=loaded)
+    assert as_lists(loaded) == as_lists(saved)
+    loaded[1].scale = 2.0
+    with pytest.raises(SetupError, match=r"(?s)does not fit.*absmax"):
+        load_checkpoint(checkpoint, model=loaded)
+
+
 def freed():
     tensor = torch.ones(2)
     tensor.untyped_storage().resize_(0)

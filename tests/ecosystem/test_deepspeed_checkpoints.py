@@ -21,6 +21,7 @@ SETUPS = [(1, 0), (2, 0), (3, 0), (3, 10)]
 
 def build(lr, seed=0):
     model = network(seed=seed)
+    model.register_buffer("seen", torch.zeros(2))
     model[0].bias.requires_grad_(False)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr)
     return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -65,8 +66,10 @@ def test_every_stage_resumes_and_loads_into_the_plain_model(doomed, tmp_path):
         path = tmp_path / f"{stage}-{kept}"
         donor = engine_for(rank, stage, kept, 0.1, 0)
         if (stage, kept) == (3, 0):
-            with pytest.raises(SetupError, match="is a placeholder"):
-                save_checkpoint(model=donor.module.state_dict())
+            for copy in (donor.module.state_dict(), [p.detach() for p in donor.parameters()]):
+                with pytest.raises(SetupError, match="is a placeholder"):
+                    save_checkpoint(average=copy)
+        donor.module.seen += rank * (stage == 2)
         train(donor)
         save(path, model=donor, optimizer=donor.optimizer, scheduler=donor.lr_scheduler)
         found = [train(donor)]
@@ -75,7 +78,11 @@ def test_every_stage_resumes_and_loads_into_the_plain_model(doomed, tmp_path):
             heir = engine_for(rank, stage, kept, lr, 1)
             parts = {"optimizer": heir.optimizer, "scheduler": heir.lr_scheduler}
             load_checkpoint(source, model=heir, **parts if source == path else {})
+            assert source == tmp_path / "plain" or heir.module.seen.equal(donor.module.seen)
             found.append(train(heir))
+        heir = engine_for(rank, stage, kept, 0.1, 1)
+        load_checkpoint(tmp_path / "plain", model=heir.module)
+        found.append(train(heir))
         with pytest.raises(SetupError, match="part of its engine"):
             save_checkpoint(optimizer=donor.optimizer)
         return found
@@ -84,9 +91,9 @@ def test_every_stage_resumes_and_loads_into_the_plain_model(doomed, tmp_path):
     save(tmp_path / "plain", model=saved)
     unbroken = reference([0.1, 0.05, 0.025, 0.0125])
     mutated, anew = reference([0.1, 0.05, 0.005, 0.0025]), reference([0.1, 0.05] * 2, 2)
-    expected = [each(INPUTS).tolist() for each in (unbroken, unbroken, mutated, anew)]
+    expected = [each(INPUTS).tolist() for each in (unbroken, unbroken, mutated, anew, anew)]
     found = doomed.agreed(2, lambda rank: [run(rank, *setup) for setup in SETUPS])
     assert_close(found, [expected] * len(SETUPS), 1e-4)
     for stage, kept in SETUPS:
-        load_checkpoint(tmp_path / f"{stage}-{kept}", model=(plain := network(seed=1)))
+        load_checkpoint(tmp_path / f"{stage}-{kept}", model=(plain := build(0.1, 1)[0]))
         assert_close(as_lists(plain), as_lists(saved), 1e-5)

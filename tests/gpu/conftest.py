@@ -45,6 +45,11 @@ class OnCpu(OnStandIn):
 class OnCuda(OnStandIn):
     backend = "nccl"
 
+    def _placed(self, job):
+        # NCCL's ranks must destroy a group together, and the next job may have only one of them.
+        self.pool.run(2, lambda rank: None)
+        return super()._placed(job)
+
     @staticmethod
     def _device_of(rank):
         if torch.cuda.device_count() == 1:
@@ -59,6 +64,19 @@ def share_one_gpu(rank):
     They then talk over a socket. NCCL reads these variables at a process's first collective.
     """
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+    os.environ["NCCL_MNNVL_ENABLE"] = "0"  # Or it may join the two hosts again, by NVLink.
+
+
+def peak_bytes(device, call):
+    """The most that tensors on the device took during the call, beyond what they took before."""
+    if device.type != "cuda":
+        from tests.gpu import second_device
+
+        return second_device.peak_bytes(call)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 @contextmanager

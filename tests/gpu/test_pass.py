@@ -10,7 +10,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from ray_syncval import ByGroup, Collect, Mean, Sum, Whole, validate
 from ray_syncval._tensors.checksums import checksums, is_large
-from tests.gpu.conftest import refusing_to_wait
+from tests.gpu.conftest import peak_bytes, refusing_to_wait
 from tests.helpers import LOSS, class_loader, cross_entropy, labelled, loss_of, network
 
 WEIGHT = torch.tensor([0.5, 1.0, 4.0])
@@ -152,19 +152,26 @@ def test_the_device_s_random_state_is_restored(cuda):
     assert cuda.agreed(1, job)
 
 
-@pytest.mark.gpu
-def test_device_memory_grows_neither_with_the_rows_nor_with_the_model(cuda):
-    def job(rank, device):
-        def added(model, rows):
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            validate(model, DataLoader(labelled(rows), 1), LOSS, progress=False)
-            return torch.cuda.max_memory_allocated() - before
+def added(model, device, rows):
+    loader = DataLoader(labelled(rows), 1)
+    return peak_bytes(device, lambda: validate(model, loader, LOSS, progress=False))
 
+
+@pytest.mark.gpu
+def test_device_memory_does_not_grow_with_the_rows(cuda):
+    def job(rank, device):
         model = network().to(device)
-        assert added(model, 9000) + 2**20 > added(model, 27_000)
-        for number in range(8):
-            model.register_buffer(f"table{number}", torch.ones(2**25, device=device))
-        return added(model, 4) <= 2**28
+        added(model, device, 4)  # cuBLAS takes its workspace.
+        return added(model, device, 9000) + 2**20 > added(model, device, 27_000)
 
     assert cuda.agreed(2, job)
+
+
+def test_a_pass_adds_at_most_256_mib_on_the_device(devices):
+    def job(rank, device):
+        model = network().to(device)
+        model.register_buffer("fits", torch.ones(2**25 - 8, device=device) * rank)
+        model.register_buffer("transposed", torch.ones(2**13, 2**12, device=device).T)
+        return 2**26 < added(model, device, 4) <= 2**28
+
+    assert devices.agreed(2, job)

@@ -11,7 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import BinaryAUROC, MulticlassF1Score
 
-from ray_syncval import Collect, Sum, SyncValError, WeightedBy, reduce_metrics, validate
+from ray_syncval import (
+    Collect,
+    Sum,
+    SyncValError,
+    WeightedBy,
+    load_checkpoint,
+    reduce_metrics,
+    validate,
+)
+from tests.checkpoints.test_ranks import save
 from tests.helpers import LOSS, as_lists, class_loader, labelled, loss_of, network, train_step
 
 
@@ -67,11 +76,30 @@ def test_ddp_is_scored_between_training_steps(devices):
 
 
 @pytest.mark.parametrize("wrap", [fsdp1, fsdp2, offloaded])
-def test_fsdp_is_scored_between_training_steps(devices_or_cpu, wrap):
+def test_fsdp_is_scored_between_training_steps_after_a_rank_has_failed(devices_or_cpu, wrap):
     def job(rank, device):
-        return losses_between_steps(wrap(network(), device), device, scored)
+        model = wrap(network(), device)
+        with pytest.raises(SyncValError, match=r"rank 1: .*ZeroDivisionError"):
+            validate(model, class_loader(16), {"sum": Sum(lambda *_: 1 / (1 - rank))})
+        return losses_between_steps(model, device, scored)
 
     assert devices_or_cpu.agreed(2, job) == expected()
+
+
+@pytest.mark.parametrize("wrap", [fsdp1, fsdp2, offloaded])
+def test_shards_are_saved_and_loaded_without_the_default_group(devices_or_cpu, wrap, tmp_path):
+    def job(rank, device):
+        model, other = (wrap(network(seed=seed), device) for seed in (0, 1))
+        with torch.no_grad():
+            expected = model(inputs := torch.ones(1, 4, device=device)).tolist()
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        save(tmp_path, model=model)
+        load_checkpoint(tmp_path, model=other)
+        # One is the barrier of `save`. The older FSDP gathers its weights to give or take a state.
+        assert wrap is fsdp1 or dist.group.WORLD._get_sequence_number_for_group() == before + 1
+        return other(inputs).tolist() == expected
+
+    assert devices_or_cpu.agreed(2, job)
 
 
 @pytest.mark.gpu
