@@ -272,11 +272,11 @@ class Model:
 
     def _traces_fixed(self) -> ExitStack:
         """Frozen and exported modules keep the mode that they were traced in."""
-        undo = ExitStack()
+        undo, stay = ExitStack(), lambda mode=True: None
         for module in self.modules:
             exported = "train" in vars(module) and is_instance(module, "torch.fx", "GraphModule")
             if exported or not _has_mode(module):
-                undo.enter_context(replaced(module, train=lambda mode=True: None, eval=lambda: None))
+                undo.enter_context(replaced(module, train=stay, eval=stay))
         return undo
 
 

@@ -28,7 +28,7 @@ from tests.support import scripted
 
 pytestmark = pytest.mark.skipif(find_spec("deepspeed") is None, reason="It needs deepspeed.")
 # By stage, the rows to validate in batches of 4: uneven shares, or a rank without a batch.
-ROWS = {1: 9, 2: 3, 3: 9}
+ROWS = {1: 3, 2: 9, 3: 3}
 TRAIN = labelled(16, 1)  # An epoch is one step.
 
 

@@ -170,7 +170,7 @@ def test_device_memory_does_not_grow_with_the_rows(cuda):
 def test_a_pass_adds_at_most_256_mib_on_the_device(devices):
     def job(rank, device):
         model = network().to(device)
-        model.register_buffer("fits", torch.ones(2**25 - 8, device=device) * rank)
+        model.register_buffer("fits", torch.ones(2**25 - 8, device=device))
         model.register_buffer("transposed", torch.ones(2**13, 2**12, device=device).T)
         return 2**26 < added(model, device, 4) <= 2**28
 
