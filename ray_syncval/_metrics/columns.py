@@ -157,8 +157,8 @@ class Splitter:
 
     def _split(self, tag: Any, call: Any, asked: int | None) -> Split:
         args, kwargs = call
-        if not kwargs and tuple(map(type, args)) == (Tensor, Tensor):  # The usual, without a walk.
-            shape = args[0].shape[:1]
+        if asked != 1 and not kwargs and tuple(map(type, args)) == (Tensor, Tensor):
+            shape = args[0].shape[:1]  # The usual batch, without a walk.
             if shape == args[1].shape[:1] > (1,) and (not self._counted or shape == (asked,)):
                 self.readings.known.setdefault("output", True)
                 self.readings.known.setdefault("target", True)

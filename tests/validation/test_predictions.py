@@ -240,7 +240,7 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, 2, 14])
 def test_any_form_of_batch(predicted, seed):
     draw = random.Random(seed)
     for _ in range(40):
