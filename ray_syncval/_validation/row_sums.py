@@ -195,7 +195,7 @@ class _WholePass:
             return "some of its weights are negative"
         with np.errstate(all="ignore"):
             mean, size = totals.sum() / weights.sum(), np.abs(totals).sum() / weights.sum()
-        if not math.isclose(mean, score, abs_tol=1e-6 * size):
+        if not math.isclose(mean, score, abs_tol=1e-4 * size):  # Lightning adds in float32.
             return "its rows' values do not add up to it"
         shapes, targets = set().union(*(state["shapes"] for state in states)), None
         if in_order and len(shapes) == 1 and None not in shapes:
