@@ -43,7 +43,7 @@ def checksums(values: Iterable[Any]) -> list[int]:
     for each in parts:
         checksum = 0
         for part in each:
-            data = next(fetched).numpy() if isinstance(part, Tensor) else part
+            data: Any = next(fetched).numpy() if isinstance(part, Tensor) else part
             checksum = zlib.crc32(data, checksum)
         found.append(checksum)
     return found
