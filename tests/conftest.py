@@ -1,5 +1,7 @@
 """Set-up for every layer of tests. It must not import Ray: the GPU tests run without it."""
 
+import gc
+
 import pytest
 import torch
 
@@ -8,6 +10,17 @@ from tests.pool import Pool, warm_up
 
 pytest_plugins = ["tests.support.cluster"]
 pytest.register_assert_rewrite("tests.helpers", "tests.support.scripted")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import stays for good, so no garbage collection need walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_itemcollected(item):

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -63,11 +64,16 @@ class Environment:
         self.directory, self.prefix = directory, prefix
         self.python = directory / "venv" / "bin" / "python"
         self.call(python, "-m", "venv", "venv")
-        shutil.copytree(ROOT / "examples", directory / "examples")
+        for name in ("docs", "examples", "tests"):
+            shutil.copytree(ROOT / name, directory / name)
+        for name in ("pyproject.toml", "README.md"):
+            shutil.copy(ROOT / name, directory)
 
     def call(self, *command, timeout=1200):
         print("+", *command, flush=True)
+        start = time.monotonic()
         subprocess.run(command, cwd=self.directory, check=True, timeout=timeout)
+        print(f"+ took {time.monotonic() - start:.0f} s", flush=True)
 
     def borrow_dependencies(self):
         """See the development environment's packages, though not its editable ray_syncval."""
@@ -83,17 +89,18 @@ class Environment:
         return wheel
 
     def example(self, name):
-        launcher = []
+        """The main job runs on fresh workers, as a user's would, and the others on forks."""
+        variables, launcher = [], []
         if name.startswith("torchrun"):
             launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
             launcher += ["--master-addr=127.0.0.1"]
-        self.call(*self.prefix, self.python, *launcher, f"examples/{name}", timeout=400)
+        elif name != MAIN_JOB:
+            variables = [f"PYTHONPATH={self.directory / 'examples'}"]
+            launcher = ["-m", "tests.support.fork_server", Path(name).stem, self.python]
+        command = ["env", *variables, self.python, *launcher, f"examples/{name}"]
+        self.call(*self.prefix, *command, timeout=400)
 
     def pytest(self, *paths):
-        shutil.copytree(ROOT / "tests", self.directory / "tests", dirs_exist_ok=True)
-        shutil.copytree(ROOT / "docs", self.directory / "docs", dirs_exist_ok=True)
-        for name in ("pyproject.toml", "README.md"):
-            shutil.copy(ROOT / name, self.directory)
         self.call(*self.prefix, self.python, "-m", "pytest", "--quiet", *paths)
 
 

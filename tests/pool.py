@@ -135,6 +135,7 @@ def _serve(pipe):
     multiprocessing.set_start_method("fork", force=True)  # For loader workers.
     torch.set_num_threads(1)
     gc.freeze()  # Makes the collections below quick.
+    frozen_modules = len(sys.modules)
     while True:
         try:
             rank, size, backend, job = pipe.recv()
@@ -145,6 +146,9 @@ def _serve(pipe):
             dist.destroy_process_group()
             _forget_meshes()
             gc.collect()  # A forked loader worker would hang on an old group that DDP still holds.
+            if len(sys.modules) > frozen_modules + 100:  # A job has imported a large library.
+                gc.freeze()
+                frozen_modules = len(sys.modules)
         patience = timedelta(seconds=30)
         if rank == 0:
             store = dist.TCPStore("127.0.0.1", 0, size, True, patience, wait_for_workers=False)

@@ -19,6 +19,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.fork_server import fork_server, preload
+
 ROOT = Path(__file__).parents[2]
 NAMES = ("node-a", "node-b", "node-c")
 # Only a hang should reach this, however busy the machine is.
@@ -107,6 +109,7 @@ class Host:
         (self._files / "hosts").touch()
         self._numbers = itertools.count()
         self._processes = []
+        self._servers, self._variables = contextlib.ExitStack(), {}
         namespaces = ["--net", "--uts", "--mount", "--pid", "--fork", "--mount-proc"]
         self._first = subprocess.Popen(
             ["unshare", *namespaces, "bash", "-c", _BOOT, "boot", name, self.disk, self._files],
@@ -129,12 +132,18 @@ class Host:
             check=True,
         )
 
+    def use_forks(self, module, **variables):
+        """From now on, set these variables, and fork workers and calls with `module` imported."""
+        self._variables = variables
+        server = fork_server(self._environment(), self._enter(ROOT))
+        self._variables |= self._servers.enter_context(server)
+        preload(module, environ=self._variables)
+
     def start(self, *command, cwd=ROOT, **variables):
-        enter = ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount"]
-        enter += [f"--pid=/proc/{self.pid}/ns/pid_for_children", "env", f"--chdir={cwd}"]
         log = self._files / f"{next(self._numbers)}-{Path(command[0]).name}.log"
         environment = {**self._environment(), **variables}
-        self._processes.append(Process([*enter, *map(str, command)], log, env=environment))
+        command = [*self._enter(cwd), *map(str, command)]
+        self._processes.append(Process(command, log, env=environment))
         return self._processes[-1]
 
     def run(self, *command, **options):
@@ -156,9 +165,14 @@ class Host:
         return result
 
     def close(self):
+        self._servers.close()
         self._first.communicate(timeout=PATIENCE_S)
         for process in self._processes:
             process.stop()
+
+    def _enter(self, cwd):
+        enter = ["nsenter", f"--target={self.pid}", "--net", "--uts", "--mount"]
+        return [*enter, f"--pid=/proc/{self.pid}/ns/pid_for_children", "env", f"--chdir={cwd}"]
 
     def _environment(self):
         kept = {
@@ -176,6 +190,7 @@ class Host:
             "PYTHONUNBUFFERED": "1",
             "RAY_USAGE_STATS_ENABLED": "0",
             "AWS_EC2_METADATA_DISABLED": "true",
+            **self._variables,
         }
 
 

@@ -80,6 +80,12 @@ def all_ready(directory):
     eventually(lambda: len(list(directory.glob("ready*"))) == 3, "the ranks")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _forks(network):
+    for host in network.hosts:
+        host.use_forks(__name__)
+
+
 @pytest.fixture(autouse=True)
 def _names_as_on_debian(network):
     network.name_hosts(lambda host: "127.0.1.1")

@@ -1,9 +1,12 @@
 """The recipe in examples/, under a real SLURM."""
 
+import pytest
+
 from tests.hosts import slurm
 from tests.hosts.network import PATIENCE_S, ROOT, eventually
 
 
+@pytest.mark.cluster
 def test_the_recipe_runs_pbt_across_two_nodes_and_frees_them(network):
     environment = slurm.start(network)
     login, checkout = network.hosts[2], network.shared / "a checkout"

@@ -4,13 +4,13 @@ import importlib.util
 import json
 import re
 import secrets
-import sys
 
 import pytest
 
 from tests.hosts import jobs, s3
 from tests.hosts.network import NAMES, eventually
 
+pytestmark = pytest.mark.cluster
 RATES = [0.01, 0.2]
 # Ray would take a minute to give up on a node. This takes 20 s, still well after a pass does.
 HEALTH_CHECKS = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "2"}
@@ -21,14 +21,14 @@ TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
 def head(network):
     first = network.hosts[0]
     for host in network.hosts:
+        host.use_forks(jobs.__name__, **HEALTH_CHECKS, **TOKEN)
+    for host in network.hosts:
         role = ["--head", "--include-dashboard=false"]
         node = host.start(
-            *(sys.executable, "-m", "tests.support.fork_server", "ray", "start", "--block"),
+            *("ray", "start", "--block"),
             *(role if host is first else [f"--address={first.address}:6379"]),
             *(f"--node-ip-address={host.address}", "--num-cpus=2", "--num-gpus=0"),
             f"--object-store-memory={100 * 2**20}",
-            **HEALTH_CHECKS,
-            **TOKEN,
         )
         # One after another, since Ray gives a node's processes only seconds to start.
         node.await_output("Ray runtime started")
@@ -42,7 +42,7 @@ def server(network):
 
 
 def start(head, job, storage, *args):
-    return head.submit(jobs.drive, head.address, job, str(storage), *args, **TOKEN)
+    return head.submit(jobs.drive, head.address, job, str(storage), *args)
 
 
 def sweep(head, storage, rates=RATES):

@@ -31,7 +31,7 @@ def assert_a_leaderboard_without_intervals(experiment, scores):
     assert result.winner == best_result(experiment).metrics["trial_id"]
     assert (result.tied, result.expected) == (None, None)
     assert all(line["gap_low"] is None for line in lines)
-    assert "evaluate" in result.reason
+    assert "cannot be traced to rows" in result.reason
 
 
 @pytest.mark.usefixtures("cluster")

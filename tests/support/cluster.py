@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.fork_server import forked_workers
+from tests.support.fork_server import forked_workers, preload
 
 ROOT = Path(__file__).parents[2]
 # Workers import the test modules.
@@ -28,7 +28,13 @@ def _workers():
 
 
 @pytest.fixture(scope="module")
-def cluster(_workers):
+def _preloaded(_workers, request):
+    """A worker imports the module that defines its loop."""
+    preload(request.module.__name__)
+
+
+@pytest.fixture(scope="module")
+def cluster(_preloaded):
     """4 CPUs and 4 logical GPUs. Trials that take a `slot` run one at a time."""
     import ray
 
@@ -44,7 +50,7 @@ def cluster(_workers):
 
 
 @pytest.fixture(scope="module")
-def no_cluster(_workers):
+def no_cluster(_preloaded):
     """For modules that start their own."""
     import ray
 

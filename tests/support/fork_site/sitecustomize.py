@@ -4,6 +4,7 @@ import os
 import sys
 
 WORKER_SCRIPTS = ("ray/_private/workers/default_worker.py", "ray/_private/workers/setup_worker.py")
+HOSTS_CALL = ["-m", "tests.hosts.call"]
 
 
 def hand_over(address):
@@ -27,8 +28,7 @@ def hand_over(address):
             os._exit(0)
 
 
-if (
-    "".join(sys.orig_argv[1:2]).endswith(WORKER_SCRIPTS)
-    and "SYNCVAL_TEST_FORK_SOCKET" in os.environ
+if "SYNCVAL_TEST_FORK_DIRECTORY" in os.environ and (
+    "".join(sys.orig_argv[1:2]).endswith(WORKER_SCRIPTS) or sys.orig_argv[1:3] == HOSTS_CALL
 ):
-    hand_over(os.environ["SYNCVAL_TEST_FORK_SOCKET"])
+    hand_over(os.path.join(os.environ["SYNCVAL_TEST_FORK_DIRECTORY"], "socket"))
