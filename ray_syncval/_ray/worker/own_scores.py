@@ -191,7 +191,7 @@ class OwnScores:
         )
         ranks = [own for own, _ in sent if own]
         # The rows of a rank that validates alone say nothing about the others' values.
-        if len(ranks) == len(sent) > 1 and len({len(own.rows) for own in ranks}) == 1:
+        if len(ranks) == len(sent) and len({len(own.rows) for own in ranks}) == 1:
             reads = [*zip(*(own.rows for own in ranks), strict=True)]
             found = _weighted(ranks, reads) | self._pooled(exchange, ranks, reads)
             for (*outer, key), value in found.items():
@@ -408,7 +408,8 @@ def _weighted(ranks: Sequence[_Values], reads: Sequence[Sequence[_Rows]]) -> dic
     of_training, found = _of_training(paths), {}
     for at in paths:
         values = [own.numbers[at] for own in ranks]
-        if len(set(values)) > 1 and any(isinstance(value, float) for value in values):
+        is_own = len(set(values)) > 1 or (len(ranks) == 1 and at in ranks[0].means)
+        if is_own and any(isinstance(value, float) for value in values):
             read = next((each for each in reads if _is_share(values, each)), None)
             if read is None and at not in of_training:
                 read = reads[-1]

@@ -191,7 +191,8 @@ def test_a_read_with_gradients_on_counts_for_the_scores_that_follow_it(ranks):
 
 
 @pytest.mark.parametrize(
-    ("size", "batch", "is_late"), [(2, 32, True), (3, 2, False), (4, 4, False), (2, 128, False)]
+    ("size", "batch", "is_late"),
+    [(2, 32, True), (3, 2, False), (4, 4, False), (2, 128, False), (1, 4, False)],
 )
 def test_a_mean_of_batch_means_is_the_mean_over_rows(ranks, size, batch, is_late):
     rows = labelled(197)
