@@ -16,7 +16,7 @@ RAY = {*TORCH, "pandas", "ray"}
 LAYERS = {
     "_base": {"packaging", "pyarrow"},
     "_results": {*STORAGE, "matplotlib", "tensorboardX"},
-    "_tensors": TORCH,
+    "_tensors": {*TORCH, "xxhash"},
     "_distributed": TORCH,
     "_metrics": {*TORCH, "torchmetrics"},
     "_data": TORCH,

@@ -39,13 +39,16 @@ PUBLIC = {
 PUBLIC_FIELDS = {"num_to_keep", "num_workers"}
 # Of the standard library and the frameworks, whose names Ray's source also has.
 STANDARD = {
+    "__float__",
     "__init__",
     "__iter__",
     "__next__",
     "_current_frames",
+    "_getframe",
     "batch_sampler",
     "gather",
     "get_last_checkpoint",
+    "item",
     "msg",
     "reducer_override",
     "remainder",

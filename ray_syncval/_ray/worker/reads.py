@@ -279,8 +279,8 @@ class OwnReads:
     def _mark_training(self, reading: _Reading) -> None:
         if reading.split.is_even and not reading.use.trains:
             warn(
-                "The loop has trained on a read that began as a validation does, and so had even "
-                "batches for one epoch. To train on the usual ones, pass exact_validation=False."
+                "The loop has trained on data that it began to read as if to validate, and so had "
+                "even batches for one epoch. To keep the usual ones, pass exact_validation=False."
             )
         reading.use.trains = True
         self._trains_on_shuffled |= not (reading.use.looks_held_out or reading.in_eval_mode)
