@@ -25,7 +25,7 @@ LAYERS = {
     "_ray": RAY,
     "_ray.worker": {*RAY, "transformers"},
     "_ray.trial": RAY,
-    "_ray.driver": RAY,
+    "_ray.driver": {*RAY, "mlflow"},
     "_api": RAY,
     "tensorflow": {*RAY, "tensorflow", "tf_keras"},
     "transformers": {*TORCH, "accelerate", "transformers"},

@@ -162,7 +162,7 @@ def log(values: Mapping[str, Any]) -> None:
     waits neither for other ranks nor for the device, and any rank may call it, however often.
 
     A key's nth value is reduced over the ranks that logged it, by the trainer's `reduce`. It goes
-    to TensorBoard and to `log-*.jsonl` in the trial's directory, by the next report at the latest.
+    to TensorBoard, W&B, MLflow and the trial's `log-*.jsonl` by the next report at the latest.
 
     Args:
         values: Numbers, text or small tensors by name, in nested dicts too. At most 8 KiB a call.

@@ -237,7 +237,7 @@ READ: Table = {
     "ray.data:DataIterator._iter_batches": ("batch_size", "drop_last", "local_shuffle_buffer_size"),
     "ray.data._internal.iterator.iterator_impl:DataIteratorImpl": ("_base_dataset",),
     "ray.data._internal.iterator.stream_split_iterator:StreamSplitDataIterator": ("_coord_actor",),
-    f"{_MLFLOW}:MLflowLoggerCallback": ("_trial_runs", "mlflow_util"),
+    f"{_MLFLOW}:MLflowLoggerCallback": ("_trial_runs",),
     "ray.train:DataConfig": ("_enable_shard_locality",),
     "ray.train.torch.train_loop_utils:_WrappedDataLoader": ("_dataloader",),
     f"{_V1}.storage:StorageContext": ("_timestamp",),

@@ -1,5 +1,6 @@
 """Gives Tune's callbacks for W&B and MLflow a trial's whole config, and the values of `log`."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from queue import SimpleQueue
@@ -60,12 +61,15 @@ class Tracker(Callback):
 
     def _work(self) -> None:
         while call := self._calls.get():
-            try:
-                call()
-            except Exception as error:
-                why = describe(error)
-                if self._warnings.is_first((self, type(error).__name__)):
-                    self._warnings.warn(f"The sweep goes on, but {self._name} failed: {why}")
+            self._attempt(call)
+
+    def _attempt(self, call: Callable[..., object], *arguments: object) -> None:
+        try:
+            call(*arguments)
+        except Exception as error:
+            why = describe(error)
+            if self._warnings.is_first((self, type(error).__name__)):
+                self._warnings.warn(f"The sweep goes on, but {self._name} failed: {why}")
 
     def _pass_on(self, event: str, **info: Any) -> None:
         if getattr(type(self._inner), event) is getattr(Callback, event):
@@ -95,15 +99,15 @@ class Tracker(Callback):
     def _send_logged(self, iteration: int, view: "_TrialView") -> None:
         steps: dict[int, dict[str, float]] = {}
         for key, series in view.logged.news().items():
-            for step, value in series.items():
-                if finite(value) is not None:
-                    steps.setdefault(step, {})[key] = value
+            numbers = {step: value for step, value in series.items() if finite(value) is not None}
+            if is_instance(self._inner, *_MLFLOW):  # Key by key, as it refuses some, like "acc@1".
+                self._attempt(_send_to_mlflow, self._inner._trial_runs[view], key, numbers)
+                continue
+            for step, value in numbers.items():
+                steps.setdefault(step, {})[key] = value
         for step, values in sorted(steps.items()):
             view.has_logged = True
-            if is_instance(self._inner, *_WANDB):
-                self._inner.log_trial_result(iteration, view, {**values, "log_step": step})
-            else:  # As a result, the step would be logged as the trial's iteration too.
-                self._inner.mlflow_util.log_metrics(step, values, self._inner._trial_runs[view])
+            self._inner.log_trial_result(iteration, view, {**values, "log_step": step})
 
 
 class _TrialView:
@@ -121,6 +125,16 @@ class _TrialView:
 
     def __str__(self) -> str:
         return str(self._trial)
+
+
+def _send_to_mlflow(run: str, key: str, numbers: Mapping[int, float]) -> None:
+    """Ray's callback makes a request for each value, which is far slower than a loop logs."""
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric
+
+    now = int(time.time() * 1000)
+    points = [Metric(key, float(value), now, step) for step, value in numbers.items()]
+    MlflowClient().log_batch(run, points)
 
 
 def _shortened(value: Any) -> Any:

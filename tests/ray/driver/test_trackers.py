@@ -5,14 +5,18 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ray.train
+from pyarrow.fs import LocalFileSystem
 from ray import tune
 from ray.air.integrations.mlflow import MLflowLoggerCallback
 from ray.air.integrations.wandb import WandbLoggerCallback
 
 from ray_syncval import log
+from ray_syncval._base.warn import Warnings
+from ray_syncval._ray.driver.trackers import Tracker
 from tests.helpers import logged
 from tests.support.scripted import rank, sweep
 
@@ -109,6 +113,41 @@ def test_logged_values_are_no_reports_and_a_tracker_that_fails_costs_no_result(t
     assert not results.errors and results.get_best_result().metrics["score"] == 3
     assert [len(result.metrics_dataframe) for result in results] == [2, 2]
     assert sum("The tracker is down." in each for each in warnings) == 1
+
+
+def test_mlflow_gets_a_long_log_in_few_requests_and_past_a_key_that_it_refuses(
+    tmp_path, monkeypatch
+):
+    from mlflow import MlflowClient
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    series = {"acc@1": [0.5], "loss": [step / 4 for step in range(2500)]}
+    points = [
+        {"key": k, "step": i, "value": v} for k, each in series.items() for i, v in enumerate(each)
+    ]
+    (tmp_path / "log-000000.jsonl").write_text("".join(json.dumps(each) + "\n" for each in points))
+    trial = mock.Mock(path=tmp_path, config={})
+    trial.storage.storage_filesystem = LocalFileSystem()
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    tracker = Tracker(MLflowLoggerCallback(uri, experiment_name="long"), {}, Warnings())
+    tracker.setup()
+
+    def spy(name):
+        real = getattr(SqlAlchemyStore, name)
+        return mock.patch.object(SqlAlchemyStore, name, autospec=True, side_effect=real)
+
+    with logged() as warnings, spy("log_metric") as single, spy("log_batch") as batched:
+        tracker.on_trial_start(iteration=0, trials=[trial], trial=trial)
+        tracker.on_trial_complete(iteration=1, trials=[trial], trial=trial)
+        tracker.on_experiment_end(trials=[trial])
+
+    client = MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("long").experiment_id])
+    history = client.get_metric_history(run.info.run_id, "loss")
+    assert sorted((each.step, each.value) for each in history) == list(enumerate(series["loss"]))
+    assert single.call_count + batched.call_count < 10
+    assert len(warnings) == 1 and "acc@1" in warnings[0]
 
 
 HANGS = """
