@@ -4,6 +4,7 @@ Code that joins the ranks' rows needs the framework's own equal shares, and by t
 the batches have been dealt. So it is read beforehand.
 """
 
+import dis
 import re
 import sys
 from collections import deque
@@ -17,6 +18,8 @@ _COLLECTIVE = re.compile(
     r"|_?nested_gather|distributed_concat|reduce_metrics|[\w.]+\.(gather|reduce|all_gather)"
 )
 _CALLS_DEEP = 4
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_DEREF")
 _EMPTY = CellType()
 
 
@@ -36,18 +39,25 @@ def collectives_among(names: Iterable[str]) -> list[str]:
     return sorted(filter(_COLLECTIVE.fullmatch, names))
 
 
-def names_in(roots: Collection[Any], *hooks: str, libraries: bool = True) -> set[str]:
+def names_in(
+    roots: Collection[Any], *hooks: str, libraries: bool = True, uses: bool = False
+) -> set[str]:
     """The attributes, globals and keywords in these hooks, and in the functions that they name.
 
-    The numbers that they hold or name are there too, as the text of a float.
+    The numbers that they hold or name are there too, as the text of a float. With `uses`, so is
+    what they do with a name: ".hits" if they read the attribute, "hits +=" or "hits =" if they set
+    it, and "hits *" if they load it for more than a comparison.
     """
     waiting = deque((f, root, 0) for root in roots for f in _attributes(root, set(hooks)))
     found: set[str] = set()
     seen: set[int] = set()
+    of_roots = {kind.__module__ for root in roots for kind in type(root).__mro__}
     while waiting:
         function, owner, depth = waiting.popleft()
         if type(function) in (MethodType, staticmethod, classmethod):
             function = function.__func__
+        if type(function) is property:
+            function = function.fget
         if type(function) in (int, float):
             found.add(f"{function}.0" if type(function) is int else str(function))
         if type(function) is not FunctionType or id(function) in seen:
@@ -64,6 +74,9 @@ def names_in(roots: Collection[Any], *hooks: str, libraries: bool = True) -> set
         for holder in names & {"strategy", "accelerator"}:
             found |= {f"{holder}.{call}" for call in names & {"gather", "reduce"}}
         found |= names
+        if uses and (is_users(module) or module in of_roots):
+            codes = (each for each in (function.__code__, *constants) if type(each) is CodeType)
+            found.update(*map(_uses, codes))
         values = [function.__globals__[name] for name in names & function.__globals__.keys()]
         values += [cell.cell_contents for cell in function.__closure__ or () if cell != _EMPTY]
         if is_users(module):
@@ -100,6 +113,28 @@ def _read(code: CodeType) -> tuple[set[str], list[Any]]:
         elif isinstance(constant, tuple):  # The keywords of a call.
             names.update(item for item in constant if isinstance(item, str))
     return names, constants
+
+
+def _uses(code: CodeType) -> Iterator[str]:
+    """`self.hits += n` copies `self`, loads `hits`, adds in place, swaps, and stores `hits`."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    updated, fresh, has_branched = None, set(), False
+    for number, step in enumerate(steps):
+        name, has_branched = step.argval, has_branched or step.opcode in _JUMPS
+        is_compared = any(each.opname == "COMPARE_OP" for each in steps[number : number + 5])
+        if step.opname in _LOADS and not is_compared:
+            yield f"{name} *"
+        if step.opname == "LOAD_ATTR" and steps[number - 1].opname in ("COPY", "DUP_TOP"):
+            updated = name
+        elif step.opname == "LOAD_ATTR" and name not in fresh:
+            yield f".{name}"
+        elif step.opname == "STORE_ATTR" and name == updated:
+            adds = steps[number - 2].argrepr == "+=" or steps[number - 2].opname == "INPLACE_ADD"
+            yield f"{name} +=" if adds else f".{name}"
+        elif step.opname == "STORE_ATTR":
+            yield f"{name} ="
+            if not has_branched:  # From here on, a read gets this call's value.
+                fresh.add(name)
 
 
 def _attributes(scope: Any, names: set[str]) -> Iterator[Any]:

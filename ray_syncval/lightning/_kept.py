@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from itertools import islice
 from numbers import Number
@@ -18,15 +18,15 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from ray_syncval._base.code import is_frameworks, is_users
-from ray_syncval._base.errors import SetupError
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import leaves, map_tensors
 
 _LIGHTNINGS = {"_current_fx_name", "_fabric", "_metric_attributes", "_trainer"}
 _NOT_THE_USERS = _LIGHTNINGS | set(vars(nn.Module())) - {"_buffers"}
-_DATA = (Tensor, np.ndarray, Number, str, type(None))
+_SUMMABLE = (Tensor, np.ndarray, Number)
+_DATA = (*_SUMMABLE, str, type(None))
 # What is longer, larger or deeper is a vocabulary or a model, and no place for outputs or counts.
-_MOST_ITEMS, _MOST_ELEMENTS, _DEPTH = 256, 10_000, 4
+_MOST_ITEMS, _MOST_ELEMENTS, _DEPTH = 256, 2**20, 4
 _ABSENT = object()
 
 # A holder's name, and the attributes and keys that lead to a value.
@@ -50,10 +50,11 @@ class Kept:
         self._nested: list[tuple[Path, Any, int]] = []  # Appended lists, and their lengths then.
         self._new_keys: dict[Path, Order] = {}
         self._seen: set[int] = set()
-        # After `merge`: what all ranks now hold whole, and what each still has of its own rows.
+        # After `compare`: what all ranks get whole, and what each has of its own rows only.
         self.merged: set[Path] = set()
         self.apart: set[Path] = set()
-        self.totals: set[Path] = set()  # Of the latter, the module's single numbers.
+        self.sums: set[Path] = set()  # Of the former, the counters.
+        self.carried: set[Path] = set()  # What a step may have read from an earlier one.
         for name, holder in holders(trainer).items():
             self._watch_object(holder, (name,))
 
@@ -112,42 +113,65 @@ class Kept:
                     live[key] = before[key]
         for live, before in self._counters.values() if attributes else ():
             if not isinstance(live, set | deque) and not _same(live, before):
-                (live.data if isinstance(live, Tensor) else live)[...] = before
+                _overwrite(live, before)
 
-    def merge(self, exchange: Exchange, device: torch.device, *, is_idle: bool) -> None:
-        """Give every rank what one device would have kept. An idle rank has run only a replay."""
+    def compare(self, exchange: Exchange, uses: Callable[[], set[str]], *, is_idle: bool) -> None:
+        """Find what can be joined. An idle rank has run only a replay."""
         values: dict[Path, Any] = {}
+        gains: dict[Path, Any] = {}
 
-        def changes() -> tuple[set[Path], set[Path], dict[Path, bool]]:
-            if not is_idle:
-                values.update(self._assignments())
-            rewritten = self._rewritten(values)
-            grown = {path for _, path, _ in self._appended if not _under(path, rewritten)}
-            unjoinable = {p for p, v in values.items() if not _is_data(v)} | rewritten - {*values}
-            return grown, unjoinable, {path: _is_number(value) for path, value in values.items()}
+        def changes() -> tuple[set[Path], ...]:
+            values.update(() if is_idle else self._assignments())
+            for path in [path for path in values if self._is_sum(path, values[path], uses())]:
+                gains[path] = values.pop(path) - self._before(path)
+            unjoinable = {p for p, v in values.items() if not _is_data(v)} | self._rewritten()
+            grown = {path for _, path, _ in self._appended}
+            read = {p for p in {*values, *unjoinable} if f".{attribute_of(p)}" in uses()}
+            return grown, unjoinable, read, set(gains), set(values)
 
-        grown, unjoinable, assigned = zip(*exchange.all_gather(changes), strict=True)
+        *columns, assigned = zip(*exchange.all_gather(changes), strict=True)
+        grown, unjoinable, read, self.sums = (set[Path]().union(*each) for each in columns)
         counts = Counter(path for each in assigned for path in each)
-        self.apart = {path for path, count in counts.items() if count > 1}.union(*unjoinable)
-        # A count that only one rank has raised must stay with the total that goes with it.
-        numbers = {path for each in assigned for path, is_number in each.items() if is_number}
-        counting = {path[0] for path in numbers & self.apart}
-        self.apart |= {path for path in numbers if path[0] in counting}
-        self.totals = {path for path in numbers & self.apart if path[0] == "self"}
-        lists: set[Path] = set().union(*grown)
-        for path in sorted(lists, key=str):
-            if _under(path, self.apart | counts.keys()):
-                raise SetupError(f"some steps add to {name_of(path)}, and others start it anew")
-        self.merged = lists | counts.keys() - self.apart
-        if not self.merged:
-            return
-        own = [entry for entry in self._appended if entry[1] in lists]
+        self.apart = unjoinable | {path for path, count in counts.items() if count > 1}
+        # Some steps add to a list that others start anew.
+        self.apart |= counts.keys() & {p[:end] for p in grown for end in range(2, len(p) + 1)}
+        self._lists = {path for path in grown if not _under(path, self.apart)}
+        self.merged = self._lists | self.sums | counts.keys() - self.apart
+        self.carried = {p for p in read if p[0] == "self" and (p in self.apart or len(p) == 2)}
+        self._values, self._gains = values, gains
+
+    def merge(self, exchange: Exchange, device: torch.device) -> None:
+        """After `compare`, give every rank what one device would have kept."""
+        values = self._values
+        own = [entry for entry in self._appended if entry[1] in self._lists]
         made = [(o, p, _emptied(self._boxes[p].live)) for p, o in self._made(values)]
         put = [(self._new_keys.get(p, (math.inf,)), p, values[p]) for p in self.merged & {*values}]
-        sent = exchange.all_gather(lambda: _packed([made + put, own], device), _as_one_part)
+        journal = made + put, own, self._gains
+        sent = exchange.all_gather(lambda: _packed(journal, device), _as_one_part)
         journals = [_unpacked(*each, device) for each in sent]
-        journals[exchange.rank] = [made + put, own]
-        self._rebuild(journals, lists)
+        journals[exchange.rank] = journal
+        self._rebuild(journals, self._lists)
+        for path in (path for path in self.sums if path[:-1] in self._boxes):
+            holder, gains = self._boxes[path[:-1]].live, (each[2].get(path, 0) for each in journals)
+            total = sum(gains, self._before(path))
+            if path in self._counters and holder[path[-1]] is self._counters[path].live:
+                _overwrite(holder[path[-1]], total)
+            else:
+                holder[path[-1]] = total
+
+    def _before(self, path: Path) -> Any:
+        if path in self._counters:
+            return self._counters[path].before
+        return self._boxes[path[:-1]].before.get(path[-1])
+
+    def _is_sum(self, path: Path, value: Any, uses: set[str]) -> bool:
+        """Whether the steps do nothing but add to it, so that the ranks' gains add up."""
+        name = path[-1]
+        return (
+            uses & {f"{name} +=", f"{name} =", f".{name}"} == {f"{name} +="}
+            and isinstance(value, _SUMMABLE)
+            and isinstance(self._before(path), _SUMMABLE)
+        )
 
     def _assignments(self) -> Iterator[tuple[Path, Any]]:
         """What the steps have set or changed, other than by adding to a list or a dict."""
@@ -158,19 +182,17 @@ class Kept:
                     yield inner, live[key]
         yield from ((p, box.live) for p, box in self._counters.items() if not _same(*box))
 
-    def _rewritten(self, assigned: dict[Path, Any]) -> set[Path]:
-        """The lists and dicts that are not what they were, with the noted items added."""
+    def _rewritten(self) -> set[Path]:
+        """The lists that are not what they were with the noted items added, or whose items grew."""
         expected = {p: [*box.before] for p, box in self._boxes.items() if type(box.before) is list}
         for _, path, items in self._appended:
             expected.setdefault(path, []).extend(items)
         lives = {path: self._boxes[path].live for path in expected}
-        if grew := next((path for path, item, n in self._nested if len(item) != n), None):
-            raise SetupError(f"the steps add to a list that one of them has put in {name_of(grew)}")
-        return {
+        return {path for path, item, length in self._nested if len(item) != length} | {
             path
             for path, items in expected.items()
             if len(items) != len(lives[path]) or not all(map(is_, items, lives[path]))
-        } | assigned.keys() & self._boxes.keys()
+        }
 
     def _made(self, assigned: dict[Path, Any]) -> Iterator[tuple[Path, Order]]:
         """The lists and dicts that the steps have put under new keys."""
@@ -235,8 +257,8 @@ def _is_data(value: Any) -> bool:
     return all(isinstance(leaf, _DATA) for leaf in leaves(value))
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Number) or (isinstance(value, Tensor) and value.numel() == 1)
+def _overwrite(array: Any, values: Any) -> None:
+    (array.data if isinstance(array, Tensor) else array)[...] = values
 
 
 def _is_counter(value: Any) -> bool:

@@ -91,7 +91,6 @@ class StepLogs:
     def merge(self, exchange: Exchange, device: torch.device) -> set[str]:
         """Put the values of all ranks' batches in the place of this rank's. Returns doubts."""
         results, ranks, partial = self._results, exchange.all_gather(self._sent), []
-        self.has_numbers = any(calls.metric is None for each in ranks for calls in each.values())
         for key, found in _by_key(ranks).items():
             first = found[0]
             if first.metric is None:

@@ -1,6 +1,7 @@
 """Gives the batches of Lightning's evaluation loop to our pass, and leaves Lightning its hooks.
 
-Where a pass cannot give one device's values, what it did is taken back and Lightning's own runs.
+Where steps depend on earlier ones, what the pass did is taken back and every rank runs every batch.
+Where that cannot give one device's values either, Lightning's own evaluation runs.
 """
 
 import math
@@ -8,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -22,7 +24,7 @@ from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn
 from ray_syncval._data.observer import left_alone
 from ray_syncval._data.plan import plan_of, splits_itself
-from ray_syncval._data.share import DataOptions
+from ray_syncval._data.share import DataOptions, Sources
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
@@ -39,8 +41,13 @@ from ray_syncval.lightning._sums import LoggedSums
 _CALL = "Lightning's evaluation"
 _LOGGING = {"log", "log_dict", "log_metrics", "callback_metrics", "report"}
 _RANKS = re.compile(r"\w*(world_size|devices|device_count|gpus|ranks)|torch\.distributed\..*")
+_SCALES = re.compile(r"\w*(world_size|num_devices|device_count|gpus) \*")
 _NEEDLESS = "Remove that call: every rank gets all rows in its lists, metrics and logged values"
 _ASK = "ray_syncval.lightning.with_exact_validation(trainer)"
+_HIDDEN = (
+    "an epoch-end hook works with its own rank's rows; keep them in a list or a torchmetrics "
+    "object that is an attribute of the module or a callback"
+)
 _DRAWS = (
     "validation draws random numbers, so other batches would change those of training. To allow "
     f"that, call {_ASK}"
@@ -76,6 +83,10 @@ class _Inexact(Exception):
     """Why Lightning's own evaluation must run. All ranks raise it alike."""
 
 
+class _Chained(Exception):
+    """The steps cannot be dealt out, as they build on each other. All ranks raise it alike."""
+
+
 class ExactLoop:
     """Puts its methods in the place of a loop's. No closures, as `ddp_spawn` pickles a trainer."""
 
@@ -86,6 +97,9 @@ class ExactLoop:
     def __init__(self, loop: Any, options: Options, metrics: LiveMetrics) -> None:
         self._loop, self._options, self._metrics = loop, options, metrics
         self._is_left = False  # To Lightning, until the trainer's next call.
+        self._runs_all = False  # Whether every rank runs every batch.
+        # Whether it does so for rows that are kept out of our sight. False if that did not help.
+        self._is_hidden: bool | None = None
         self._names: dict[str, set[str]] = {}
         self._last_read: Any = None
         loop.setup_data, loop.run = self.setup_data, self.run
@@ -97,7 +111,7 @@ class ExactLoop:
         if loop._combined_loader is None:
             if self._is_left:
                 loop._results.clear()  # Lightning refuses a key that comes with other options.
-            self._is_left, self._names = False, {}
+            self._is_left, self._runs_all, self._is_hidden, self._names = False, False, None, {}
         if self._is_left or loop.trainer.world_size == 1:
             type(loop).setup_data(loop)
             return
@@ -144,12 +158,13 @@ class ExactLoop:
     def _start(self) -> None:
         loop, exchange = self._loop, current_context().exchange(_CALL)
         type(loop).on_run_start(loop)
-        self._rows, self._doubts, self._kept = 0, set[str](), list[Kept]()
         try:
-            with ExitStack() as undo:
-                undo.callback(loop.batch_progress.load_state_dict, loop.batch_progress.state_dict())
-                self._score(exchange, undo)
-                undo.pop_all()
+            try:
+                self._score(exchange)
+            except _Chained:
+                self._runs_all = True
+                self._forget()
+                self._score(exchange)
         except _Inexact as reason:
             if exchange.size == loop.trainer.world_size:
                 exchange.all_gather(bool)  # Raises if the cause was a rank that is lost.
@@ -159,11 +174,16 @@ class ExactLoop:
             _draw_as_lightning(loop, is_new=loop._combined_loader is not self._last_read)
             self._last_read = loop._combined_loader
 
+    def _forget(self) -> None:
+        forget_logs(self._loop._results)
+        self._loop.trainer._logger_connector.epoch_end_reached()
+        self._loop._logged_outputs.clear()
+        self._sums._batches.clear()
+
     def _leave_to_lightning(self, reason: str) -> None:
         loop, loaders = self._loop, self._loop._combined_loader
         self._is_left = True
-        forget_logs(loop._results)
-        loop.trainer._logger_connector.epoch_end_reached()
+        self._forget()
         # The loaders get their samplers now. The hook that made them is not called again.
         source = replace(loop._data_source, instance=loaders)
         with replaced(loop, _data_source=source), preserved_randomness():
@@ -175,8 +195,21 @@ class ExactLoop:
             f"rank's. The cause: {reason}."
         )
 
-    def _score(self, exchange: Exchange, undo: ExitStack) -> None:
-        """Leave one device's values on every rank. `undo` receives what takes that back."""
+    def _score(self, exchange: Exchange) -> None:
+        """Leave one device's values on every rank, or else everything as it was."""
+        self._rows, self._doubts, self._kept = 0, set[str](), list[Kept]()
+        self._links: set[str] = set()  # Why every rank has run every batch.
+        progress = self._loop.batch_progress
+        with ExitStack() as undo:
+            undo.callback(progress.load_state_dict, progress.state_dict())
+            self._score_loaders(exchange, undo)
+            undo.pop_all()
+        self._runs_all = bool(self._links)  # A step may only have filled a cache.
+        if self._links and exchange.rank == 0 and not self._loop.trainer.sanity_checking:
+            links = "; ".join(sorted(self._links))
+            warn(f"Every rank runs every validation batch, which is exact but slower: {links}.")
+
+    def _score_loaders(self, exchange: Exchange, undo: ExitStack) -> None:
         loop, trainer = self._loop, self._loop.trainer
         shares = (trainer.distributed_sampler_kwargs or {}).get("num_replicas")
         if self._has_strategy("XLAStrategy") or shares != exchange.size:
@@ -226,14 +259,14 @@ class ExactLoop:
                     return "a CombinedLoader in this mode must hold whole, map-style DataLoaders"
         if not self._names:
             roots = holders(trainer).values()
-            self._names["end"] = names_in(roots, f"on_{stage}_epoch_end", f"on_{stage}_end")
+            ends = f"on_{stage}_epoch_end", f"on_{stage}_end"
+            self._names["end"] = names_in(roots, *ends, uses=True)
             self._names["training"] = names_in(roots, "on_train_epoch_end")
             # The guard stops a step's collective in time, but must let a sharded model's pass.
-            steps = f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end"
             is_ddp = self._has_strategy("DDPStrategy") and not self._has_strategy(
                 "DeepSpeedStrategy"
             )
-            self._names["step"] = set() if is_ddp else names_in(roots, *steps)
+            self._names["step"] = set() if is_ddp else names_in(roots, *self._step_hooks())
         end, size = self._names["end"], trainer.world_size
         # `self.all_gather` can do as on one rank, unless the hook counts on a part for each.
         if collectives_among(end) == ["all_gather"] and not any(map(_RANKS.fullmatch, end)):
@@ -277,17 +310,20 @@ class ExactLoop:
             options = replace(options, expected_rows=None)
             if options.presharded or sources.origin_of(data):
                 trial, options = loop.max_batches[number], replace(options, max_batches=None)
+        is_whole = not (options.presharded or sources.origin_of(data))
+        runs_all = is_whole and self._runs_all
+        is_copy = runs_all and exchange.rank > 0  # Then only rank 0's logs and metrics count.
         metrics.split(exchange.rank)
         kept, logs = Kept(trainer), StepLogs(loop._results, metrics)
         undo.callback(kept.restore)
-        undo.callback(metrics.saved())
+        undo.callback(restore_metrics := metrics.saved())
         self._kept.append(kept)
         watches_draws = not self._options.is_asked_for
         has_run, states = False, None
 
         def step(position: BatchPosition | None, batch: Any) -> None:
             nonlocal has_run, states
-            logs.order = position.order if position else None
+            logs.order = position.order if position and not is_copy else None
             if position is None:
                 self._replay(batch, number, has_run=has_run)
                 return
@@ -295,16 +331,20 @@ class ExactLoop:
             if watches_draws and not (has_run and loop._is_sequential):
                 states = random_states()
             has_run = True
-            self._rows += count_rows(batch) or 1
-            self._sums.step(position, batch, number)
+            if is_copy:
+                loop._evaluation_step(batch, position.order[1], number, None)
+            else:
+                self._rows += count_rows(batch) or 1
+                self._sums.step(position, batch, number)
+                metrics.note_batch(position.order)
             kept.note_batch(position.order)
-            metrics.note_batch(position.order)
             if watches_draws and random_states() != states:
                 raise SetupError(_DRAWS)
 
         model = strategy.model
         # DDP's forward would wait for all ranks, to share the buffers.
         inner = trainer.lightning_module if isinstance(model, DistributedDataParallel) else model
+        run = _run_all if runs_all else partial(run_steps, trial=trial)
         try:
             with (
                 logs.recording(),
@@ -312,7 +352,7 @@ class ExactLoop:
                 metrics.stepping(exchange.rank),
                 replaced(strategy, _model=inner),
             ):
-                mixing = run_steps(exchange, sources, model, data, options, step, trial=trial)
+                mixing = run(exchange, sources, model, data, options, step)
         except (RankError, SetupError) as error:
             if call := refused_call(error):
                 raise _Inexact(f"a step calls {call}. {_NEEDLESS}") from error
@@ -321,13 +361,42 @@ class ExactLoop:
             error.args = (str(error).replace("max_batches", self._limit),)
             if self._options.raises(error):
                 raise
+            if is_whole and not runs_all and isinstance(error, RankError):
+                raise _Chained from error  # A step may need what the first batch's has set.
             raise _Inexact(error) from error
+        if is_copy:
+            restore_metrics()
         with _giving_up():
-            kept.merge(exchange, strategy.root_device, is_idle=not has_run)
-            self._doubts |= metrics.merge(exchange) | logs.merge(exchange, strategy.root_device)
+            kept.compare(exchange, self._uses, is_idle=not has_run)
+            links = metrics.merge(exchange) | logs.merge(exchange, strategy.root_device)
+            if names := self._read_apart() | {*map(name_of, kept.carried)}:
+                links.add(
+                    f"the steps update {', '.join(sorted(names))} from earlier batches; append to "
+                    "a list, count with `+=` alone or update a torchmetrics object instead"
+                )
+            if runs_all:
+                links.update([_HIDDEN] if self._is_hidden else [])
+                kept.merged, kept.apart = kept.merged | kept.apart, set()
+            elif links and is_whole:
+                raise _Chained
+            elif kept.merged:
+                kept.merge(exchange, strategy.root_device)
             if kept.merged:
-                _agree_on(exchange, lambda: self._gathered_later(kept))
-        self._judge(kept, logs, mixing)
+                _agree_on(exchange, lambda: self._counts_on_shares(kept))
+        (self._links if runs_all else self._doubts).update(links)
+        if mixing:
+            self._doubts.add(f"a step calls {mixing}, though the ranks run different batches")
+
+    def _uses(self) -> set[str]:
+        """Reading the steps this closely takes time, so it waits until they change something."""
+        if "uses" not in self._names:
+            roots = holders(self._loop.trainer).values()
+            self._names["uses"] = names_in(roots, *self._step_hooks(), uses=True)
+        return self._names["uses"]
+
+    def _step_hooks(self) -> list[str]:
+        stage = "test" if self._loop.trainer.testing else "validation"
+        return [f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end"]
 
     def _replay(self, batch: Any, number: int, *, has_run: bool) -> None:
         """Run a batch that counts elsewhere. A rank's only step leaves it attributes for hooks."""
@@ -337,28 +406,25 @@ class ExactLoop:
         kept.restore(attributes=has_run)
         restore_metrics()
 
-    def _gathered_later(self, kept: Kept) -> str | None:
+    def _counts_on_shares(self, kept: Kept) -> str | None:
+        """Code that takes what is now whole for one rank's part."""
+        end = self._names["end"]
+        scales = [*filter(_SCALES.fullmatch, end | self._uses() if kept.sums else end)]
+        if scales and _named(kept.merged, end) and not self._options.is_asked_for:
+            return (
+                f"a step or an epoch-end hook computes with `{min(scales).split()[0]}`, though "
+                f"every rank gets all rows. If no score depends on that, call {_ASK}"
+            )
         if "script" not in self._names:
             self._names["script"] = names_in_callers(*holders(self._loop.trainer).values())
         for where, who in (("training", "`on_train_epoch_end`"), ("script", "the script")):
             # A script may define the module, whose own gather is dealt with.
-            own = collectives_among(self._names["end"]) if where == "script" else ()
+            own = collectives_among(end) if where == "script" else ()
             names = self._names[where].difference(own)
             joins = collectives_among(names) or (where == "training" and "reduce_fx" in names)
             if joins and (joined := _named(kept.merged, names)):
                 return f"{who} gathers {min(joined)} from the ranks. {_NEEDLESS}"
         return None
-
-    def _judge(self, kept: Kept, logs: StepLogs, mixing: str | None) -> None:
-        """Note which values may be a rank's own, while all others are exact."""
-        apart = self._read_apart() | ({*map(name_of, kept.totals)} if logs.has_numbers else set())
-        if apart:
-            self._doubts.add(
-                f"each rank's steps update {', '.join(sorted(apart))} from its own batches; if a "
-                "logged value depends on that, append to a list or update a torchmetrics object"
-            )
-        if mixing:
-            self._doubts.add(f"a step calls {mixing}, though the ranks run different batches")
 
     def _read_apart(self) -> set[str]:
         """What each rank has of its own rows only, and a hook that logs reads."""
@@ -378,10 +444,9 @@ class ExactLoop:
             type(loop)._on_evaluation_epoch_end(loop)
         exchange = current_context().exchange(_CALL)
         if names := logs.merge(exchange, self._rows, are_apart=are_apart, has_all=has_all):
-            self._doubts.add(
-                f"an epoch-end hook works out {names} from its own rank's rows; keep the rows in a "
-                "list or a torchmetrics object that is an attribute of the module or a callback"
-            )
+            self._doubts.add(f"{names} may be one rank's, as {_HIDDEN}")
+            self._is_hidden = self._is_hidden is None and not self._links
+            self._runs_all = self._is_hidden or bool(self._links - {_HIDDEN})
         for call in calls if has_all else ():
             if ("gather" in call or "reduce" in call) and "torchmetrics" not in call:
                 self._doubts.add(f"an epoch-end hook calls {call}, though it has all ranks' rows")
@@ -406,6 +471,19 @@ def _giving_up() -> Iterator[None]:
         yield
     except (LimitError, RankError, SetupError) as error:
         raise _Inexact(error) from error
+
+
+def _run_all(
+    exchange: Exchange, sources: Sources, model: Any, data: Any, options: DataOptions, step: Any
+) -> str | None:
+    """A pass in which each rank's only step is the whole pass of a process that is alone."""
+
+    def whole(*_: Any) -> None:
+        with process_warnings.muted():  # The data has had its warnings.
+            run_steps(Exchange(_CALL, None, exchange.limits), sources, model, data, options, step)
+
+    one_each = DataOptions(presharded=True, expected_rows=exchange.size)
+    return run_steps(exchange, sources, model, [torch.tensor([[exchange.rank]])], one_each, whole)
 
 
 def _agree_on(exchange: Exchange, obstacle: Callable[[], str | None]) -> None:

@@ -208,8 +208,10 @@ def test_hooks_for_modes_and_moving_batches_run_and_a_callback_keeps_rows(ranks)
 def test_a_hook_that_gathers_its_outputs_gets_each_row_once(ranks, size, rows):
     def step(self, logits, target, batch_idx):
         self.losses.append(cross_entropy(logits, target, reduction="none"))
+        self.count += len(target)
 
     def end(self):
+        assert self.all_gather(self.count).sum() == rows
         losses = self.all_gather(torch.cat(self.losses)).reshape(-1)
         self.log("in_order", (losses * torch.arange(len(losses))).mean(), sync_dist=True)
         outputs = self.all_gather([{"losses": each, "rows": len(each)} for each in self.losses])
@@ -217,7 +219,7 @@ def test_a_hook_that_gathers_its_outputs_gets_each_row_once(ranks, size, rows):
             assert sum(each["rows"].sum() for each in outputs) == rows
 
     def job():
-        module = module_of(pl, step, end, losses=[])
+        module = module_of(pl, step, end, losses=[], count=0)
         return trainer_of(pl).validate(module, loader(rows), verbose=False)
 
     as_on_one_device(ranks, size, job)

@@ -3,7 +3,6 @@
 import random
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,7 +26,7 @@ from tests.lightning.modules import (
 
 
 def module_with_state(step, end):
-    state = {"losses": [], "total": 0, "firsts": 0, "array": np.zeros(3), "count": tm.SumMetric()}
+    state = {"losses": [], "total": 0, "count": tm.SumMetric()}
     return module_of(pl, step, end, middle=[nn.Dropout()], config={"workers": 2}, **state)
 
 
@@ -69,12 +68,25 @@ def divide_by_a_noted_number(self):
     self.log("mean", self.all_gather(torch.cat(self.losses).mean()).sum() / self.config["workers"])
 
 
-def gather_a_counter(self):
-    self.log("rows", self.all_gather(self.total).sum().float())
+def gather_what_is_in_no_list(self):
+    self.log("rows", self.all_gather(self.seen).sum().float())
+    type(self).seen = 0
 
 
-def count_rows(self, logits, target, batch_idx):
-    self.total += len(target)
+def count_out_of_sight(self, logits, target, batch_idx):
+    type(self).seen = getattr(self, "seen", 0) + len(target)
+
+
+def divide_by_a_share(self):
+    self.log("mean", torch.cat(self.losses).sum() / (23 / self.trainer.world_size), sync_dist=True)
+
+
+def count_for_all_ranks(self, logits, target, batch_idx):
+    self.total += len(target) * self.trainer.world_size
+
+
+def log_the_count(self):
+    self.log("rows", float(self.total))
 
 
 def gather_through_torch(self):
@@ -113,21 +125,6 @@ def with_noise(rows):
     return inputs + torch.rand_like(inputs), target
 
 
-def start_anew(start):
-    def step(self, logits, target, batch_idx):
-        if batch_idx == 0:
-            start(self)
-        keep(self, logits, target, batch_idx)
-
-    return step
-
-
-def make_a_list(self, logits, target, batch_idx):
-    if batch_idx == 0:
-        self.made = []
-    self.made.append(logits)
-
-
 def own_rows():
     return DataLoader(Subset(labelled(24), range(dist.get_rank(), 24, 2)), 4)
 
@@ -139,14 +136,14 @@ LEFT_TO_LIGHTNING = {
     "uses `all_gather_object`": (keep, gather_in_a_helper, loader),
     "may take 2": (keep, divide_by_two, loader),
     "for the number of ranks": (keep, divide_by_a_noted_number, loader),
-    "gathers what is in no list": (count_rows, gather_a_counter, loader),
+    "gathers what is in no list": (count_out_of_sight, gather_what_is_in_no_list, loader),
+    "computes with `world_size`": (keep, divide_by_a_share, loader),
+    "If no score depends on that": (count_for_all_ranks, log_the_count, loader),
     "hook uses `all_gather`": (keep, gather_through_torch, loader),
     "would change those of training": (draw_late, log_kept, loader),
     "To allow that": (draw_from_python, log_kept, loader),
     "draws random numbers": (draw_noise, log_kept, loader),
     "validation draws": (keep, log_kept, lambda: loader(collate_fn=with_noise)),
-    "start it anew": (start_anew(lambda self: setattr(self, "losses", [])), log_kept, loader),
-    "no attribute 'made'": (make_a_list, None, loader),
     "presharded=True": (keep, log_kept, lambda: DataLoader(Rows(range(23)), 4)),
     "different validation data": (keep, log_kept, own_rows),
 }
@@ -173,15 +170,15 @@ def test_lightnings_own_evaluation_gives_its_own_values_and_weights(ranks, cause
         assert second[1] == []
 
 
-def validated(ranks, step, end=None, rows=23, *, size=2, change=lambda trainer, module: None):
+def validated(ranks, step, end=None, *, change=lambda trainer, module: None):
     """Rank 0's values and warnings."""
 
     def job():
         trainer, module = trainer_of(pl), module_with_state(step, end)
         change(trainer, module)
-        return trainer.validate(module, loader(rows), verbose=False)[0]
+        return trainer.validate(module, loader(), verbose=False)[0]
 
-    return ranks.run(size, lambda rank: by_default(job))[0]
+    return ranks.run(2, lambda rank: by_default(job))[0]
 
 
 def test_a_step_that_fetches_its_own_batches(ranks):
@@ -197,8 +194,13 @@ def test_a_step_that_fetches_its_own_batches(ranks):
 
 
 def test_a_metric_that_the_first_batch_resets(ranks):
+    def step(self, logits, target, batch_idx):
+        if batch_idx == 0:
+            self.count.reset()
+        keep(self, logits, target, batch_idx)
+
     def job():
-        module = module_with_state(start_anew(lambda self: self.count.reset()), None)
+        module = module_with_state(step, None)
         trainer = trainer_of(pl, max_epochs=2)
         trainer.fit(module, loader(8), loader())
         return float(module.count.compute())
@@ -257,29 +259,6 @@ def test_a_collective_of_the_users_under_fsdp(ranks):
     assert values["count"] == 20 and "uses `all_gather`" in message
 
 
-def count_in_attributes(self, logits, target, batch_idx):
-    self.total += len(target)
-    np.add.at(self.array, target.numpy(), 1)
-    self.firsts += batch_idx == 0
-
-
-@pytest.mark.parametrize(("size", "rows"), [(2, 19), (2, 16), (3, 7)])
-def test_counters_are_joined_by_each_ranks_rows_and_told(ranks, size, rows):
-    def end(self):
-        self.log("rows", float(self.total), reduce_fx="sum", sync_dist=True)
-        self.log("share", self.array[0] / self.total)
-        self.log("firsts", self.firsts / self.total)
-
-    values, (message,) = validated(ranks, count_in_attributes, end, rows, size=size)
-    share = float((labelled(rows).tensors[1] == 0).double().mean())
-    assert values == pytest.approx({"rows": rows, "share": share, "firsts": 1 / rows})
-    assert "steps update self.array, self.firsts, self.total from its own batches" in message
-
-
-def count_out_of_sight(self, logits, target, batch_idx):
-    type(self).seen = getattr(self, "seen", 0) + len(target)
-
-
 def log_on_rank_zero(self):
     if self.global_rank == 0:
         self.log("rows", float(self.seen), rank_zero_only=True)
@@ -315,9 +294,9 @@ def gather_by_a_hidden_name(self):
 @pytest.mark.parametrize(
     ("step", "end", "text"),
     [
-        (count_out_of_sight, log_on_rank_zero, "works out ['rows'] from its own rank's"),
-        (count_out_of_sight, write_directly, "works out ['rows'] from its own rank's"),
-        (log_a_running_total, None, "steps update self.total from its own"),
+        (count_out_of_sight, log_on_rank_zero, "['rows'] may be one rank's"),
+        (count_out_of_sight, write_directly, "['rows'] may be one rank's"),
+        (log_a_running_total, None, "steps update self.total from earlier batches"),
         (log_a_running_metric, None, "computes self.count from its own"),
         (log_rank_zeros_batches, None, "['first'] are logged from rank 0's batches"),
         (keep, gather_what_is_out_of_sight, "gathers values that are each rank's own"),
@@ -329,7 +308,13 @@ def test_a_value_of_one_rank_is_told_and_the_others_are_exact(ranks, step, end, 
         step(self, logits, target, batch_idx)
         self.log("exact", cross_entropy(logits, target))
 
-    values, (message,) = validated(ranks, both, end)
+    def job():
+        """Each rank has its own rows, so none can run all batches."""
+        trainer = with_exact_validation(trainer_of(pl), presharded=True, expected_rows=23)
+        rows = Subset(labelled(23), range(dist.get_rank(), 23, 2))
+        return trainer.validate(module_with_state(both, end), DataLoader(rows, 4), verbose=False)
+
+    ((values,), (message,)), _ = ranks.run(2, lambda rank: by_default(job))
     assert text in message and "Lightning's own" not in message
     assert values["exact"] == pytest.approx(loss_of(network(), labelled(23)))
 

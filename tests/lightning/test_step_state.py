@@ -1,0 +1,177 @@
+"""Steps that keep more than lists and metrics. The reference is the same trainer on one device."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics as tm
+from sklearn.metrics import precision_score
+from torch.nn.functional import cross_entropy
+
+from tests.helpers import labelled, network
+from tests.lightning.modules import (
+    as_on_one_device,
+    by_default,
+    fsdp_2,
+    loader,
+    module_of,
+    pl,
+    shards_on_the_cpu,
+    trainer_of,
+)
+
+
+class Meter:
+    total = rows = mean = 0
+
+    def update(self, losses):
+        self.total += float(losses.sum())
+        self.rows += len(losses)
+        self.mean = self.total / self.rows
+
+
+def module_with(step, end):
+    """It also logs a mean, a metric and a list."""
+
+    def full_step(self, logits, target, batch_idx):
+        step(self, logits, target, batch_idx)
+        self.log("loss", cross_entropy(logits, target))
+        self.every_row.update(len(target))
+        self.outputs.append(logits)
+
+    def full_end(self):
+        if end:
+            end(self)
+        self.log("every_row", self.every_row.compute(), sync_dist=self.trainer.world_size > 1)
+        self.log("listed", torch.cat(self.outputs)[:, 0].cumsum(0).mean())
+        self.outputs.clear()
+
+    numbers = {"hits": 0, "chosen": 0, "worst": 0.0, "hidden": 0, "table": None}
+    others = {"by_class": np.zeros(3), "meter": Meter(), "counts": Counter(), "made": []}
+    metrics = {"every_row": tm.SumMetric(), "window": tm.RunningMean(2)}
+    module = module_of(pl, full_step, full_end, outputs=[], **numbers, **others, **metrics)
+    module.register_buffer("rows", torch.zeros(()))
+    return module
+
+
+def count(self, logits, target, batch_idx):
+    self.chosen += int((logits.argmax(1) == 0).sum())
+    self.hits += ((logits.argmax(1) == 0) & (target == 0)).sum()
+    self.by_class += np.bincount(target, minlength=3)
+    self.rows += len(target)
+
+
+def log_counts(self):
+    self.log("precision", self.hits / max(self.chosen, 1))
+    self.log("of_a_class", self.by_class[1], sync_dist=True)
+    self.log("rows", self.rows.clone(), reduce_fx="sum", sync_dist=True)
+    self.hits = self.chosen = self.by_class[:] = 0
+    self.rows.zero_()
+
+
+def measure(self, logits, target, batch_idx):
+    self.meter.update(cross_entropy(logits, target, reduction="none"))
+    self.counts.update(target.tolist())
+    self.worst = max(self.worst, float(logits.max()))
+
+
+def log_measures(self):
+    self.log_dict({"mean": self.meter.mean, "ones": float(self.counts[1]), "worst": self.worst})
+
+
+def carry(self, logits, target, batch_idx):
+    self.hidden = self.hidden / 2 + logits.mean()
+    self.log("hidden", self.hidden)
+
+
+def start_anew(self, logits, target, batch_idx):
+    if batch_idx == 0:
+        self.made, self.absent = [], []
+    self.made.append(logits)
+
+
+def start_late(self, logits, target, batch_idx):
+    start_anew(self, logits, target, batch_idx)
+    self.absent.append(logits)
+
+
+def log_made(self):
+    self.log("made", torch.cat(self.made).mean())
+
+
+def log_running(self, logits, target, batch_idx):
+    self.window.update(logits.mean())
+    self.log("window", self.window)
+    self.log("so_far", self.window.compute())
+    if self.global_rank == 0:
+        self.log("on_rank_0", logits.mean(), rank_zero_only=True)
+
+
+def keep_out_of_sight(self, logits, target, batch_idx):
+    type(self).unseen = [*getattr(self, "unseen", []), logits]
+
+
+def log_unseen(self):
+    self.log("unseen", torch.cat(self.unseen).std())
+    type(self).unseen = []
+
+
+def use_a_temporary_and_a_cache(self, logits, target, batch_idx):
+    self.hidden = logits * 2
+    if self.table is None:
+        self.table = torch.ones(3)
+    self.log("scaled", (self.hidden * self.table).mean())
+
+
+def fit(step, end):
+    """What is logged after three epochs, and how many rows this rank has validated in the last."""
+    module, sizes = module_with(step, end), []
+    module.net.register_forward_pre_hook(lambda net, given: sizes.append(len(given[0])))
+    module.on_validation_start = sizes.clear
+    trainer = trainer_of(pl, max_epochs=3, use_distributed_sampler=False)
+    trainer.fit(module, loader(8), loader())
+    return {key: float(value) for key, value in trainer.callback_metrics.items()}, sum(sizes)
+
+
+@pytest.mark.parametrize(
+    ("step", "end", "runs"),
+    [
+        (count, log_counts, 1),
+        (use_a_temporary_and_a_cache, None, 1),
+        (measure, log_measures, 2),
+        (carry, None, 2),
+        (start_anew, log_made, 2),
+        (start_late, log_made, 2),
+        (log_running, None, 2),
+        (keep_out_of_sight, log_unseen, 2),
+    ],
+)
+def test_a_row_runs_on_every_rank_only_if_steps_build_on_each_other(ranks, step, end, runs):
+    found = ranks.run(2, lambda rank: by_default(fit, step, end))
+    expected, _ = fit(step, end)
+    for (values, _), messages in found:
+        assert (values, messages) == (pytest.approx(expected, rel=1e-6), [])
+    assert sum(rows for (_, rows), _ in found) == 23 * runs
+
+
+@pytest.mark.parametrize(("size", "rows"), [(2, 19), (3, 7)])
+def test_counters_are_added_up(ranks, size, rows):
+    def job():
+        return trainer_of(pl).validate(module_with(count, log_counts), loader(rows), verbose=False)
+
+    (found,) = as_on_one_device(ranks, size, job)
+    inputs, target = labelled(rows).tensors
+    precision = precision_score(target == 0, network()(inputs).argmax(1) == 0, zero_division=0)
+    assert (found["precision"], found["rows"]) == pytest.approx((precision, rows))
+
+
+@shards_on_the_cpu
+def test_every_rank_runs_every_batch_of_several_loaders_under_fsdp(ranks):
+    def job():
+        module = module_with(measure, log_measures)
+        trainer = trainer_of(pl, fsdp_2(module) if dist.is_initialized() else None)
+        return trainer.validate(module, [loader(19), loader(3)], verbose=False)
+
+    as_on_one_device(ranks, 2, job)
