@@ -15,7 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 from ray_syncval._base.code import collectives_among, names_in, names_in_callers
 from ray_syncval._base.errors import LimitError, SetupError
 from ray_syncval._base.libraries import replaced
-from ray_syncval._base.warn import process_warnings
+from ray_syncval._base.warn import process_warnings, warn
 from ray_syncval._data.share import DataOptions, warn_of_drop_last
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
@@ -111,12 +111,10 @@ class Evaluation:
             set_random_states(self._states)
             self._padding += self._dealt
             states = random_states()
-        is_hidden, numbers = self._share_results(), {}
-        if is_hidden and self._is_sharded:
-            raise SetupError(_HIDDEN)
+        is_hidden, numbers = self._share_results(may_repeat=not self._is_sharded), {}
         set_random_states(states)
         if is_hidden:
-            # Gathered values went where they cannot be merged, so each rank scores every batch.
+            # Values went where they cannot be merged, so each rank scores every batch.
             with process_warnings.muted():
                 self._score_numbers([n for n in range(count) if n not in self._seen], None)
             # The ranks met the batches in different orders, and this one has ended on the last.
@@ -164,8 +162,7 @@ class Evaluation:
             self._pass(self._loader, DataOptions(presharded=False), step)
         else:
             self._pass(shard, DataOptions(), step)
-        if self._share_results():
-            raise SetupError(_HIDDEN)
+        self._share_results(may_repeat=False)
         iter(DataLoader([]))  # type: ignore[arg-type]  # Draws a seed, as the loader would have.
         self._running.set([each.appended for each in self._all], {})
 
@@ -205,27 +202,38 @@ class Evaluation:
             args, trainer.state, trainer.control
         )
 
-    def _share_results(self) -> bool:
-        """Get all ranks' batches. Returns whether steps may keep gathered values outside lists."""
+    def _share_results(self, *, may_repeat: bool) -> bool:
+        """Get all ranks' batches. Returns whether every rank must score the others' too."""
         sent = self._exchange.all_gather(self._results)
-        shares, gathers, draws, hidden = zip(*sent, strict=True)
+        shares, gathers, draws, hidden, counters = zip(*sent, strict=True)
         self._draws = any(draws)
         self._all = sorted(chain(*shares), key=lambda each: each.order)
-        return any(gathers) and (any(hidden) or not any(each.appended for each in self._all))
+        is_hidden = any(gathers) and (any(hidden) or not any(each.appended for each in self._all))
+        if is_hidden and not may_repeat:
+            raise SetupError(_HIDDEN)
+        if (counted := sorted(set().union(*counters))) and not (may_repeat or self._exchange.rank):
+            warn(
+                f"Each rank's steps update {counted} from its own batches. If a logged value "
+                "depends on that, append to a list instead.",
+                name="inexact-validation",
+            )
+        return may_repeat and (is_hidden or bool(counted))
 
     def _results(self) -> tuple[Any, ...]:
         lists = {path[0] for each in self._scored for path in each.appended}
-        if lists and not self._gathers:
-            later = "evaluation_loop", "evaluate", "predict", "log"
-            names = names_in([self._trainer], *later, libraries=False)
-            names |= names_in_callers(self._trainer)
-            if lists & names and collectives_among(names):
-                raise SetupError(
-                    f"The script gathers `{min(lists & names)}` from the ranks, though an exact "
-                    "evaluation leaves all rows in it on every rank."
-                )
-        is_hidden = self._gathers - _IN_SIGHT or self._running.changed_numbers()
-        return self._scored, self._gathers, self._draws, bool(is_hidden)
+        numbers, names = {path[0] for path in self._running.changed_numbers()}, set()
+        if (lists or numbers) and not self._gathers:
+            later = "evaluation_loop", "evaluate", "predict", "log", "on_evaluate", "on_log"
+            roots = self._trainer, *self._trainer.callback_handler.callbacks
+            names = names_in(roots, *later, libraries=False) | names_in_callers(self._trainer)
+        if (gathered := lists & names) and collectives_among(names):
+            raise SetupError(
+                f"The script gathers `{min(gathered)}` from the ranks, though an exact "
+                "evaluation leaves all rows in it on every rank."
+            )
+        is_hidden = bool(self._gathers - _IN_SIGHT or numbers)
+        counters = set() if collectives_among(names) else numbers & names  # Or it sums them itself.
+        return self._scored, self._gathers, self._draws, is_hidden, counters
 
     def output(self, predicts: bool) -> tuple[Any, Any]:
         """What one process's loop would return, with no prefixes, and the weighed losses."""

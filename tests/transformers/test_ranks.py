@@ -51,6 +51,7 @@ AS_ONE_PROCESS = {
     "drop_last": partial(tagger, crf=False, dataloader_drop_last=True),
     "stream": partial(tagger, crf=False, rows=tiny.Stream(), options=COUNTING),
     "count": partial(tagger, crf=False, kind=tiny.Counting),
+    "count_without_gather": partial(tagger, crf=False, kind=tiny.Adding),
     "list_and_object": partial(tagger, crf=False, kind=tiny.Mixing),
     "own_batches": partial(tagger, crf=False, kind=tiny.Listing),
     "by_batch": by_batch,
@@ -218,6 +219,13 @@ def test_what_cannot_be_exact_runs_as_it_did_with_a_warning(on_ranks, tmp_path, 
     (scores, usual), (warning,) = on_ranks(2, both)
     assert repr(scores) == repr(usual)
     assert reason in warning
+
+
+def test_a_count_over_a_stream_is_told_and_the_loss_is_exact(on_ranks, tmp_path):
+    build = partial(tagger, crf=False, kind=tiny.Adding, rows=tiny.Stream())
+    loss, (warning,) = on_ranks(2, lambda: exact_scores(build, tmp_path)["eval_loss"])
+    assert loss == pytest.approx(build(tmp_path).evaluate()["eval_loss"], rel=1e-5)
+    assert "steps update ['tokens'] from its own batches" in warning
 
 
 def test_a_users_error_is_raised_as_it_is(on_ranks, tmp_path):

@@ -137,6 +137,20 @@ class Counting(hf.Trainer):
         super().log(logs, *args)
 
 
+class Adding(hf.Trainer):
+    """Keeps a count too, but gathers nothing."""
+
+    tokens = 0
+
+    def compute_loss(self, model, inputs, **options):
+        self.tokens += int(inputs["attention_mask"].sum())
+        return super().compute_loss(model, inputs, **options)
+
+    def log(self, logs, *args):
+        logs.update(eval_counted=self.tokens)
+        super().log(logs, *args)
+
+
 class Listing(hf.Trainer):
     """Notes the batches that it scores, in a list that its loop reads."""
 
