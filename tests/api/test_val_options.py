@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import BootStrapper, MeanSquaredError
 
 from ray_syncval import ByGroup, Mean, SetupError, SyncValTrainer
-from ray_syncval._ray.worker.auto_validation import with_scores
+from ray_syncval._ray.worker.auto_validation import replacement_note, with_scores
 from tests.helpers import LOSS, Stream, class_loader, labelled, logged
 
 STREAM = DataLoader(Stream(range(7)), 2)
@@ -93,3 +93,10 @@ def test_exact_scores_replace_what_tune_would_name_alike_and_nothing_else():
     scores = {"val": {"loss": 6, "acc": 7}, "ood": {"loss": 8}}
     expected = {"val": {"loss": 6, "time": 2, "acc": 7}, "ood": {"loss": 8}, "epoch": 5}
     assert with_scores(own, scores) == expected
+
+
+def test_only_a_score_that_differs_from_the_loop_s_is_said_to_replace_it():
+    own = {"loss": 0.7137541, "auc": 0.5}
+    assert replacement_note(own, {"loss": 0.7137543}) is None
+    message = replacement_note(own, {"loss": 0.7137543, "auc": 0.75}).message
+    assert message.endswith("At first, 'auc' is 0.75, where the loop reported 0.5.")

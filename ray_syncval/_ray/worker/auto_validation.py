@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from math import isclose
 from types import FrameType
 from typing import Any
 from weakref import WeakSet
@@ -145,10 +146,15 @@ def replacement_note(own: Mapping[Any, Any], scores: Mapping[str, Any]) -> Cavea
     pairs = [
         f"{key!r} is {_brief(after[key])}, where the loop reported {_brief(before[key])}"
         for key in after
-        if key in before
+        if key in before and not _agree(before[key], after[key])
     ]
     text = "The exact scores from `val_metrics` take the place of the loop's own. At first, "
     return Caveat(REPLACED, f"{text}{'; '.join(pairs)}.") if pairs else None
+
+
+def _agree(own: object, score: object) -> bool:
+    """As far as a loop that works in float32 can."""
+    return isinstance(own, float) and isinstance(score, float) and isclose(own, score, rel_tol=1e-5)
 
 
 def _brief(value: object) -> str:
