@@ -90,6 +90,13 @@ class RowStore(Accumulator):
             self._columns, self._batches, self._indices = [], [], []
             self._chunked_bytes = self._bytes
 
+    def _take_chunks(self) -> list[Chunk]:
+        """The rows, where they are. They are then no longer held."""
+        self._close_chunk()
+        chunks = self._chunks
+        RowStore.__init__(self)
+        return chunks
+
     def _host_chunks(self) -> list[Chunk]:
         self._close_chunk()
         for number in range(self._on_host, len(self._chunks)):
@@ -157,7 +164,7 @@ class DatasetOrder:
             for places, part in zip(self._by_chunk, parts, strict=True):
                 array[places] = part
             return array
-        tensor = torch.empty(shape, dtype=reduce(torch.promote_types, dtypes), device="cpu")
+        tensor: Tensor = parts[0].new_empty(shape, dtype=reduce(torch.promote_types, dtypes))
         for places, part in zip(self._by_chunk, parts, strict=True):
             tensor[torch.from_numpy(places).long()] = part.to(tensor.dtype)
         return tensor

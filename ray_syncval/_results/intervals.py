@@ -15,6 +15,11 @@ from numpy.typing import NDArray
 BUCKETS = 1024  # A power of two.
 # Where each bucket costs a call of the metric, or some noise. More narrow an interval only by 7%.
 FEW_BUCKETS = 20
+# A slow metric is scored on each two neighbouring runs of those buckets, which costs two scores in
+# all. On single runs it would cost one, but rare classes would be missing too often for 95%.
+PARTS = 5  # An odd number.
+_PAIRS = np.eye(PARTS) + np.roll(np.eye(PARTS), 1, axis=1)
+PAIRS_OF_PARTS = [set(np.flatnonzero(e.repeat(FEW_BUCKETS // PARTS)).tolist()) for e in _PAIRS]
 Floats = NDArray[np.float64]
 
 
@@ -34,7 +39,7 @@ class RowSums:
     @property
     def draw(self) -> str:
         """Sums for which this is the same can be resampled together, once they are `aligned`."""
-        return re.sub(r"; in batches \w+", "", self.data)
+        return re.sub(r"; in (batches \w+|parts)", "", self.data)
 
 
 def scrambled(indices: NDArray[Any]) -> NDArray[np.uint64]:
@@ -71,6 +76,11 @@ def in_runs(ids: NDArray[Any], buckets: int) -> NDArray[np.int64]:
     return places * buckets // max(len(distinct), buckets)
 
 
+def few_buckets_of(ids: NDArray[Any]) -> NDArray[np.int64]:
+    """Unlike runs, these are known before all the ids are, and are not equally large."""
+    return (scrambled(ids) % FEW_BUCKETS).astype(np.int64)
+
+
 def summed(buckets: NDArray[np.int64], values: Floats) -> Floats:
     return np.asarray(np.bincount(buckets, values, BUCKETS), dtype=np.float64)
 
@@ -88,7 +98,17 @@ def jackknife_sums(score: float, left_out: Floats, rows: Floats) -> tuple[Floats
     `left_out` is the score without each bucket, and `rows` the size of each. For a mean, these are
     its own sums. None if the score rests on a single bucket, so that it has no value without it.
     """
-    pull = np.where(rows > 0, (score - left_out) * (rows.sum() - rows), 0)
+    return _pulled(score, np.where(rows > 0, (score - left_out) * (rows.sum() - rows), 0), rows)
+
+
+def part_sums(score: float, pairs: Floats, rows: Floats) -> tuple[Floats, Floats] | None:
+    """The same, from the score on each of `PAIRS_OF_PARTS` and the size of each part."""
+    sizes = _PAIRS @ rows
+    # Fewer rows may shift a score, and that is no noise.
+    return _pulled(score, np.linalg.solve(_PAIRS, sizes * (pairs - pairs.mean())), rows)
+
+
+def _pulled(score: float, pull: Floats, rows: Floats) -> tuple[Floats, Floats] | None:
     if not np.isfinite(pull).all():
         return None
     places = np.arange(len(rows))

@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ray_syncval._base.errors import describe
 from ray_syncval._base.libraries import is_instance
@@ -16,35 +17,69 @@ from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.columns import Split, Splitter, taken
 from ray_syncval._metrics.rows import Chunk, DatasetOrder, RowStore
 from ray_syncval._metrics.scorer import accumulator_for
-from ray_syncval._results.intervals import FEW_BUCKETS, Floats, in_runs, jackknife_sums, scrambled
+from ray_syncval._results.intervals import (
+    FEW_BUCKETS,
+    PAIRS_OF_PARTS,
+    PARTS,
+    Floats,
+    few_buckets_of,
+    in_runs,
+    jackknife_sums,
+    part_sums,
+    scrambled,
+)
 from ray_syncval._results.selection import finite, flatten
+from ray_syncval._tensors.batches import rough_bytes, to_host
 from ray_syncval._validation.model import preserved_randomness
 
 ASK = "Pass resample=True to `SyncValTrainer` or `validate`"
-_MOST_BYTES = 2**23  # Of one metric's inputs on a rank, unless the user has asked for more.
-# The arguments of a metric's updates, and its flat score, for the rows of some buckets.
-_Calls = Callable[[frozenset[int]], Iterator[tuple[Any, Any]]]
-_Score = Callable[[frozenset[int]], dict[str, Any]]
+_TOO_LARGE = f"its state is too large to keep for each bucket of rows unasked. {ASK}"
+# Of the inputs that a rank keeps as they are, and of the rows in a state that is scored many times.
+_FEW_BYTES = 2**23
+_MOST_BYTES = 2**28  # Of one metric's states on a rank, unless the user has asked for more.
+_NOT_THE_USERS = ("update", "compute", "dist_sync_fn", "distributed_available_fn")
+# One call's form and columns. The last has the id of each row and that of its batch.
+_Batch = tuple[Any, list[Any]]
+_Score = Callable[[Collection[int]], Any]  # The result for the rows of some buckets.
 
 
 def is_free(metric: Any) -> bool:
-    """Whether scoring it again runs no code of the user's, no network, and not COCO's slow mAP."""
+    """Whether scoring it again runs no code of the user's, and no network."""
     if not is_instance(metric, "torchmetrics", "Metric", "MetricCollection"):
         return False
-    homes = [type(each).__module__ for each in metric.modules()]
-    is_plain = all(h.startswith("torchmetrics.") and not h.endswith("mean_ap") for h in homes)
-    return is_plain and not any(True for _ in metric.parameters())
+    held = (pair for each in metric.modules() for pair in vars(each).items())
+    code = [*metric.modules(), *(v for k, v in held if callable(v) and k not in _NOT_THE_USERS)]
+    homes = {str(getattr(each, "__module__", "")).partition(".")[0] for each in code}
+    return homes <= {"torchmetrics", "torch"} and not any(True for _ in metric.parameters())
+
+
+class Kept(NamedTuple):
+    """What a rank sends."""
+
+    chunks: list[Chunk]
+    states: dict[int, list[Any]]  # By bucket, of the rows that were folded.
+    sizes: Floats  # How many those are.
 
 
 class Inputs(RowStore):
-    """What one metric got on this rank, with the id of each row and that of its batch."""
+    """What one metric got on this rank, with the id of each row and that of its batch.
+
+    For a metric that `is_free`, more than a few are folded into a state for each bucket.
+    """
 
     def __init__(self, metric: Any, asked_for: bool) -> None:
         super().__init__()
-        self.metric = metric
+        self.metric, self.asked_for = metric, asked_for
         self.by_row = True
         self.why_not: str | None = None
-        self._most_bytes = math.inf if asked_for else _MOST_BYTES
+        self.by_bucket = None
+        if is_free(metric):
+            from ray_syncval._metrics.bucket_states import BucketMetric
+
+            self.by_bucket = BucketMetric(metric, FEW_BUCKETS)
+        self.folded: dict[int, list[Any]] = {}
+        self._sizes = np.zeros(FEW_BUCKETS)
+        self._call: Any = None
         self._splitter = Splitter()
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
@@ -52,15 +87,17 @@ class Inputs(RowStore):
 
     def add(self, position: BatchPosition, ids: Sequence[int], batch: int) -> None:
         """Keep the last call, given its rows' indices or keys, and its batch's lowest index."""
-        call, self._call = self._call, ((), {})
-        self._keep_all(partial(self._splitter.split, (position, ids, batch), call, len(ids)))
+        call, self._call = self._call, None
+        if call is not None:
+            self._keep_all(partial(self._splitter.split, (position, ids, batch), call, len(ids)))
 
-    def state(self) -> list[Chunk] | str:
+    def state(self) -> Kept | str:
         """The rows, or why there are none."""
-        self._keep_all(self._splitter.rest)
-        return self.why_not or self._host_chunks()
+        self._keep_all(self._splitter.rest, 0 if self.folded else _FEW_BYTES)
+        self.folded = to_host(self.folded)
+        return self.why_not or Kept(self._host_chunks(), self.folded, self._sizes)
 
-    def _keep_all(self, split: Callable[[], list[Split]]) -> None:
+    def _keep_all(self, split: Callable[[], list[Split]], most: int = _FEW_BYTES) -> None:
         try:
             for (position, ids, batch), count, form, columns in () if self.why_not else split():
                 places = np.full((count, 2), batch)
@@ -68,13 +105,31 @@ class Inputs(RowStore):
                     self.by_row = False
                 else:  # Flattened tokens are several for each row.
                     places[:, 0] = np.repeat(ids, count // len(ids))
-                self._keep(position, form, [*columns, places.astype(np.uint32)])
+                columns = [*columns, places.astype(np.uint32)]
+                if self.by_bucket and rough_bytes(columns) > _FEW_BYTES:  # Too large to copy.
+                    self._fold([(form, columns)])
+                else:
+                    self._keep(position, form, columns)
+            if self.by_bucket and self.held_bytes() > most:
+                self._fold(self.compute([self._take_chunks()]))
         except Exception as error:  # The other metrics keep their sums.
             self.why_not = f"its arguments could not be split into rows ({describe(error)})"
-        if self.held_bytes() > self._most_bytes:
-            self.why_not, self._chunks = f"its rows are too large to keep unasked. {ASK}", []
+        if self.why_not:
+            self.folded, _ = {}, self._take_chunks()
 
-    def compute(self, states: Sequence[list[Chunk]]) -> list[tuple[Any, list[Any]]]:
+    def _fold(self, batches: list[_Batch]) -> None:
+        assert self.by_bucket is not None
+        if self.by_bucket.held_bytes > _MOST_BYTES and not self.asked_for:
+            self.why_not = _TOO_LARGE
+            return
+        with preserved_randomness():
+            for batch in batches:
+                buckets = few_buckets_of(batch[1][-1][:, 0])
+                self._sizes += np.bincount(buckets, minlength=FEW_BUCKETS)
+                for bucket, call in _by_bucket(batch, buckets):
+                    self.by_bucket.update(self.folded, bucket, *call)
+
+    def compute(self, states: Sequence[list[Chunk]]) -> list[_Batch]:
         """All ranks' rows, as one call's form and columns for each shape that they have."""
         alike: dict[Any, list[Chunk]] = {}
         for chunk in (chunk for state in states for chunk in state):
@@ -86,68 +141,81 @@ class Inputs(RowStore):
         ]
 
 
-def jackknife(
-    inputs: Inputs, states: Sequence[list[Chunk]], by_row: bool, scores: Mapping[str, float]
-) -> dict[str, tuple[Floats, Floats] | None]:
-    """The totals and weights of each number in the pass's `scores`, by its flat name under ""."""
-    batches = inputs.compute(states)
-    places = [columns.pop() for _, columns in batches]
-    ids, lowest = np.concatenate(places).T
-    buckets = in_runs(scrambled(ids) if by_row else lowest, FEW_BUCKETS)
-    by_batch = np.split(buckets, np.cumsum([len(each) for each in places])[:-1])
+def _call(batch: _Batch, is_kept: NDArray[np.bool_]) -> Any:
+    (form, columns), rows = batch, np.flatnonzero(is_kept)
+    return form.filled(taken(column, rows) for column in columns)
 
-    def calls(kept: frozenset[int]) -> Iterator[tuple[Any, Any]]:
-        is_kept = np.array([bucket in kept for bucket in range(FEW_BUCKETS)])
-        for (form, columns), its in zip(batches, by_batch, strict=True):
-            if len(rows := np.flatnonzero(is_kept[its])):
-                yield form.filled(taken(column, rows) for column in columns)
 
-    sizes = np.bincount(buckets).astype(float)
-    used = frozenset(range(len(sizes)))
-    left_out: list[dict[str, Any]] = [{} for _ in sizes]
+def _by_bucket(batch: _Batch, buckets: NDArray[np.int64]) -> Iterator[tuple[int, Any]]:
+    return ((each, _call(batch, buckets == each)) for each in np.unique(buckets).tolist())
+
+
+def resampled(
+    inputs: Inputs, sent: Sequence[Kept], by_row: bool, scores: Mapping[str, float]
+) -> tuple[dict[str, tuple[Floats, Floats] | None], bool]:
+    """The totals and weights of each number in the pass's `scores`, by its flat name under "".
+
+    Also whether they are those of a few parts, as for a metric that is too slow for the jackknife.
+    """
+    batches = inputs.compute([each.chunks for each in sent])
+    places = [columns[-1] for _, columns in batches]
+    ids, lowest = np.concatenate([np.empty((0, 2), np.uint32), *places]).T
+    is_folded = any(each.states for each in sent)
+    if is_folded or (inputs.by_bucket and by_row):  # With fewer ranks, it may be folded too.
+        buckets = few_buckets_of(ids)
+    else:
+        buckets = in_runs(scrambled(ids) if by_row else lowest, FEW_BUCKETS)
+    ends = np.cumsum([*map(len, places)], dtype=int)
+    rest = list(zip(batches, np.split(buckets, ends), strict=False))
+    sizes = sum(each.sizes for each in sent) + np.bincount(buckets, minlength=FEW_BUCKETS)
+    used = set(np.flatnonzero(sizes).tolist())
+
     with preserved_randomness(), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        score: _Score = partial(_scored_again, inputs.metric, calls)
-        with suppress(Exception):  # A bucket alone may be too small for it.
-            if is_free(inputs.metric):
-                merged = _from_states(inputs.metric, calls, len(sizes))
-                whole = merged(used)
-                if all(math.isclose(whole[k], v, rel_tol=1e-6) for k, v in scores.items()):
+        score: _Score = partial(_scored_again, inputs.metric, rest)
+        # Unless some are folded, the rows can be scored again if a bucket is too small to update.
+        with nullcontext() if is_folded else suppress(Exception):
+            if by_bucket := inputs.by_bucket:
+                states = [*(each.states for each in sent), {}]
+                for bucket, call in (each for pair in rest for each in _by_bucket(*pair)):
+                    by_bucket.update(states[-1], bucket, *call)
+                merged, parts = by_bucket.scorer(states), sizes.reshape(PARTS, -1).sum(1)
+                if not inputs.asked_for and parts.all() and _is_slow(inputs.metric, states):
+                    pairs = _scores(merged, [used & each for each in PAIRS_OF_PARTS], scores)
+                    return {k: part_sums(v, pairs[k], parts) for k, v in scores.items()}, True
+                if is_folded or _agree(_scores(merged, [used], scores), scores):
                     score = merged
-        whole = score(used)
-        for bucket in used:
-            with suppress(Exception):  # The score has no value without that bucket.
-                left_out[bucket] = score(used - {bucket})
-    return {
-        key: jackknife_sums(
-            whole[key], np.array([each.get(key) for each in left_out], float), sizes
-        )
-        for key in scores
-        if finite(whole.get(key)) is not None
-    }
+        whole = flatten({"": score(used)})
+        without = [used - {each} if each in used else set() for each in range(FEW_BUCKETS)]
+        left_out = _scores(score, without, scores)
+    known = (key for key in scores if finite(whole.get(key)) is not None)
+    return {key: jackknife_sums(whole[key], left_out[key], sizes) for key in known}, False
 
 
-def _scored_again(metric: Any, calls: _Calls, kept: frozenset[int]) -> dict[str, Any]:
+def _is_slow(metric: Any, states: Sequence[Mapping[int, list[Any]]]) -> bool:
+    """Whether `compute` has many rows to go through, or is COCO's, which is slow with any."""
+    lists = [v for own in states for values in own.values() for v in values if isinstance(v, list)]
+    homes = (type(each).__module__ for each in metric.modules())
+    return any(home.endswith("mean_ap") for home in homes) or rough_bytes(lists) > _FEW_BYTES
+
+
+def _scores(score: _Score, sets: Sequence[set[int]], keys: Collection[str]) -> dict[str, Floats]:
+    """Each number for each set of buckets, or NaN where it has no value."""
+    found: list[dict[str, Any]] = [{} for _ in sets]
+    for kept, own in zip(sets, found, strict=True):
+        with suppress(Exception):
+            own.update(flatten({"": score(kept)}) if kept else {})
+    return {key: np.array([each.get(key) for each in found], float) for key in keys}
+
+
+def _agree(found: Mapping[str, Floats], scores: Mapping[str, float]) -> bool:
+    return all(math.isclose(found[key][0], value, rel_tol=1e-6) for key, value in scores.items())
+
+
+def _scored_again(metric: Any, rows: Sequence[tuple[_Batch, Any]], kept: Collection[int]) -> Any:
     own = accumulator_for(metric, torch.device("cpu"))
-    for number, (args, kwargs) in enumerate(calls(kept)):
-        own.update(BatchPosition((0, number)), *args, **kwargs)
-    return flatten({"": own.compute([own.state()])})
-
-
-def _from_states(metric: Any, calls: _Calls, buckets: int) -> _Score:
-    """For torchmetrics: each row goes through one update, and the buckets merge as ranks do."""
-    from ray_syncval._metrics.torchmetric import MetricCopy, merge_state
-
-    own, states = MetricCopy(metric, torch.device("cpu")), []
-    for bucket in range(buckets):
-        own.root.reset()
-        for args, kwargs in calls(frozenset([bucket])):
-            own.update(*args, **kwargs)
-        states.append([[(bucket, v[:])] if isinstance(v, list) else v for v in own.values()])
-
-    def score(kept: frozenset[int]) -> dict[str, Any]:
-        columns = zip(own.slots, *(states[bucket] for bucket in kept), strict=True)
-        merged = [merge_state(owner, name, parts) for (owner, name), *parts in columns]
-        return flatten({"": own.compute(merged)})
-
-    return score
+    for number, (batch, buckets) in enumerate(rows):
+        if (is_kept := np.isin(buckets, [*kept])).any():
+            args, kwargs = _call(batch, is_kept)
+            own.update(BatchPosition((0, number)), *args, **kwargs)
+    return own.compute([own.state()])

@@ -26,7 +26,7 @@ from ray_syncval._results import intervals
 from ray_syncval._results.intervals import BUCKETS, RowSums, scrambled, summed
 from ray_syncval._results.selection import flatten
 from ray_syncval._validation.collective_guard import Guard
-from ray_syncval._validation.jackknife import ASK, Inputs, is_free, jackknife
+from ray_syncval._validation.jackknife import ASK, Inputs, is_free, resampled
 
 _FIRST_FEW = 4
 # A loop may report the tuned metric under another name, and then it could be any of them.
@@ -72,31 +72,41 @@ class RowSumsObserver:
     ) -> None:
         self._tuned = tuned
         self._keep = keep
-        self._resample = resample
+        self.resample = resample
         self._key = resample_by
 
-    def start(self, scorer: Scorer, share: Share) -> None:
+    def start(self, scorer: Scorer, share: Share, fed: Mapping[str, Any] | None = None) -> None:
+        """`fed` has the inputs of metrics that have already seen the batches."""
         self._share = share
-        self._rows = rows = _RankRows(self._key)
+        self._rows = rows = _RankRows(self._key is not None)
         names = scorer.names()
         tuned = [n for n in names if any(f"/{n}/" in f"/{key}/" for key in self._tuned)]
         means, others = (_FIRST_FEW, 0) if tuned else (_WITHOUT_TUNED, _FIRST_FEW)
-        others = _FIRST_FEW if self._resample else others
+        others = _FIRST_FEW if self.resample else others
         self._unkept: dict[str, str] = {}
         for name, metric in scorer.metrics.items():
             if means <= 0 and name not in tuned:
                 self._unkept[name] = _TOO_MANY
             elif scorer.observe_rows(name, partial(rows.add_values, name)):
                 means -= 1
-            elif (name in tuned or others > 0) and (self._resample or is_free(metric)):
-                rows.inputs[name] = Inputs(metric, self._resample)
+            elif (name in tuned or others > 0) and (self.resample or is_free(metric)):
+                rows.inputs[name] = (fed or {}).get(name) or Inputs(metric, self.resample)
                 scorer.observe_inputs(name, rows.inputs[name].update)
                 others -= 1
             else:
-                self._unkept[name] = _TOO_MANY if self._resample else _NO_MEAN
+                self._unkept[name] = _TOO_MANY if self.resample else _NO_MEAN
 
-    def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
-        self._rows.attempt(self._rows.add_batch, position, output, target)
+    def keys(self, output: Any, target: Any) -> list[int] | None:
+        """A hash of each row's key, if there is a `resample_by`."""
+        if self._key is None:
+            return None
+        keys = as_keys(self._key(output, target))
+        return [zlib.crc32(ascii(tuple(group_of(key))).encode()) for key in keys]
+
+    def batch(self, position: BatchPosition, output: Any, target: Any, keys: Any = None) -> None:
+        """`keys` is for a caller that has already asked for them."""
+        keys = keys or self._rows.attempt(self.keys, output, target)
+        self._rows.attempt(self._rows.add_batch, position, keys, target)
 
     def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
         numbers = [
@@ -155,7 +165,7 @@ class _WholePass:
         self._why_not = next((state["why_not"] for state in states if state["why_not"]), None)
         self._states = [state for state in states if state.get("rows")]
         self._is_alone = len(states) == 1
-        self._jackknives: dict[str, Any] = {}
+        self._jackknives: dict[Inputs, Any] = {}
 
     def sums(self, metric: str, part: str, score: float) -> RowSums | str:
         why_not = self._kept.unkept.get(metric) or self._why_not
@@ -170,7 +180,7 @@ class _WholePass:
         return int(sum(state[key] for state in self._states)) % 2**64
 
     def _sums(self, metric: str, part: str, score: float) -> RowSums | str:
-        states, has_key = self._states, self._kept.rows.key is not None
+        states, has_key = self._states, self._kept.rows.has_key
         # A collate that hides its rows is trusted if most batches would have shown a new order.
         in_order = not self._total("shuffled") and 2 * self._total("blind") < self._total("batches")
         by_row = (in_order or has_key) and not any(metric in state["by_batch"] for state in states)
@@ -184,8 +194,8 @@ class _WholePass:
                 return "it is one number for a batch, and there is one batch. Use smaller ones"
             data.append(f"in batches {scrambled(self._joined('lowest')).sum():016x}")
         if metric in self._kept.rows.inputs:
-            data.append("by the jackknife")
-            found = self._jackknife(metric, part, by_row)
+            found, in_parts = self._jackknife(metric, part, by_row)
+            data += ["by the jackknife", *["in parts"] * in_parts]
         else:
             found = self._mean(metric, by_row)
         if isinstance(found, str):
@@ -215,27 +225,28 @@ class _WholePass:
         totals, weights = np.concatenate([state[key][metric] for state in self._states], axis=1)
         return summed(buckets, totals), summed(buckets, weights)
 
-    def _jackknife(self, metric: str, part: str, by_row: bool) -> Any:
+    def _jackknife(self, metric: str, part: str, by_row: bool) -> tuple[Any, bool]:
         sent = [state["inputs"][metric] for state in self._states]
         if why_not := next((each for each in sent if isinstance(each, str)), None):
-            return why_not
-        if metric not in self._jackknives:
-            scores = {p: v for m, p, _, v in self._kept.numbers if m == metric and v == v}
-            compute = partial(jackknife, self._kept.rows.inputs[metric], sent, by_row, scores)
+            return why_not, False
+        inputs = self._kept.rows.inputs
+        if (own := inputs[metric]) not in self._jackknives:  # Lightning gives each part a name.
+            scores = {p: v for m, p, _, v in self._kept.numbers if inputs.get(m) is own and v == v}
+            compute = partial(resampled, own, sent, by_row, scores)
             if self._is_alone:
-                self._jackknives[metric] = compute()
+                self._jackknives[own] = compute()
             else:
                 with (guard := Guard()).installed():
-                    self._jackknives[metric] = guard.alone(compute)
-        found = self._jackknives[metric].get(part)
-        return found or "it has no value without one of its rows, or groups of rows"
+                    self._jackknives[own] = guard.alone(compute)
+        sums, in_parts = self._jackknives[own]
+        return sums.get(part) or "it has no value without some of its rows", in_parts
 
 
 class _RankRows:
     """This rank's sums, and a checksum of its targets by which to tell one split from another."""
 
-    def __init__(self, key: Callable[..., Any] | None) -> None:
-        self.key = key
+    def __init__(self, has_key: bool) -> None:
+        self.has_key = has_key
         self.inputs: dict[str, Inputs] = {}
         self.why_not: str | None = None
         self._counts = np.zeros(_SLOTS, dtype=np.int64)
@@ -264,8 +275,9 @@ class _RankRows:
             return None
 
     def fold(self) -> None:
-        """Reduce the batches that wait to their sums."""
+        """Reduce the batches that wait to their sums, and free the device."""
         self.attempt(self._fold)
+        self._sent = {name: each.state() for name, each in self.inputs.items()}
 
     def state(self) -> dict[str, Any]:
         self.fold()
@@ -277,12 +289,12 @@ class _RankRows:
             "row_sums": {name: sums.take(slots, 1) for name, sums in self._sums.items()},
             "lowest": np.array(self._lowest),
             "batch_sums": {name: np.hstack(sums) for name, sums in self._batch_sums.items()},
-            "inputs": {name: each.state() for name, each in self.inputs.items()},
+            "inputs": self._sent,
             "by_batch": self._by_batch | {n for n, each in self.inputs.items() if not each.by_row},
             "shapes": self._shapes,
         }
 
-    def add_batch(self, position: BatchPosition, output: Any, target: Any) -> None:
+    def add_batch(self, position: BatchPosition, keys: list[int] | None, target: Any) -> None:
         if (rows := position.rows) is None:
             self.why_not = _NO_INDICES
             return
@@ -292,11 +304,11 @@ class _RankRows:
         except (TypeError, OverflowError):
             self.why_not = "its dataset's indices are not integers"
             return
-        if self.key is not None:
-            if len(keys := as_keys(self.key(output, target))) != count:
+        if keys is not None:
+            if len(keys) != count:
                 self.why_not = f"`resample_by` gave {len(keys)} keys for a batch of {count} rows"
                 return
-            self._keys.extend(zlib.crc32(ascii(tuple(group_of(key))).encode()) for key in keys)
+            self._keys.extend(keys)
         self._sizes.append(count)
         if position.trace is not None:
             self._tallies["shuffled"] += position.is_shuffled
@@ -336,7 +348,7 @@ class _RankRows:
         if not len(indices):
             return
         hashes, starts = scrambled(indices), np.cumsum(sizes) - sizes
-        if self.key is None:
+        if not self.has_key:
             slots = intervals.slots_of(indices, hashes)
         else:
             groups = scrambled(keys)

@@ -48,6 +48,7 @@ class LiveMetrics:
         self._collections: list[MetricCollection] = []
         self.merged: set[str] = set()  # Those that an evaluation has updated.
         self._empty: set[str] = set()  # Those that no rank has.
+        self.unwanted: set[str] = set()  # Those with large inputs, which `compare` did not need.
         self.are_whole = False
         # This rank's part of those whose merged states are stacks, which take no further update.
         self._stacked: dict[str, _Part] = {}

@@ -5,7 +5,7 @@ run, and handed to the observer then.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
@@ -25,21 +25,21 @@ from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
 from ray_syncval._results.intervals import scrambled
 from ray_syncval._results.selection import flatten
-from ray_syncval._tensors.batches import map_tensors, rough_bytes, widened
+from ray_syncval._tensors.batches import widened
+from ray_syncval._validation.jackknife import Inputs, is_free
 from ray_syncval._validation.row_sums import RowSumsObserver
 from ray_syncval._validation.run import PassOptions
 from ray_syncval.lightning._metrics import LiveMetrics
 
 _TARGET_KEYS = ("labels", "label", "target", "y")
 _MOST_IN_A_TARGET = 64  # Elements of one row.
-_MOST_BYTES = 2**23  # Of one metric's arguments, unless the user has asked for more.
 
 
 class _Batch(NamedTuple):
     position: BatchPosition
     target: Any
     means: dict[tuple[str, str], list[tuple[Tensor, float]]]  # By hook and name, with weights.
-    updates: dict[str, Any]  # The arguments that each metric got, by its path.
+    keys: list[int] | None = None  # Under `resample_by`.
 
 
 class _Score(NamedTuple):
@@ -58,9 +58,10 @@ class LoggedSums:
         )
         self._observer = next((each for each in found if isinstance(each, RowSumsObserver)), None)
         self._batches: dict[int, list[_Batch]] = defaultdict(list)  # By loader.
-        self._now = _Batch(BatchPosition((0, 0)), None, {}, {})
-        self._bytes = Counter[str]()
-        self._too_large: set[str] = set()
+        self._now = _Batch(BatchPosition((0, 0)), None, {})
+        self._inputs: dict[int, dict[str, Inputs]] = defaultdict(dict)  # By loader and path.
+        # During a step, its loader's, with the arguments that each got last.
+        self._feeding: dict[str, tuple[Inputs, list[Any]]] = {}
         self._results: dict[str, Any] = {}
 
     def __bool__(self) -> bool:
@@ -69,8 +70,14 @@ class LoggedSums:
     @contextmanager
     def watching_metrics(self) -> Iterator[None]:
         def update(path: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if path not in self._too_large and self._now.position.rows is not None:
-                self._now.updates[path] = map_tensors((args, kwargs), lambda t: t.detach().clone())
+            if self._feeding and (rows := self._now.position.rows):
+                now, given = self._now, [*args, *kwargs.values()]
+                group = {path, *(each for each, lead in self._metrics.leaders() if lead == path)}
+                for inputs, last in map(self._feeding.__getitem__, group & self._feeding.keys()):
+                    if [*map(id, given)] != [*map(id, last)]:  # `forward` may update twice.
+                        last[:] = given
+                        inputs.update(now.position, *widened(args), **widened(kwargs))
+                        inputs.add(now.position, now.keys or rows, min(rows))
             return original(*args, **kwargs)
 
         def compute(path: str, original: Callable[[], Any]) -> Any:
@@ -99,19 +106,21 @@ class LoggedSums:
     def step(self, position: BatchPosition, batch: Any, number: int) -> None:
         """Run a batch of the loader with that number."""
         loop = self._loop
-        now = self._now = _Batch(position, _target_of(batch) if self else None, {}, {})
+        if observer := self._observer:
+            target, keys = _target_of(batch), None
+            with suppress(Exception):  # The observer fails at it again, and says why.
+                keys = observer.keys(None, target)
+            if not self._batches[number]:
+                self._inputs[number] = {
+                    path: Inputs(metric, observer.resample)
+                    for path, metric in self._metrics.by_path.items()
+                    if observer.resample or (is_free(metric) and path not in self._metrics.unwanted)
+                }
+            self._feeding = {path: (each, []) for path, each in self._inputs[number].items()}
+            self._now = _Batch(position, target, {}, keys)
+            self._batches[number].append(self._now)
         type(loop)._evaluation_step(loop, batch, position.order[1], number, None)
-        self._now = _Batch(BatchPosition((0, 0)), None, {}, {})
-        if self._observer is None:
-            return
-        self._batches[number].append(now)
-        for path, leader in self._metrics.leaders() if now.updates else ():
-            if leader in now.updates:
-                now.updates[path] = now.updates[leader]
-        for path, arguments in now.updates.items():
-            self._bytes[path] += rough_bytes(arguments)
-            if self._bytes[path] > _MOST_BYTES and not self._observer._resample:
-                self._too_large.add(path)
+        self._now, self._feeding = _Batch(BatchPosition((0, 0)), None, {}), {}
 
     def step_alone(self, batch: Any, index: int, number: int, iterator: Any = None) -> None:
         """In the place of Lightning's own step, on one device."""
@@ -121,6 +130,10 @@ class LoggedSums:
         else:
             rows = _rows_of(loop._combined_loader.flattened[number], index)
             self.step(BatchPosition((0, index), rows), batch, number)
+
+    def forget(self) -> None:
+        """Drop the batches so far, as those of a pass that is run again."""
+        self._batches.clear()
 
     def finish(self, exchange: Exchange) -> None:
         """Once the epoch-end hooks have run. Every rank must make the call."""
@@ -132,39 +145,37 @@ class LoggedSums:
         observer, batches = self._observer, self._batches.pop(number, [])
         assert observer is not None
         sent = exchange.all_gather(partial(self._summary, number, batches))
-        scores, hashes, too_large, means = zip(*sent, strict=True)
+        scores, hashes, means = zip(*sent, strict=True)
         if not (scores := scores[0]):
             return
-        scorer: Any = _Sinks({name: self._metric(each, too_large) for name, each in scores.items()})
+        scorer: Any = _Sinks({name: self._metric(each) for name, each in scores.items()})
         rows = f"{sum(hashes) % 2**64:016x}"
         share: Any = SimpleNamespace(
             identity=lambda: "; ".join([f"{rows} of {len(dataset)}", *subsets(dataset)])
         )
-        observer.start(scorer, share)
+        fed = self._inputs.pop(number, {})
+        observer.start(scorer, share, {name: fed.get(each.source) for name, each in scores.items()})
+        taken = {scores[name].source for name in scorer.observed}
+        self._metrics.unwanted |= {path for path in fed.keys() - taken if fed[path].folded}
         shifts = {name: _rounding(each, means) for name, each in scores.items()}
         for batch in batches:
             for name, sink in scorer.sinks.items():
-                source = scores[name].source
-                if scorer.metrics[name] is None:
-                    total, weight = _summed(batch.means.get(source, []))
-                    pair = [[total + shifts[name] * weight], [weight]]
-                    sink(*torch.tensor(pair, dtype=torch.float64))
-                elif source in batch.updates:
-                    args, kwargs = widened(batch.updates[source])
-                    sink(batch.position, *args, **kwargs)
-            observer.batch(batch.position, None, batch.target)
+                total, weight = _summed(batch.means.get(scores[name].source, []))
+                pair = [[total + shifts[name] * weight], [weight]]
+                sink(*torch.tensor(pair, dtype=torch.float64))
+            observer.batch(batch.position, None, batch.target, batch.keys)
         nested = {n: {s.part: s.value} if s.part else s.value for n, s in scores.items()}
         observer.finish(exchange, None, nested)
 
-    def _metric(self, score: _Score, too_large: Any) -> Any:
+    def _metric(self, score: _Score) -> Any:
         """None for a mean. For what is no metric, the observer says to ask with `resample`."""
         if isinstance(score.source, tuple):
             return None
-        is_kept = not any(score.source in each for each in too_large)
+        is_kept = score.source not in self._metrics.unwanted
         return self._metrics.by_path.get(score.source, ...) if is_kept else ...
 
     def _summary(self, number: int, batches: list[_Batch]) -> tuple[Any, ...]:
-        """The scores, a hash of this rank's rows, the metrics not kept, and each mean's sums."""
+        """The scores, a hash of this rank's rows, and each mean's sums."""
         rows = [row for each in batches for row in each.position.rows or ()]
         means: dict[Any, list[tuple[Tensor, float]]] = defaultdict(list)
         for each in batches:
@@ -172,7 +183,7 @@ class LoggedSums:
                 means[key] += pairs
         hashed = int(scrambled(np.array(rows, np.int64)).sum())
         sums = {key: _summed(pairs) for key, pairs in means.items()}
-        return dict(self._scores(number)), hashed, self._too_large, sums
+        return dict(self._scores(number)), hashed, sums
 
     def _scores(self, number: int) -> Iterator[tuple[str, _Score]]:
         results, values = (
@@ -207,7 +218,8 @@ class _Sinks:
 
     def __init__(self, metrics: dict[str, Any]) -> None:
         self.metrics = metrics
-        self.sinks: dict[str, Callable[..., None]] = {}
+        self.sinks: dict[str, Callable[..., None]] = {}  # Of the means.
+        self.observed: list[str] = []  # The others that are kept.
 
     def names(self) -> list[str]:
         return list(self.metrics)
@@ -218,7 +230,7 @@ class _Sinks:
         return name in self.sinks
 
     def observe_inputs(self, name: str, sink: Callable[..., None]) -> None:
-        self.sinks[name] = sink
+        self.observed.append(name)
 
 
 def _summed(pairs: list[tuple[Tensor, float]]) -> tuple[float, float]:

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torchmetrics as tm
 from pyarrow.fs import LocalFileSystem
@@ -11,8 +13,9 @@ from torch.nn.functional import cross_entropy
 
 from ray_syncval._ray.context import current_context, set_context
 from ray_syncval._ray.worker.scores import Scored
-from ray_syncval._results.intervals import RowSums
+from ray_syncval._results.intervals import RowSums, scrambled
 from ray_syncval._results.row_files import read_rows
+from ray_syncval._validation import jackknife
 from tests.helpers import labelled, network
 from tests.lightning.modules import by_default, loader, module_of, pl, trainer_of
 
@@ -68,6 +71,22 @@ def test_means_and_metrics_have_the_sums_of_their_rows(ranks, tmp_path, size):
 
     f1 = f1_score(target, logits.argmax(1), average="macro")
     assert sums["f1"].totals.sum() / sums["f1"].weights.sum() == pytest.approx(f1)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_large_inputs_have_the_same_sums(ranks, tmp_path, size):
+    def job(rank):
+        with mock.patch.object(jackknife, "_FEW_BYTES", 300):
+            return stored(tmp_path, "f1").get("f1")
+
+    sums = ranks.run(size, job)[0] if size > 1 else job(0)
+    inputs, target = labelled(ROWS).tensors
+    found, buckets = network()(inputs).argmax(1), scrambled(np.arange(ROWS)) % 20
+    rest = [buckets != bucket for bucket in range(21)]
+    *left_out, whole = (f1_score(target[k], found[k], average="macro") for k in rest)
+    sizes = sums.weights[:20]
+    pull = (ROWS - sizes) * (whole - np.array(left_out))
+    assert sums.totals[:20] == pytest.approx(pull + sizes * (whole - pull.sum() / ROWS), abs=1e-4)
 
 
 def test_only_the_same_rows_are_paired(ranks, tmp_path):

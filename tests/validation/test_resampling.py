@@ -1,6 +1,7 @@
 """What a pass keeps for `compare`: sums whose buckets hold the same rows in every trial."""
 
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,21 +11,34 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics.classification import BinaryAUROC, BinaryF1Score
+from torchmetrics.audio import PermutationInvariantTraining
+from torchmetrics.classification import (
+    BinaryAUROC,
+    BinaryF1Score,
+    BinaryJaccardIndex,
+    MulticlassF1Score,
+    MulticlassJaccardIndex,
+)
+from torchmetrics.detection.mean_ap import MeanAveragePrecision
 from torchmetrics.regression import PearsonCorrCoef
 from torchmetrics.text import WordErrorRate
 
 from ray_syncval import ByGroup, Collect, Mean, Whole
 from ray_syncval._ray.context import current_context
-from ray_syncval._results.intervals import scrambled
+from ray_syncval._results.intervals import aligned, scrambled
 from ray_syncval._results.selection import flatten
+from ray_syncval._validation import jackknife
 from ray_syncval._validation.row_sums import RowSumsObserver, gather_scores
 from ray_syncval._validation.run import PassOptions, run_validation
+from tests.torchvision_stand_in import torchvision_stand_in
 
 _random = np.random.default_rng(0)
 LABELS = _random.integers(2, size=300)
 SCORES = 0.7 * _random.random(300) + 0.3 * LABELS
-BUCKET = scrambled(np.arange(300)).argsort().argsort() // 15
+# The buckets of torchmetrics' metrics, and those of the others.
+BUCKET = (scrambled(np.arange(300)) % 20).astype(int)
+RUN = scrambled(np.arange(300)).argsort().argsort() // 15
+RECALLS = [0.103, 0.307, 0.401]
 VALUE = Mean(lambda output, _: output)
 
 
@@ -54,12 +68,22 @@ def pairs(output, target):
     return list(zip(output.tolist(), target.tolist(), strict=True))
 
 
-def assert_jackknife(sums, score, atol=1e-3):
+def assert_jackknife(sums, score, buckets=BUCKET):
     """`score` takes a mask of the rows."""
-    whole = score(BUCKET >= 0)
-    pull = 285 * (whole - np.array([score(k != BUCKET) for k in range(20)]))
-    assert list(sums.weights[sums.weights > 0]) == [15] * 20 and sums.coarse
-    np.testing.assert_allclose(sums.totals[:20], pull - pull.mean() + 15 * whole, 0, atol)
+    whole, sizes = score(buckets >= 0), np.bincount(buckets)
+    pull = (300 - sizes) * (whole - np.array([score(k != buckets) for k in range(20)]))
+    assert list(sums.weights[sums.weights > 0]) == list(sizes) and sums.coarse
+    np.testing.assert_allclose(sums.totals[:20], pull + sizes * (whole - pull.sum() / 300), 0, 1e-3)
+
+
+def assert_parts(sums, score):
+    """Each two neighbouring fifths add up to their own score, less what all five lose alike."""
+    fifth, totals, sizes = BUCKET // 4, sums.totals[:5], np.bincount(BUCKET // 4)
+    assert list(sums.weights[sums.weights > 0]) == list(sizes)
+    own = np.array([score((fifth == k) | (fifth == (k + 1) % 5)) for k in range(5)])
+    found = (totals + np.roll(totals, -1)) / (sizes + np.roll(sizes, -1))
+    np.testing.assert_allclose(found - found.mean(), own - own.mean(), 0, 1e-6)
+    assert totals.sum() / 300 == pytest.approx(score(fifth >= 0))
 
 
 @pytest.mark.parametrize(
@@ -74,8 +98,101 @@ def assert_jackknife(sums, score, atol=1e-3):
 )
 def test_the_sums_follow_the_score_without_each_bucket(ranks, metric, how, reference):
     sums = ranks.run(2, lambda rank: kept(metric, **how))[0]
-    assert_jackknife(sums, lambda rows: reference(SCORES[rows], LABELS[rows]))
+    buckets = RUN if how else BUCKET
+    assert_jackknife(sums, lambda rows: reference(SCORES[rows], LABELS[rows]), buckets)
     assert sums.data == kept(metric, loader(50), **how).data
+
+
+def wide(output, target):
+    """For 300 rows, 12 MB of logits over 10,000 classes."""
+    logits = torch.zeros(len(output), 10_000)
+    return logits.scatter_(1, (output[:, None] * 3).long(), 1), target
+
+
+def masks(output, target):
+    """Each row's 256 x 256 pixels: a share of them by its score, against a half or a quarter."""
+    pixels = torch.arange(2**16).view(256, 256) / 2**16
+    return (pixels < output[:, None, None]).float(), pixels < (1 + target[:, None, None]) / 4
+
+
+def iou(rows):
+    shares = SCORES[rows], (1 + LABELS[rows]) / 4
+    return np.minimum(*shares).sum() / np.maximum(*shares).sum()
+
+
+@pytest.mark.parametrize(
+    ("metric", "size", "reference"),
+    [
+        (
+            (MulticlassF1Score(10_000), wide),
+            1,
+            lambda rows: f1_score(LABELS[rows], (SCORES[rows] * 3).astype(int), average="macro"),
+        ),
+        ((BinaryJaccardIndex(), masks), 2, iou),
+    ],
+)
+def test_large_inputs_go_into_a_state_for_each_bucket(ranks, metric, size, reference):
+    def job(rank):
+        with mock.patch.object(jackknife.Inputs, "_host_chunks", lambda _: []):  # None is sent.
+            return kept(metric, loader(16 if size == 1 else 40))
+
+    sums = ranks.run(size, job)[0] if size > 1 else job(0)
+    assert_jackknife(sums, reference)
+    assert sums.data == kept(BinaryF1Score()).data
+
+
+def test_a_state_too_large_for_each_bucket_must_be_asked_for(monkeypatch):
+    monkeypatch.setattr(jackknife, "_FEW_BYTES", 1000)
+    monkeypatch.setattr(jackknife, "_MOST_BYTES", 1000)
+    metric = MulticlassJaccardIndex(3), lambda x, y: ((x * 3).long(), y)
+    assert "resample=True" in kept(metric) and kept(metric, resample=True).rows == 300
+
+
+def test_a_state_of_many_rows_is_scored_in_parts_unless_asked(monkeypatch):
+    monkeypatch.setattr(jackknife, "_FEW_BYTES", 1000)
+    parts, asked = kept(BinaryAUROC()), kept(BinaryAUROC(), resample=True)
+    assert_parts(parts, lambda rows: auroc(SCORES[rows], LABELS[rows]))
+    assert_jackknife(asked, lambda rows: auroc(SCORES[rows], LABELS[rows]))
+    assert parts.draw == asked.draw
+    assert list(aligned([asked, parts])[0].weights) == list(parts.weights)
+
+
+def boxes(output, target):
+    """One object in each image, and one box that hits it if the row's label is 1."""
+    box, label = torch.tensor([[0.0, 0, 9, 9]]), torch.tensor([0])
+    pairs = zip(output, target, strict=True)
+    found = [{"boxes": box + 20 * (1 - y), "scores": x[None], "labels": label} for x, y in pairs]
+    return found, [{"boxes": box, "labels": label}] * len(found)
+
+
+def average_precision(rows):
+    hits = LABELS[rows][(-SCORES[rows]).argsort()].cumsum()
+    precision, recall = hits / np.arange(1, len(hits) + 1), hits / len(hits)
+    return np.mean([precision[recall >= each].max(initial=0) for each in RECALLS])
+
+
+def test_detection_map_costs_two_more_scores(ranks):
+    def job(rank):
+        images, compute = [], MeanAveragePrecision.compute
+
+        def counted(self):
+            images.append(len(self.detection_labels))
+            return compute(self)
+
+        with torchvision_stand_in(), mock.patch.object(MeanAveragePrecision, "compute", counted):
+            metric = MeanAveragePrecision(iou_thresholds=[0.5], rec_thresholds=RECALLS)
+            return kept((metric, boxes), name="m/map_50"), sum(images)
+
+    sums, images = ranks.run(2, job)[0]
+    assert_parts(sums, average_precision)
+    assert images == 3 * 300
+
+
+def test_a_function_inside_a_metric_is_the_users_too():
+    calls = []
+    metric = PermutationInvariantTraining(lambda x, y: calls.append(1) or (x - y).abs().mean(-1))
+    pair = metric, lambda x, y: (x[:, None, None], y[:, None, None])
+    assert "resample=True" in kept(pair, loader(100)) and len(calls) == 3
 
 
 def test_logits_stay_logits_in_a_bucket_that_has_none_outside_0_to_1():
