@@ -32,7 +32,7 @@ from ray_syncval._metrics.columns import (
     guess_caveats,
 )
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._tensors.batches import children, leaves, plain, to_host, widened
+from ray_syncval._tensors.batches import children, contents, leaves, plain, to_host, widened
 
 # Not Parquet, so a reader fails on it. Unlike a rename, that works on object stores too.
 _INCOMPLETE = "incomplete.parquet"
@@ -88,8 +88,8 @@ _GROUP_BYTES = 16 * 2**20
 _GROUP_BATCHES = 1024
 _ROWS_FIRST = (
     "`predictions` has one line for each row, but the {} of a batch of {} rows does not have that "
-    "length. Have `step` return it with the rows first, and reshape it for a metric in a pair "
-    "(metric, lambda output, target: ...)."
+    "length. Have `step` return it as tensors with the rows first, and reshape it for a metric in "
+    "a pair (metric, lambda output, target: ...)."
 )
 
 
@@ -120,8 +120,9 @@ class PredictionWriter:
         self._scores[name] = copied((totals, weights))
 
     def batch(self, position: BatchPosition, output: Any, target: Any) -> None:
-        given = {"output": output, "target": target}
-        arrays = [name for name, value in given.items() if any(map(_is_array, leaves(value)))]
+        # A target may be the whole batch, of any type. An output must never be stored as null.
+        given = {"output": contents(output), "target": leaves(target)}
+        arrays = [name for name, parts in given.items() if any(map(_is_array, parts))]
         self._steps.add(position.step)
         tag, self._scores = (position, self._scores, arrays), {}
         for each in self._splitter.split(tag, ((output, target), {}), position.asked):

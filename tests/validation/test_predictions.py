@@ -222,6 +222,12 @@ def test_flattened_tokens_are_refused(predicted):
             predicted(data, lambda _, batch, flat=flat: flat(*batch))
 
 
+def test_an_output_that_hides_its_tensors_is_refused_and_not_stored_as_null(predicted):
+    data = DataLoader([(1.0, 0)] * 4, 2)
+    with pytest.raises(SetupError, match="as tensors with the rows first"):
+        predicted(data, lambda _, batch: (torch.distributions.Normal(batch[0], 1), batch[1]))
+
+
 # How a step may return its rows' ids, and how to read the id in one line of the predictions.
 FORMS = [
     (lambda ids: ids, lambda cell: cell),
