@@ -44,10 +44,13 @@ class OptimizerHolder(Holder):
 
     def in_step(self) -> set[int]:
         kept = self._owner.in_step() if self._owner else set()
-        states = (s for p, s in self._given.state.items() if is_dense(p) and p.data_ptr() in kept)
+        held = getattr(self._given, "state", {})
+        states = (s for p, s in held.items() if is_dense(p) and p.data_ptr() in kept)
         return {each.data_ptr() for state in states for each in state.values() if is_dense(each)}
 
     def shards_for(self, saved: Any, notes: Notes) -> dict[KeyPath, Tensor]:
+        if not _has_torchs_layout(saved):
+            return super().shards_for(saved, notes)
         parameters = dict(zip(self._order(saved, notes), self._parameters, strict=True))
         return {
             ("state", index, *path): _like(parameters[index], tensor)
@@ -58,12 +61,14 @@ class OptimizerHolder(Holder):
         }
 
     def restore(self, state: Any, notes: Notes) -> None:
-        order = iter(self._order(state, notes))
-        groups = [
-            {**group, "params": [next(order) for _ in group["params"]]}
-            for group in state["param_groups"]
-        ]
-        self._given.load_state_dict({**state, "param_groups": groups})
+        if _has_torchs_layout(state):
+            order = iter(self._order(state, notes))
+            groups = [
+                {**group, "params": [next(order) for _ in group["params"]]}
+                for group in state["param_groups"]
+            ]
+            state = {**state, "param_groups": groups}
+        self._given.load_state_dict(state)
 
     def _order(self, saved: Any, notes: Notes) -> list[Any]:
         """The saved index of each of our parameters. FSDP lists them in an order of its own."""
@@ -76,6 +81,11 @@ class OptimizerHolder(Holder):
             return indices
         by_name = dict(zip(theirs, indices, strict=True))
         return [by_name[name] for name in ours]
+
+
+def _has_torchs_layout(state: Any) -> bool:
+    """A subclass that wraps other optimizers, such as a Lookahead, may have any other."""
+    return isinstance(state, dict) and state.keys() >= {"state", "param_groups"}
 
 
 def _like(parameter: Tensor, saved: Tensor) -> Tensor:

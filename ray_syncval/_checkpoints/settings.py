@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,7 +50,16 @@ _BUFFERS = (
     ("momentum", "momentum_buffer", "square_avg"),
 )
 
+
+class _Start(NamedTuple):
+    """A scheduler as the first load found it. The loop may have trained before a later one."""
+
+    parts: list[Values]
+    rates: list[Any]
+
+
 _records: dict[int, Values] = {}  # By the id of each living optimizer and scheduler.
+_starts: dict[int, _Start] = {}
 _made: "weakref.WeakKeyDictionary[Optimizer, list[Values]]" = weakref.WeakKeyDictionary()
 
 
@@ -83,9 +92,8 @@ class Resume:
         self._optimizers = {n: each for n, each in steered.items() if n not in self._schedulers}
         self._built = {name: _record(each, config, fresh=True) for name, each in steered.items()}
         self._groups = {n: list(map(_copied, o.param_groups)) for n, o in self._optimizers.items()}
-        self._parts = {
-            n: [_copied(vars(p)) for p in _parts(s)] for n, s in self._schedulers.items()
-        }
+        optimizers = self._optimizers.values()
+        self._starts = {n: _start_of(s, optimizers) for n, s in self._schedulers.items()}
         self._keep = [keep] if isinstance(keep, str) else list(keep)
         known = {key for groups in self._groups.values() for group in groups for key in group}
         if unknown := [name for name in self._keep if name not in known]:
@@ -105,11 +113,9 @@ class Resume:
             if name in record:
                 seen = [part for each in names for part in record.get(each, {}).get("parts", [])]
                 theirs = _as_built(self._built[name], record[name], seen)
-            moved = self._merge_groups(name, theirs)
-            rates = [group["lr"] for group in self._groups[name] if "lr" in group]
-            self._reschedule(names, record, rates, moved)
+            self._reschedule(names, record, self._merge_groups(name, theirs))
         for names in schedules.values():  # Their optimizer is loaded by another call.
-            self._reschedule(names, record, self._parts[names[-1]][0].get("_last_lr", []), False)
+            self._reschedule(names, record, False)
 
     def _merge_groups(self, name: str, theirs: list[Values]) -> bool:
         """Give the groups their new settings. Returns whether one that a schedule reads is new."""
@@ -121,9 +127,8 @@ class Resume:
                 then = {key: _plain(group[key]) for key in _GROUP_RATES if key in group} | then
                 then.pop("lr", None)
             new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
-            moved |= not new.keys().isdisjoint(
-                ("lr", *_GROUP_RATES, "base_momentum", "max_momentum")
-            )
+            # What the optimizer itself does not know, a scheduler has put there.
+            moved |= any(key == "lr" or key not in ours["defaults"] for key in new)
             start = "initial_lr" if "initial_lr" in now and "initial_lr" in then else "lr"
             new.pop("lr", None)
             if "max_momentum" in own:  # The schedule moves the momentum too.
@@ -145,7 +150,7 @@ class Resume:
             _add_buffers(optimizer, group, new)
         return moved
 
-    def _reschedule(self, names: list[str], record: Values, rates: list[Any], moved: bool) -> None:
+    def _reschedule(self, names: list[str], record: Values, moved: bool) -> None:
         schedulers = [self._schedulers[name] for name in names]
         for name in names:
             moved |= self._merge_parts(name, record.get(name), moved)
@@ -154,9 +159,9 @@ class Resume:
         starts = [
             pair
             for n in names
-            for pair in zip(_parts(self._schedulers[n]), self._parts[n], strict=True)
+            for pair in zip(_parts(self._schedulers[n]), self._starts[n].parts, strict=True)
         ]
-        _run_again(schedulers, starts, rates)
+        _run_again(schedulers, starts, self._starts[names[-1]].rates)
         for scheduler in schedulers:
             if "_last_lr" in vars(scheduler):
                 scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
@@ -167,7 +172,7 @@ class Resume:
         parts = _parts(scheduler)
         is_rerun = _is_rerun(ours, theirs)
         sure = theirs and theirs["fresh"] and ours["fresh"] and len(theirs["parts"]) == len(parts)
-        for index, (part, own) in enumerate(zip(parts, self._parts[name], strict=True)):
+        for index, (part, own) in enumerate(zip(parts, self._starts[name].parts, strict=True)):
             now = ours["parts"][index]
             then = theirs["parts"][index] if theirs and sure else _settings_in(part, is_rerun)
             new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
@@ -242,7 +247,9 @@ def _run_again(schedulers: list[Any], starts: list[tuple[Any, Values]], rates: l
     Those that follow a metric, or took turns, cannot be. They keep their rate in proportion.
     """
     begun = {id(part): own.get("last_epoch", 0) for part, own in starts}
-    steps = {getattr(each, "last_epoch", -1) - begun[id(each)] for each in schedulers}
+    # A ChainedScheduler leaves the counting to those that it chains.
+    clocks = [next((p for p in _parts(s) if hasattr(p, "last_epoch")), s) for s in schedulers]
+    steps = {getattr(each, "last_epoch", -1) - begun[id(each)] for each in clocks}
     if len(steps) > 1 or min(steps) < 0 or not all(isinstance(s, LRScheduler) for s in schedulers):
         return
     groups, count = schedulers[0].optimizer.param_groups, min(steps)
@@ -289,9 +296,12 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
     """The object's values when we first saw it, and whether that was before any training."""
     if id(given) not in _records:
         weakref.finalize(given, _records.pop, id(given))
+        # Only its small values, since a config may hold whole datasets.
+        small = ascii(sorted((key, _plain(v, 1)) for key, v in flatten(config or {}).items()))
         if is_scheduler(given):
             parts = _parts(given)
-            functions = [_captured(f) for part in parts for f in _functions(part)]
+            # A function may also reach the config in ways that we cannot follow.
+            functions = [(_captured(f), small) for part in parts for f in _functions(part)]
             _records[id(given)] = {
                 "fresh": fresh and getattr(given, "last_epoch", 0) <= 0,
                 "parts": [_described(vars(part)) for part in parts],
@@ -300,14 +310,24 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
         else:
             defaults = _described(getattr(given, "defaults", {}))
             _records[id(given)] = {"fresh": fresh, "defaults": defaults, "groups": []}
-        # Only its small values, since a config may hold whole datasets.
-        small = ascii(sorted((key, _plain(v, 1)) for key, v in flatten(config or {}).items()))
         _records[id(given)]["config"] = None if config is None else checksums([small])[0]
     record = _records[id(given)]
     if "groups" in record:  # A loop may add groups as it goes.
         record["groups"] += map(_described, given.param_groups[len(record["groups"]) :])
         record["made"] = _made.get(given, [])
     return record
+
+
+def _start_of(scheduler: Any, unloaded: Collection[Any]) -> _Start:
+    """An optimizer that is not among `unloaded` may already have the checkpoint's rates."""
+    if id(scheduler) not in _starts:
+        weakref.finalize(scheduler, _starts.pop, id(scheduler))
+        parts = [_copied(vars(part)) for part in _parts(scheduler)]
+        rates = parts[0].get("_last_lr", [])
+        if (optimizer := layers(scheduler.optimizer)[-1]) in unloaded:
+            rates = [copy.deepcopy(group.get("lr")) for group in optimizer.param_groups]
+        _starts[id(scheduler)] = _Start(parts, rates)
+    return _starts[id(scheduler)]
 
 
 def _parts(scheduler: Any) -> list[Any]:

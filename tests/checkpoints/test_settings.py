@@ -10,6 +10,7 @@ from ray.train import RunConfig
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop
 from torch.optim import lr_scheduler as schedulers
+from torch.optim.swa_utils import SWALR
 
 from ray_syncval import SyncValTrainer, load_checkpoint, save_checkpoint
 
@@ -50,6 +51,7 @@ SCHEDULES = {
     "partial": lambda o, lr, n: [schedulers.LambdaLR(o, partial(warm_up, steps=3 * n))],
     "callable": lambda o, lr, n: [schedulers.LambdaLR(o, Decay(1 / n))],
     "product": lambda o, lr, n: [schedulers.MultiplicativeLR(o, lambda step: 1 / n)],
+    "averaging": lambda o, lr, n: [SWALR(o, lr / n, 20)],
     "own": lambda o, lr, n: [Own(o, n)],
     "two": lambda o, lr, n: [schedulers.ExponentialLR(o, 1 / n), schedulers.StepLR(o, 2)],
     "chained": lambda o, lr, n: [
@@ -124,6 +126,52 @@ def test_a_resume_changes_nothing_whatever_the_loop_has_set(schedule):
         load_checkpoint(save_checkpoint(**run), keep=keep, **resumed)
         assert train(resumed, 2) == train(run, 2)
         run = resumed
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_going_back_to_the_donors_checkpoint_keeps_the_mutation(schedule):
+    donor, heir = build(schedule), build(schedule, lr=0.01, n=4)
+    train(donor, 3)
+    checkpoint = save_checkpoint(**donor)
+    for _ in range(2):
+        load_checkpoint(checkpoint, **heir)
+        assert train(heir, 4) == pytest.approx(unbroken(schedule, 3, 4, lr=0.01, n=4))
+
+
+def test_a_schedules_function_may_reach_the_config_in_any_way(monkeypatch):
+    def started(n):
+        monkeypatch.setattr("ray_syncval._api.checkpoints.training_config", lambda: {"n": n})
+        inner = partial(warm_up, steps=3 * n)
+        return build(lambda o, *_: [schedulers.LambdaLR(o, lambda step: inner(step))])
+
+    donor = started(3)
+    train(donor, 3)
+    checkpoint, heir = save_checkpoint(**donor), started(4)
+    load_checkpoint(checkpoint, **heir)
+    assert train(heir, 1)[0] == pytest.approx(0.1 * 4 / 12)
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As in torch_optimizer, it derives from the class and has a state dict of its own form."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+
+    def state_dict(self):
+        return {"fast": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["fast"])
+        self.param_groups = self.inner.param_groups
+
+
+def test_an_optimizer_around_another_may_lay_its_state_out_in_any_way():
+    donor, heir = build(), build(lr=0.01)
+    train(donor, 3)
+    checkpoint = save_checkpoint(optimizer=Lookahead(donor["optimizer"]))
+    load_checkpoint(checkpoint, optimizer=Lookahead(heir["optimizer"]))
+    assert train(heir, 1)[::4] == pytest.approx([0.01, 0.005])
+    assert {float(state["step"]) for state in heir["optimizer"].state.values()} == {4}
 
 
 class Shrinking(schedulers.LRScheduler):
