@@ -175,6 +175,7 @@ OVERRIDDEN: Table = {
 
 # What we set on Ray's objects, and count on Ray to read.
 PATCHED: Table = {
+    _CONTROLLER: ("_train_fn_ref",),
     _SNAPSHOTS: ("_storage", "_sync_every_n_trial_checkpoints", "sync_up_experiment_state"),
     f"{_TRANSFORMERS}:RayTrainReportCallback": ("on_save",),
     _TRAINABLE: ("_last_result", "_last_training_result"),

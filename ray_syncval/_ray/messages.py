@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from ray.train import Checkpoint
 from ray.tune import PlacementGroupFactory
 
 from ray_syncval._base.limits import Limits
@@ -52,6 +53,10 @@ def add_to_label(trial: Trial, fields: Label) -> None:
         trial.invalidate_json_state()
 
 
+# In a result's metrics, a last report that had no checkpoint. Nothing tells which weights it is of.
+LAST_REPORT = "last_report"
+# A checkpoint, and what the loop reported with it.
+Reported = tuple[Checkpoint, dict[str, Any]]
 # How a stopped loop has ended: cleanly; not yet, as it had run ahead of the stop; or badly.
 LoopEnd = Literal["unwound", "ahead", "unfit"]
 
@@ -97,6 +102,7 @@ class WorkerSettings:
     data_parallel: Callable[[dict[str, Any]], Any] | None = None
     # None for a lone `fit()`.
     trial: TrialFacts | None = None
+    reported: tuple[Reported, ...] = ()  # The trial's checkpoints from before these workers.
 
 
 @dataclass(frozen=True)

@@ -123,20 +123,19 @@ def test_a_score_without_a_checkpoint_is_never_paired_with_other_weights(
     ).fit()
     trainer = SyncValTrainer(scripted_loop)
     for grid in (results, tune.Tuner.restore(results.experiment_path, trainer).get_results()):
-        # The last scores pick the trial, as in plain Tune.
-        for mode, score in (("max", 0.625), ("min", 0.75)):
+        for mode, score in (("max", 0.75), ("min", 0.625)):  # The best of the two results.
             result = grid.get_best_result(mode=mode)
             assert load(result.checkpoint) == {"score": score, "step": 1}
             assert (result.metrics["score"], result.metrics["step"]) == (score, 1)
             assert result.metrics_dataframe["score"].tolist() == result.config["scores"]
-        assert grid.get_best_result().metrics["last_report"] == {"score": 0.875, "step": 2}
+        assert grid.get_best_result().metrics["last_report"] == {"score": 0.125, "step": 2}
+        assert grid.get_best_result(scope="all").metrics["score"] == 0.625
     assert warnings_given("") == warnings_given("0.875, has no checkpoint")
-    assert len(warnings_given("`get_best_result` picks the trial by it")) == 1
+    assert len(warnings_given("`get_best_result` gives a saved report")) == 1
     best = best_result(results)
     assert best.metrics["score"] == load(best.checkpoint)["score"] == 0.75
     assert load(best_result(results, "step").checkpoint)["step"] == 0
     printed = capsys.readouterr().out
-    assert "Ray's best, 0.875, compares only each trial's last report." in printed
     assert (
         f"Best score: 0.75, from trial {best.metrics['trial_id']} at iteration 2. "
         f"Checkpoint: {best.checkpoint.path}".replace("\x1b", r"\x1b")

@@ -6,6 +6,7 @@ import copy
 import posixpath
 import time
 from collections.abc import Collection
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,15 +22,15 @@ from ray.tune.result import AUTO_RESULT_KEYS, SHOULD_CHECKPOINT
 
 from ray_syncval._base import storage
 from ray_syncval._ray.driver.snapshots import is_uploading
+from ray_syncval._ray.messages import LAST_REPORT, Reported
 from ray_syncval._results import checkpoint_files as files
-from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, Goal, count_nans, finite
+from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, Goal, count_nans, finite, flatten
 
 if TYPE_CHECKING:
     from ray.train._internal.checkpoint_manager import _CheckpointManager
 
 # What a result holds beside the loop's own report.
 ADDED_KEYS = {*AUTO_RESULT_KEYS, SHOULD_CHECKPOINT, "done", "experiment_tag", "trial_id"}
-LAST_REPORT = "last_report"
 
 # Tune keeps them worst first, and the retention relies on that. But `Result.get_best_checkpoint` is
 # a bare min or max over the list, in which a leading NaN wins. So whatever a user may read, the
@@ -79,6 +80,10 @@ def last_saved(trial: Trial) -> _TrainingResult | None:
     """The checkpoint that Tune last took from this trial itself, with its report."""
     latest = _manager(trial)._latest_checkpoint_result
     return latest if latest in checkpoints_of(trial) else None
+
+
+def _loops_own(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metrics.items() if key not in ADDED_KEYS}
 
 
 def best_by_last_score(trials: list[Trial], goal: Goal) -> tuple[float, Trial] | None:
@@ -137,8 +142,7 @@ class TuneCheckpointIndex:
 
         Ray builds it from the last report and the latest checkpoint. But that report may have had
         no checkpoint, and after PBT's last exploit either may be another trial's. Nothing tells
-        which weights an unsaved report is of, so it is set apart, under `LAST_REPORT`. The scores
-        by which `get_best_result` picks a trial are kept elsewhere, and stay as they are.
+        which weights an unsaved report is of, so it is set apart, under `LAST_REPORT`.
         """
         manager, last = _manager(trial), trial.run_metadata.last_result
         latest, own = manager._latest_checkpoint_result, checkpoints_of(trial)
@@ -148,16 +152,32 @@ class TuneCheckpointIndex:
         entry = next((each for each in own if _path(each) == _reported_path(trial)), None)
         if entry is None:
             if latest and is_cloned and not own:  # Its only weights are its donor's.
-                everyones = (e for t in self._controller.get_trials() for e in checkpoints_of(t))
-                own = [each for each in everyones if _path(each) == _path(latest)] or [latest]
+                own = [self._as_listed(latest)]
             entry = latest if latest and latest in own else max(own, key=_when_saved)
             paired = trial.run_metadata.last_result = {**entry.metrics, "done": last.get("done")}
             if not last[CHECKPOINT_DIR_NAME]:
-                paired[LAST_REPORT] = {k: v for k, v in last.items() if k not in ADDED_KEYS}
+                paired[LAST_REPORT] = _loops_own(last)
+            # `get_best_result` picks by these, and must give the best of the results that it has.
+            for name, value in flatten(entry.metrics).items():
+                if name in trial.metric_analysis and isinstance(value, Real):
+                    trial.metric_analysis[name]["last"] = value
         manager._latest_checkpoint_result = entry
         if is_cloned:
             trial.set_config(trial.last_result.get("config", trial.config))
         self._changed(trial)
+
+    def reported_by(self, trial: Trial) -> list[Reported]:
+        """In order, and last the one that it resumes from, which may be a donor's."""
+        entries = sorted(checkpoints_of(trial), key=_when_saved)
+        if latest := _manager(trial)._latest_checkpoint_result:
+            entries = [each for each in entries if _path(each) != _path(latest)]
+            entries.append(last_saved(trial) or self._as_listed(latest))
+        return [(each.checkpoint, _loops_own(each.metrics)) for each in entries if each.checkpoint]
+
+    def _as_listed(self, cloned: _TrainingResult) -> _TrainingResult:
+        """The donor's own entry. PBT gives a clone the donor's last report, saved or not."""
+        everyones = (e for t in self._controller.get_trials() for e in checkpoints_of(t))
+        return next((each for each in everyones if _path(each) == _path(cloned)), cloned)
 
     def directory(self, trial: Trial) -> str:
         return str(trial.path)

@@ -24,9 +24,7 @@ from ray_syncval._ray.contract import callers
 from ray_syncval._ray.driver import repairs
 from ray_syncval._ray.driver.admission import Admission, SpareCpu
 from ray_syncval._ray.driver.checkpoint_index import (
-    LAST_REPORT,
     TuneCheckpointIndex,
-    best_by_last_score,
     checkpoints_of,
     last_saved,
     put_back,
@@ -35,12 +33,18 @@ from ray_syncval._ray.driver.checkpoint_index import (
 from ray_syncval._ray.driver.schedulers import PbtRounds, restore_scheduler, store_scheduler
 from ray_syncval._ray.driver.snapshots import PARTIAL_PREFIX, store_whole_snapshots
 from ray_syncval._ray.driver.trackers import Tracker, is_tracker
-from ray_syncval._ray.messages import ScalingConfig, TrainerSummary, add_to_label, label_of
+from ray_syncval._ray.messages import (
+    LAST_REPORT,
+    ScalingConfig,
+    TrainerSummary,
+    add_to_label,
+    label_of,
+)
 from ray_syncval._ray.trial.trainable import RETURN_VALUE_FILE
 from ray_syncval._results.caveats import warn_of_caveats
 from ray_syncval._results.record import Records, new_run
 from ray_syncval._results.retention import BestCheckpoint, CheckpointRetention
-from ray_syncval._results.selection import Goal, flatten
+from ray_syncval._results.selection import Goal
 
 
 class RunOptions(NamedTuple):
@@ -194,6 +198,10 @@ class SweepMonitor(Callback):
         self._retention.delete_orphans([trial])
         self._started.add(trial)
         self._running.add(trial)
+        # Tune itself tells a trainable only of the checkpoint that it resumes from.
+        note = getattr(trial.temporary_state.ray_actor, "note_reported", None)
+        if note and (reported := self._index.reported_by(trial)):
+            note.remote(reported)
         if self._pbt:
             self._pbt.note_start(trial)
 
@@ -302,12 +310,16 @@ class SweepMonitor(Callback):
 
     def _warn_if_winner_is_unsaved(self, trials: list[Trial]) -> None:
         metric, mode, _ = self.options
-        best = metric and mode and best_by_last_score(trials, Goal(metric, mode))
-        if best and metric in flatten(best[1].last_result.get(LAST_REPORT, {})):
+        if not (metric and mode):
+            return
+        goal = Goal(metric, mode)
+        best = goal.best((goal.score(t.last_result.get(LAST_REPORT, {})), t) for t in trials)
+        saved = goal.best((goal.score(t.last_result), t) for t in trials)
+        if best and goal.beats(best[0], saved[0] if saved else None):
             self.warnings.warn(
-                f"The last {metric!r} of {best[1]}, {best[0]:.6g}, has no checkpoint. "
-                "`get_best_result` picks the trial by it, and gives its last saved report. "
-                "Save with the last report too, or use `best_result` for the best saved one."
+                f"The last {metric!r} of {best[1]}, {best[0]:.6g}, has no checkpoint, so "
+                "`get_best_result` gives a saved report with a worse score or none. Save with the "
+                "last report too."
             )
 
     def _add_return_value(self, trial: Trial) -> None:

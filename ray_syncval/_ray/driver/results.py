@@ -131,6 +131,9 @@ def _with_records(results: Results, fs: FileSystem, experiment: str, run: str) -
 def _from_result(result: ray.air.Result) -> Results:
     saved = _saved(result.best_checkpoints or [])
     if isinstance(result, ray.train.Result):
+        # Train keeps the latest beyond `num_to_keep`, and may leave it out of that list.
+        latest = _saved([(result.checkpoint, result.metrics or {})])
+        saved += [each for each in latest if all(each.path != other.path for other in saved)]
         saved = _of_lone_run(result, saved)
     trial = TrialResults(result.path, result.filesystem, saved, result.metrics_dataframe)
     last = result.metrics or {}

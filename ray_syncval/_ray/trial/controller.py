@@ -22,7 +22,7 @@ from ray.train.v2._internal.util import ObjectRefWrapper
 
 from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.console import cause_of, quieten_train
-from ray_syncval._ray.messages import Result
+from ray_syncval._ray.messages import LAST_REPORT, Reported, Result
 from ray_syncval._ray.trial.workers import TrialWorkers, WarmWorkers, Workers
 from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, count_nans, flatten
 
@@ -129,12 +129,11 @@ class LoneController(Controller):
             {**row, CHECKPOINT_DIR_NAME: path and posixpath.relpath(path, result.path)}
             for row, path in self._history
         ]
+        metrics = result.metrics if result.checkpoint else self._last
+        if result.checkpoint and not rows[-1][CHECKPOINT_DIR_NAME]:
+            metrics = {**(metrics or {}), LAST_REPORT: self._last}
         return dataclasses.replace(
-            result,
-            # As under Ray's trainers, these are the checkpoint's. A later report only adds keys.
-            metrics={**self._last, **(result.metrics or {})},
-            best_checkpoints=saved,
-            metrics_dataframe=pd.DataFrame(rows),
+            result, metrics=metrics, best_checkpoints=saved, metrics_dataframe=pd.DataFrame(rows)
         )
 
 
@@ -157,7 +156,14 @@ class _AlreadyPlaced(FixedScalingPolicy):
 class TrialController(Controller):
     _prints_progress = False  # Tune does.
 
-    def __init__(self, trainer: Any, warm: WarmWorkers, resume_from: Checkpoint | None) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        warm: WarmWorkers,
+        resume_from: Checkpoint | None,
+        reported: list[Reported],
+    ) -> None:
+        self._train, self._reported = trainer._get_train_func(), list(reported)
         self._reports: deque[Report] = deque()
         self._loop = asyncio.new_event_loop()
         self._waiting: TrialWorkers | None = None  # The group that is held at its last report.
@@ -168,7 +174,7 @@ class TrialController(Controller):
         # Ray Data learns from the usual request which resources training has taken.
         policy = FixedScalingPolicy if trainer.datasets else _AlreadyPlaced
         super().__init__(
-            train_fn_ref=ObjectRefWrapper(trainer._get_train_func()),
+            train_fn_ref=None,  # Each start of the workers has its own.
             train_run_context=trainer.train_run_context,
             scaling_policy=policy(trainer.scaling_config),
             failure_policy=create_failure_policy(trainer.run_config.failure_config),
@@ -180,8 +186,15 @@ class TrialController(Controller):
         if resume_from is not None:
             manager._latest_checkpoint_result = _TrainingResult(resume_from, {})
 
+    def _start_worker_group(self, *args: Any, **kwargs: Any) -> Any:
+        settings = dataclasses.replace(self._train.settings, reported=tuple(self._reported))
+        self._train_fn_ref = ObjectRefWrapper(dataclasses.replace(self._train, settings=settings))
+        return super()._start_worker_group(*args, **kwargs)
+
     def _on_report(self, metrics: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         self._reports.append((metrics, checkpoint))
+        if checkpoint is not None:
+            self._reported.append((checkpoint, metrics))
         self._waiting = cast(TrialWorkers, self.get_worker_group())
 
     def next_report(self) -> Report | None:

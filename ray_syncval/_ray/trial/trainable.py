@@ -22,7 +22,7 @@ from ray.tune.trainable import FunctionTrainable
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError, describe
 from ray_syncval._base.warn import Warnings
-from ray_syncval._ray.messages import TrainerSummary, TrialFacts
+from ray_syncval._ray.messages import Reported, TrainerSummary, TrialFacts
 from ray_syncval._ray.scaling import placement_of, trial_scaling
 from ray_syncval._ray.trial.controller import TrialController
 from ray_syncval._ray.trial.workers import WarmWorkers, start_workers
@@ -82,6 +82,11 @@ class TrialActor(FunctionTrainable):
         self._warm = WarmWorkers()
         self._run: TrialController | None = None
         self._resume_from: ray.train.Checkpoint | None = None
+        self._reported: list[Reported] = []
+
+    def note_reported(self, reported: list[Reported]) -> None:
+        """The sweep's monitor calls this before a resumed trial's first step."""
+        self._reported = reported
 
     def step(self) -> dict[str, Any]:
         self._run = self._run or self._start_run()
@@ -131,7 +136,7 @@ class TrialActor(FunctionTrainable):
             Warnings().warn(f"What the loop returned could not be stored: {describe(error)}")
 
     def _end_run(self) -> None:
-        run, self._run, self._resume_from = self._run, None, None
+        run, self._run, self._resume_from, self._reported = self._run, None, None, []
         if run is not None:
             run.close()
 
@@ -160,4 +165,4 @@ class TrialActor(FunctionTrainable):
             placement,
         )
         trainer._become_trial(self.config, scaling, facts, where, self.summary.marker)
-        return TrialController(trainer, self._warm, self._resume_from)
+        return TrialController(trainer, self._warm, self._resume_from, self._reported)

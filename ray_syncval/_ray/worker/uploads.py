@@ -132,8 +132,7 @@ class Uploads:
         self._rank = exchange.rank
         self._in_trial = settings.trial is not None
         self._limit = partial(upload_limit, self._rank, settings.limits.timeout, fail)
-        resumed = self._context.checkpoint  # Tune does not pass on its report, or earlier ones.
-        self._reported: list[tuple[Checkpoint, dict[str, Any]]] = [(resumed, {})] if resumed else []
+        self._reported = list(settings.reported)
         self._staged: str | None = None  # The files of the upload in the background.
         self._next_index = exchange.all_gather(
             lambda: self._check_storage(settings.storage_marker)
@@ -286,7 +285,7 @@ class Uploads:
         self._reported.append((self._context.checkpoint, metrics))
 
     def still_stored(self) -> list[ReportedCheckpoint]:
-        """The one that this attempt resumed from and its own, unless Tune has deleted them."""
+        """The trial's checkpoints, also from before a resume, unless Tune has deleted them."""
         self._reported = [each for each in self._reported if storage.exists(self._fs, each[0].path)]
         status = getattr(ray.train, "ReportedCheckpointStatus", None)  # Newer than Ray 2.55.
         extra = [status.COMMITTED] if status else []

@@ -59,6 +59,10 @@ def loop(config):
     note_process(config)
     struck = Path(config["pids"]).with_name(f"struck{rank()}")
     start = next_step()
+    if start:  # The best is among them, whatever the retention.
+        listed = ray.train.get_all_reported_checkpoints()
+        assert all(each.metrics == load(each.checkpoint) for each in listed)
+        assert [each.metrics["score"] for each in listed][-2:] == [9, 2]
     for step in range(start, len(SCORES)):
         if step == 3 and not struck.exists():
             struck.touch()

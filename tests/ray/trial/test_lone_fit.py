@@ -1,5 +1,6 @@
 """`trainer.fit()` without Tune."""
 
+import dataclasses
 import json
 import math
 import tempfile
@@ -102,14 +103,15 @@ def test_rules_apply(run):
     assert run[1][5][0] == {"mean": 2.0, "rows": 4}
 
 
-def test_metrics_are_the_checkpoints_with_the_keys_that_only_the_last_report_has(run):
+def test_metrics_are_the_checkpoints_and_a_later_report_stands_apart(run):
     assert run[0].metrics["loss"] == 0.9
-    assert set(run[0].metrics) == {"loss", "rank0", "rank1", "rank2"}
+    assert set(run[0].metrics) == {"loss", "last_report"}
+    assert run[0].metrics["last_report"]["loss"] == pytest.approx(0.1)
 
 
 @pytest.mark.parametrize("worker", range(3))
 def test_each_worker_gets_true_answers(run, worker):
-    facts = run[0].metrics[f"rank{worker}"]
+    facts = run[0].metrics["last_report"][f"rank{worker}"]
     assert facts["total"] == 6
     assert facts["broadcast"] == "from 0"
     assert facts["session"] == [worker, 3, worker]
@@ -136,6 +138,12 @@ def test_best_result_takes_everything_from_one_report(run, warnings_given):
     assert len(warnings_given("has no checkpoint")) == 1
     assert best_result(run[0].path, "loss", "min").checkpoint.path == best.checkpoint.path
     assert run[0].get_best_checkpoint("loss", "min").path == best.checkpoint.path
+
+
+def test_best_result_finds_the_latest_checkpoint_where_train_does_not_list_it(run):
+    unlisted = [pair for pair in run[0].best_checkpoints if pair[1]["loss"] != 0.9]
+    best = best_result(dataclasses.replace(run[0], best_checkpoints=unlisted), "loss", "max")
+    assert Path(best.checkpoint.path, "model.pt").read_text() == "rank 0, loss 0.9"
 
 
 def score_later(checkpoint):

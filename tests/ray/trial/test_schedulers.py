@@ -144,6 +144,8 @@ def test_pbt_keeping_one_checkpoint(tmp_path, pids, synch, reuse):
 def two_epochs(config):
     checkpoint = ray.train.get_checkpoint()
     rates = load(checkpoint)["rates"] if checkpoint else []
+    for each in ray.train.get_all_reported_checkpoints()[-1:]:  # Its own, or its donor's.
+        assert each.metrics == {"score": sum(rates), "rates": rates}
     while len(rates) < 2:
         rates = [*rates, config["lr"]]
         report({"score": sum(rates), "rates": rates})
@@ -165,6 +167,7 @@ def test_a_trial_that_is_replaced_after_its_last_epoch_gives_its_own_result(tmp_
         tuning={"scheduler": scheduler},
         run={"checkpoint_config": tune.CheckpointConfig(num_to_keep=1)},
     ).fit()
+    assert not results.errors
     assert Path(results.experiment_path, "pbt_global.txt").exists()  # It did exploit.
     restored = tune.Tuner.restore(results.experiment_path, SyncValTrainer(two_epochs))
     for grid in (results, restored.get_results()):

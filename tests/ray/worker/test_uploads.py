@@ -75,7 +75,7 @@ def loop(config):
         assert load(ray.train.get_checkpoint()) == {"score": score}
 
 
-def test_every_way_stores_whole_checkpoints(tmp_path):
+def test_every_way_stores_whole_checkpoints(tmp_path, capsys):
     ways = [late_shard, late_directory, shared_and_deleted, shared_by_two_hosts]
     ways += [own_upload, no_upload]
     keep = tune.CheckpointConfig(num_to_keep=1, checkpoint_score_attribute="score")
@@ -89,6 +89,7 @@ def test_every_way_stores_whole_checkpoints(tmp_path):
     for result in results:
         assert load(result.checkpoint) == {"score": 1}
         assert load(best_result(result, "score", "max").checkpoint) == {"score": 3}
+    assert "Ray's best, 1, compares only each trial's last report." in capsys.readouterr().out
 
 
 def private_disk_loop(config):
