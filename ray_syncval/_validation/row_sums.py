@@ -96,16 +96,17 @@ class RowSumsObserver:
             else:
                 self._unkept[name] = _TOO_MANY if self.resample else _NO_MEAN
 
-    def keys(self, output: Any, target: Any) -> list[int] | None:
-        """A hash of each row's key, if there is a `resample_by`."""
-        if self._key is None:
-            return None
-        keys = as_keys(self._key(output, target))
-        return [zlib.crc32(ascii(tuple(group_of(key))).encode()) for key in keys]
+    def keys(self, output: Any, target: Any) -> list[int] | str:
+        """Under `resample_by`, a hash of each row's key, or why there are none."""
+        try:
+            keys = as_keys(self._key(output, target)) if self._key else []
+            return [zlib.crc32(ascii(tuple(group_of(key))).encode()) for key in keys]
+        except Exception as error:
+            return f"`resample_by` failed ({describe(error)}). It must give a key for each row"
 
     def batch(self, position: BatchPosition, output: Any, target: Any, keys: Any = None) -> None:
         """`keys` is for a caller that has already asked for them."""
-        keys = keys or self._rows.attempt(self.keys, output, target)
+        keys = self._rows.attempt(self.keys, output, target) if keys is None else keys
         self._rows.attempt(self._rows.add_batch, position, keys, target)
 
     def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
@@ -294,7 +295,7 @@ class _RankRows:
             "shapes": self._shapes,
         }
 
-    def add_batch(self, position: BatchPosition, keys: list[int] | None, target: Any) -> None:
+    def add_batch(self, position: BatchPosition, keys: list[int] | str, target: Any) -> None:
         if (rows := position.rows) is None:
             self.why_not = _NO_INDICES
             return
@@ -304,11 +305,11 @@ class _RankRows:
         except (TypeError, OverflowError):
             self.why_not = "its dataset's indices are not integers"
             return
-        if keys is not None:
-            if len(keys) != count:
-                self.why_not = f"`resample_by` gave {len(keys)} keys for a batch of {count} rows"
-                return
-            self._keys.extend(keys)
+        if isinstance(keys, str) or (self.has_key and len(keys) != count):
+            wrong = f"`resample_by` gave {len(keys)} keys for a batch of {count} rows"
+            self.why_not = keys if isinstance(keys, str) else wrong
+            return
+        self._keys.extend(keys)
         self._sizes.append(count)
         if position.trace is not None:
             self._tallies["shuffled"] += position.is_shuffled

@@ -39,7 +39,7 @@ class _Batch(NamedTuple):
     position: BatchPosition
     target: Any
     means: dict[tuple[str, str], list[tuple[Tensor, float]]]  # By hook and name, with weights.
-    keys: list[int] | None = None  # Under `resample_by`.
+    keys: Any = ()  # From the observer.
 
 
 class _Score(NamedTuple):
@@ -107,9 +107,8 @@ class LoggedSums:
         """Run a batch of the loader with that number."""
         loop = self._loop
         if observer := self._observer:
-            target, keys = _target_of(batch), None
-            with suppress(Exception):  # The observer fails at it again, and says why.
-                keys = observer.keys(None, target)
+            target = _target_of(batch)
+            keys = observer.keys(batch, target)  # There is no output, so the batch stands in.
             if not self._batches[number]:
                 self._inputs[number] = {
                     path: Inputs(metric, observer.resample)
@@ -117,7 +116,7 @@ class LoggedSums:
                     if observer.resample or (is_free(metric) and path not in self._metrics.unwanted)
                 }
             self._feeding = {path: (each, []) for path, each in self._inputs[number].items()}
-            self._now = _Batch(position, target, {}, keys)
+            self._now = _Batch(position, _if_small(target), {}, keys)
             self._batches[number].append(self._now)
         type(loop)._evaluation_step(loop, batch, position.order[1], number, None)
         self._now, self._feeding = _Batch(BatchPosition((0, 0)), None, {}), {}
@@ -245,11 +244,13 @@ def _rounding(score: _Score, ranks: Any) -> float:
 
 
 def _target_of(batch: Any) -> Any:
-    """By this `compare` tells one split from another. A large one is not kept."""
     if isinstance(batch, Mapping):
-        target = next((batch[key] for key in _TARGET_KEYS if key in batch), None)
-    else:
-        target = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+        return next((batch[key] for key in _TARGET_KEYS if key in batch), None)
+    return batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
+
+
+def _if_small(target: Any) -> Any:
+    """By this `compare` tells one split from another. A large one is not kept."""
     if type(target) is not Tensor or target.is_nested:
         return None
     return target.clone() if math.prod(target.shape[1:]) <= _MOST_IN_A_TARGET else None

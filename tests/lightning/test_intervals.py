@@ -35,14 +35,16 @@ def end(self):
     self.several.reset()
 
 
-def stored(directory, tuned, data=lambda: loader(ROWS)):
+def stored(directory, tuned, data=lambda: loader(ROWS), **how):
     """On rank 0, the sums of each key of a report, or why it has none."""
     classes = {"task": "multiclass", "num_classes": 3, "average": "macro"}
     several = {"f1": tm.F1Score(**classes), "a_precision": tm.Precision(**classes)}
     metrics = {"accuracy": tm.Accuracy(**classes), "several": tm.MetricCollection(several)}
     module, trainer = module_of(pl, step, end, **metrics), trainer_of(pl)
     before, scored = current_context(), Scored(LocalFileSystem(), str(directory), [tuned])
-    session = SimpleNamespace(observers=lambda _, m: scored.observers(m), note_scored=scored.note)
+    session = SimpleNamespace(
+        observers=lambda _, m: scored.observers(m, **how), note_scored=scored.note
+    )
     set_context(replace(before, session=session))
     try:
         by_default(lambda: trainer.validate(module, data(), verbose=False))
@@ -87,6 +89,19 @@ def test_large_inputs_have_the_same_sums(ranks, tmp_path, size):
     sizes = sums.weights[:20]
     pull = (ROWS - sizes) * (whole - np.array(left_out))
     assert sums.totals[:20] == pytest.approx(pull + sizes * (whole - pull.sum() / ROWS), abs=1e-4)
+
+
+def test_resample_by_gets_the_batch_once(tmp_path):
+    calls = []
+
+    def key(batch, target):
+        calls.append(len(target))
+        return batch[0][:, 0] > 0
+
+    weights = stored(tmp_path, "f1", resample_by=key)["f1"].weights
+    above = int((labelled(ROWS).tensors[0][:, 0] > 0).sum())
+    assert set(weights) == {0, above, ROWS - above} and sum(calls) == ROWS
+    assert "`resample_by` failed" in stored(tmp_path / "b", "f1", resample_by=divmod)["f1"]
 
 
 def test_only_the_same_rows_are_paired(ranks, tmp_path):
