@@ -7,8 +7,8 @@ from ray.tune.experiment import Trial
 from ray_syncval._base.errors import SetupError, SyncValError
 from ray_syncval._base.warn import printable
 from ray_syncval._ray.contract import checked_imports
+from ray_syncval._results.configs import closing_remark
 from ray_syncval._results.selection import Goal
-from ray_syncval._results.standings import closing_remark
 from ray_syncval._results.sweep import best_report
 
 with checked_imports():

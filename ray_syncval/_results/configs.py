@@ -1,14 +1,15 @@
 """Ranks a sweep's configs, each by the mean of its repeats over folds or seeds."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from ray_syncval._base.errors import SetupError
+from ray_syncval._base.errors import SetupError, describe
+from ray_syncval._base.warn import logger
 from ray_syncval._results.intervals import Floats, RowSums, estimate_repeats
 from ray_syncval._results.selection import Goal, flatten
 from ray_syncval._results.standings import (
@@ -23,13 +24,18 @@ from ray_syncval._results.standings import (
     warnings_of,
     with_ties,
 )
-from ray_syncval._results.sweep import ScoredTrial
-from ray_syncval._results.tables import LOOP_CONFIG, plain
+from ray_syncval._results.sweep import Results, ScoredTrial, ranked_trials
+from ray_syncval._results.tables import LOOP_CONFIG, best_config, plain, repeated_over
 
 # The last is the key by which Tune's `Repeater` numbers its repeats.
 _USUAL_KEYS = ("fold", "seed", "__trial_index__")
 _FIT_ROUNDS = 100
-_NONE_WHOLE = "No config has a score for every repeat. Run the missing ones, or pass over=()."
+# Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
+_MOST_REPORTS_UNASKED = 50_000
+_NONE_WHOLE = (
+    "No config has a score for every repeat. Run the missing ones, name in `over` every key that "
+    "differs between a config's repeats, or pass over=()."
+)
 # The values of the keys that pair repeats up, and a number for those that they leave alike.
 Repeat = tuple[tuple[Hashable, ...], int]
 # A config's trials, by the repeat that they are.
@@ -59,6 +65,30 @@ def rank_sweep(
         if len(repeats) < 2 or whole < least or (len(configs) == 1 and not keys):
             return standings_of_sweep(trials, goal, confidence)
     return _standings(configs, repeats, keys, goal, confidence)
+
+
+def closing_remark(read: Callable[[], Results], goal: Goal) -> str:
+    """What follows the best report at the end of a sweep, if anything. It never raises."""
+    try:
+        trials = ranked_trials(read(), goal)
+        if sum(len(trial.reports) for trial in trials) > _MOST_REPORTS_UNASKED:
+            return ""
+        found = rank_sweep(trials, goal, 0.95)
+    except Exception as error:
+        logger.debug("The trials could not be compared: %s", describe(error))
+        return ""
+    said, kind = [], "trial" if found.over is None else "config"
+    if found.over is not None:
+        mean = f"its mean over {repeated_over(found)}, {found.lines[0].score:.6g}"
+        said = [f"That is one repeat. The winner is {best_config(found)}, by {mean}."]
+    if (tied := found.tied) is not None:
+        ties = f"{len(tied)} of {len(found.lines)} {kind}s are tied for best"
+        ties = ties if len(tied) > 1 else f"No other {kind} is tied with it"
+        if said or found.lines[0].checkpoint:
+            said.append(f"{ties}; expect {found.expected:.4g} on fresh data.")
+        elif len(tied) > 1:  # The line is then about another report.
+            said.append(f"{ties}.")
+    return " ".join(said)
 
 
 def _keys(flat: Sequence[Mapping[str, Any]], over: str | Collection[str] | None) -> list[str]:

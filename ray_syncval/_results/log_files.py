@@ -93,7 +93,11 @@ class LogReader:
 
     def news(self) -> dict[str, dict[int, Any]]:
         """Each key's values by step, of those stored since the last call."""
-        values: dict[str, dict[int, Any]] = {}
+        points = self.new_points().items()
+        return {key: {step: each.value for step, each in own.items()} for key, own in points}
+
+    def new_points(self) -> dict[str, dict[int, Point]]:
+        points: dict[str, dict[int, Point]] = {}
         for name in filter(_PART.fullmatch, storage.names_in(self._fs, self._directory)):
             with self._fs.open_input_file(posixpath.join(self._directory, name)) as file:
                 file.seek(start := self._read.get(name, 0))
@@ -102,9 +106,9 @@ class LogReader:
             self._read[name] = start + len(lines) + len(end)
             for line in lines.splitlines():
                 with suppress(ValueError):
-                    point = json.loads(line)
-                    values.setdefault(point["key"], {})[point["step"]] = point["value"]
-        return values
+                    point = Point(*map(json.loads(line).get, Point._fields))
+                    points.setdefault(point.key, {})[point.step] = point
+        return points
 
 
 def _event(point: Point) -> bytes:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from math import isclose
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ray_syncval._results import tables
-from ray_syncval._results.log_files import LogReader
+from ray_syncval._results.log_files import LogReader, Point
 from ray_syncval._results.selection import finite
 from ray_syncval._results.standings import Line, Standings
 from ray_syncval._results.sweep import ScoredTrial
@@ -19,6 +20,8 @@ _MOST_LOGGED_TRIALS = 8
 _MOST_POINTS = 400
 _CLOCK_S = 1e-8  # What rounding can do to a sum of seconds.
 Points = list[tuple[float, float]]
+_Row = tuple[ScoredTrial, int]  # Of its history.
+_Logs = dict[str, list[Point]]
 
 
 class Curve(NamedTuple):
@@ -65,12 +68,18 @@ def page_of(title: str, standings: Standings, trials: Sequence[ScoredTrial]) -> 
     assert winner.best is not None
     shown = [(line, by_name[each.name]) for line in scored for each in line.repeats or [line]]
     shown = [(line, trial) for line, trial in shown if trial.best]
+    ancestry = _ancestry(winner, trials)
+    lineage = _lineage(ancestry)
+    logs = [
+        (line, _logs_along(ancestry) if lineage and trial is winner else _logs(trial))
+        for line, trial in shown[:_MOST_LOGGED_TRIALS]
+    ]
     return Page(
         title,
         standings,
         [_curve(*each) for each in shown],
-        _lineage(winner, trials),
-        _logged(shown[:_MOST_LOGGED_TRIALS]),
+        lineage,
+        _logged(logs),
         _groups(winner.values(winner.best)),
         [_parameter(key, scored) for key in tables.varying_keys(scored)],
     )
@@ -105,34 +114,59 @@ def _clocks(trial: ScoredTrial) -> tuple[list[float], list[float]]:
     return (ends - history["time_this_iter_s"]).tolist(), ends.tolist()
 
 
-def _lineage(winner: ScoredTrial, trials: Sequence[ScoredTrial]) -> list[Stage]:
-    """The reports that led to the winner's weights. Under PBT they are of several trials."""
+def _ancestry(winner: ScoredTrial, trials: Sequence[ScoredTrial]) -> list[_Row]:
+    """The reports that led to the winner's weights, in order. Under PBT, several trials'."""
     assert winner.best is not None
     clocks = {trial.name: _clocks(trial) for trial in trials}
     rows = [(end, t, row) for t in trials for row, end in enumerate(clocks[t.name][1]) if end > 0]
     rows.sort(key=itemgetter(0))
-    reports = {(trial.name, each.row): each for trial in trials for each in trial.reports}
-    stages: list[Stage] = []
+    found: list[_Row] = []
     trial, row, at = winner, winner.best.row, len(rows)
     while row is not None and clocks[trial.name][0]:
-        if report := reports.get((trial.name, row)):
-            config = {key: tables.plain(value) for key, value in trial.config(report).items()}
-            if not stages or (stages[0].trial, stages[0].config) != (trial.name, config):
-                stages.insert(0, Stage(trial.name, [], config))
-            stages[0].points.insert(0, (report.iteration or 0, report.score))
+        found.append((trial, row))
         start = clocks[trial.name][0][row]
         at = bisect_right(rows, start + _CLOCK_S, hi=at, key=itemgetter(0)) - 1
         if at < 0 or rows[at][0] < start - _CLOCK_S:
             break
         _, trial, row = rows[at]
+    return found[::-1]
+
+
+def _lineage(ancestry: Sequence[_Row]) -> list[Stage]:
+    trials = {trial.name: trial for trial, _ in ancestry}
+    reports = {(name, each.row): each for name, trial in trials.items() for each in trial.reports}
+    stages: list[Stage] = []
+    for trial, row in ancestry:
+        if report := reports.get((trial.name, row)):
+            config = {key: tables.plain(value) for key, value in trial.config(report).items()}
+            if not stages or (stages[-1].trial, stages[-1].config) != (trial.name, config):
+                stages.append(Stage(trial.name, [], config))
+            stages[-1].points.append((report.iteration or 0, report.score))
     return stages if len(stages) > 1 else []
 
 
-def _logged(trials: Sequence[tuple[Line, ScoredTrial]]) -> dict[str, list[Curve]]:
+def _logs(trial: ScoredTrial) -> _Logs:
+    points = LogReader(trial.stored.fs, trial.stored.path).new_points()
+    return {key: [own[step] for step in sorted(own)] for key, own in points.items()}
+
+
+def _logs_along(ancestry: Sequence[_Row]) -> _Logs:
+    """What was logged on the way to each of these reports, as the steps of one run."""
+    logs: _Logs = {}
+    for trial, rows in groupby(ancestry, itemgetter(0)):
+        # Tune notes only the second of a report.
+        ends, kept = (trial.stored.history["timestamp"] + 1).tolist(), {row for _, row in rows}
+        for key, points in _logs(trial).items():
+            own = logs.setdefault(key, [])
+            own += (each for each in points if bisect_right(ends, each.time) in kept)
+    return {key: [p._replace(step=n) for n, p in enumerate(own)] for key, own in logs.items()}
+
+
+def _logged(trials: Sequence[tuple[Line, _Logs]]) -> dict[str, list[Curve]]:
     curves: dict[str, list[Curve]] = {}
-    for line, trial in trials:
-        for key, values in LogReader(trial.stored.fs, trial.stored.path).news().items():
-            points = [(s, v) for s, v in sorted(values.items()) if finite(v) is not None]
+    for line, logs in trials:
+        for key, own in logs.items():
+            points = [(each.step, each.value) for each in own if finite(each.value) is not None]
             if points and (key in curves or len(curves) < _MOST_LOGGED_KEYS):
                 parts = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
                 means = [tuple(part.mean(0)) for part in parts]

@@ -1,7 +1,7 @@
 """Who won, who is tied and what to expect: from scores by row, or from a sweep's row sums."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ray_syncval._base.errors import SetupError, SyncValError, describe
-from ray_syncval._base.warn import logger
+from ray_syncval._base.errors import SetupError, SyncValError
 from ray_syncval._results.caveats import summarize
 from ray_syncval._results.intervals import Estimates, Floats, RowSums, estimate, sums_of
 from ray_syncval._results.row_files import StoredScore, read_rows
 from ray_syncval._results.selection import Goal, finite
-from ray_syncval._results.sweep import Report, Results, ScoredTrial, ranked_trials
+from ray_syncval._results.sweep import Report, ScoredTrial
 
 # Further out, too few resamples fall in a tail to place its end.
 _HIGHEST_CONFIDENCE = 0.995
@@ -162,8 +161,6 @@ def _row_scores(name: Any, scores: Any) -> Floats:
 
 
 _READERS = 8  # On an object store, most of the time goes in waiting.
-# Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
-_MOST_REPORTS_UNASKED = 50_000
 _NOT_KEPT = (
     "the loop worked it out itself, or `keep_rows` is off. Give `SyncValTrainer` "
     "val_data=<your loader, or a function from the config to it> and "
@@ -194,25 +191,6 @@ def standings_of_sweep(trials: Sequence[ScoredTrial], goal: Goal, confidence: fl
     if all(trial.stored.history is None for trial in trials):
         return replace(board, why_not=_ONLY_RECORD)
     return _compared(board, [trial for trial in ranked if trial.best])
-
-
-def closing_remark(read: Callable[[], Results], goal: Goal) -> str:
-    """A sentence for the end of a sweep, or "" if there is none to give. It never raises."""
-    try:
-        trials = ranked_trials(read(), goal)
-        if sum(len(trial.reports) for trial in trials) > _MOST_REPORTS_UNASKED:
-            return ""
-        found = standings_of_sweep(trials, goal, 0.95)
-    except Exception as error:
-        logger.debug("The trials could not be compared: %s", describe(error))
-        return ""
-    if (tied := found.tied) is None:
-        return ""
-    ties = f"{len(tied)} of {len(found.lines)} trials are tied for best"
-    ties = ties if len(tied) > 1 else "No other trial is tied with it"
-    if found.lines[0].checkpoint is None:  # The line is then about another report.
-        return f"{ties}." if len(tied) > 1 else ""
-    return f"{ties}; expect {found.expected:.4g} on fresh data."
 
 
 def warnings_of(trials: Sequence[ScoredTrial], goal: Goal) -> list[str]:

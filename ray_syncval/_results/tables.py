@@ -73,6 +73,14 @@ def settings(line: Line, keys: Iterable[str]) -> str:
     return ", ".join(f"{key_title(key)}={cell(line.config.get(key))}" for key in keys)
 
 
+def best_config(found: Standings) -> str:
+    return settings(found.lines[0], varying_keys(found.lines)[:_KEYS]) or "the only config"
+
+
+def repeated_over(found: Standings) -> str:
+    return " and ".join(map(key_title, found.over or ())) or "identical trials"
+
+
 def verdict(found: Standings) -> list[str]:
     """The winner, the ties and what to expect, as sentences."""
     winner, metric = found.lines[0], printable(found.goal.metric)
@@ -80,10 +88,9 @@ def verdict(found: Standings) -> list[str]:
         when = "" if winner.iteration is None else f" at iteration {winner.iteration}"
         lead = [f"Best {metric}: {winner.score:.6g}, from {cell(str(winner.name))}{when}."]
     else:
-        config = settings(winner, varying_keys(found.lines)[:_KEYS]) or "the only config"
-        over = " and ".join(map(key_title, found.over)) or "identical trials"
+        over = repeated_over(found)
         lead = [
-            f"Best {metric}: {winner.score:.6g}, from {config}.",
+            f"Best {metric}: {winner.score:.6g}, from {best_config(found)}.",
             f"Configs are ranked by their mean over {over}. For trials, pass over=() or --over.",
         ]
     if (tied := found.tied) is None:

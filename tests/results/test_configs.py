@@ -7,8 +7,9 @@ from pyarrow.fs import LocalFileSystem
 
 from ray_syncval import SetupError
 from ray_syncval._api.compare import Comparison
-from ray_syncval._results.configs import rank_sweep
+from ray_syncval._results.configs import closing_remark, rank_sweep
 from ray_syncval._results.intervals import sums_of
+from ray_syncval._results.log_files import LogFiles, Point
 from ray_syncval._results.page import draw
 from ray_syncval._results.page_data import page_of
 from ray_syncval._results.row_files import RowWriter, StoredScore
@@ -64,6 +65,16 @@ def test_configs_are_ranked_by_their_means_unasked(tmp_path, key):
     # The folds differ by 3 and their rows by 1, and neither is an error of a gap.
     assert lines[1]["gap_high"] < 0.15
     assert f"ranked by their mean over {key}" in str(result)
+
+
+def test_the_closing_remark_is_about_configs_where_they_repeat(tmp_path):
+    trials = folds(levels=(0.0, 1.0, 2.0), key="seed")
+    found = Results([each.stored for each in stored(tmp_path, trials)])
+    mean = np.mean([rows.mean() for _, rows in trials[:3]])
+    assert closing_remark(lambda: found, GOAL).startswith(
+        f"That is one repeat. The winner is level=0, by its mean over seed, {mean:.6g}. "
+        "No other config is tied with it; expect"
+    )
 
 
 def test_an_empty_over_ranks_trials_and_any_key_can_be_named(tmp_path):
@@ -168,3 +179,24 @@ def test_the_page_has_repeats_beneath_their_config_and_the_tied_values(tmp_path)
     html = draw(page_of("sweep", rank_sweep(trials, GOAL, 0.95), trials))
     assert html.count('<tr class="repeat">') == 9 and html.count(">fold=2<") == 3
     assert ">0, 0.001</td>" in html and ">0, 0.001, 1</td>" in html
+
+
+def test_the_winner_s_logged_curve_follows_its_lineage(tmp_path):
+    """After its first report, the winner goes on from the donor's second."""
+    fs, trials = LocalFileSystem(), []
+    clocks = {"winner": [(0, 9), (21, 31)], "donor": [(0, 10), (10, 21), (21, 33)]}
+    for name, losses in {"winner": [9, 1], "donor": [5, 4, 3]}.items():
+        starts, ends = np.array(clocks[name], float).T
+        times = 100 * np.arange(1, len(losses) + 1)
+        history = {"time_this_iter_s": ends - starts, "time_total_s": ends, "timestamp": times}
+        history |= {"loss": losses, "training_iteration": np.ceil(ends / 11)}
+        trials.append(TrialResults(str(tmp_path / name), fs, [], pd.DataFrame(history), name, {}))
+        files = LogFiles(fs, trials[-1].path)
+        for step in range(2 * len(losses)):
+            files.add(Point("train", step, losses[step // 2], 50 * (step + 1) + 0.5))
+        files.write({})
+    ranked = ranked_trials(Results(trials), GOAL)
+    curves = page_of("pbt", rank_sweep(ranked, GOAL, 0.95), ranked).logged["train"]
+    assert [each.stretches for each in curves] == [
+        [list(enumerate(values))] for values in ([5, 5, 4, 4, 1, 1], [5, 5, 4, 4, 3, 3])
+    ]

@@ -17,10 +17,10 @@ from ray_syncval._base.warn import Caveat
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.scores import Scored
 from ray_syncval._results.caveats import summarize
+from ray_syncval._results.configs import closing_remark
 from ray_syncval._results.row_files import RowWriter, StoredScore, read_rows
 from ray_syncval._results.selection import Goal
 from ray_syncval._results.standings import (
-    closing_remark,
     standings_of_rows,
     standings_of_sweep,
 )
