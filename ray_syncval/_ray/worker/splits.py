@@ -368,7 +368,7 @@ class PaddedGathers:
         return any(count and length % count == 0 for count in counts for length in tensor.shape)
 
     def in_accelerate(self) -> AbstractContextManager[None]:
-        """A block in which Accelerate's `gather` leaves that repeat out of a last batch."""
+        """A block in which Accelerate's `gather` leaves that repeat out."""
         accelerator_class = import_module("accelerate").Accelerator
         original, for_metrics = accelerator_class.gather, accelerator_class.gather_for_metrics
 
@@ -380,18 +380,16 @@ class PaddedGathers:
             parts = whole.tensor_split(len(lengths))
             return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
-        def in_last_batch() -> Iterator[AccelerateSplit]:
-            return (
-                s for s in self.after if isinstance(s, AccelerateSplit) and s.is_in_last_batch()
-            )
+        def splits() -> Iterator[AccelerateSplit]:
+            return (each for each in self.after if isinstance(each, AccelerateSplit))
 
         def gather(accelerator: Any, tensor: Any) -> Any:
-            if any(split.may_be_short() for split in in_last_batch()):
+            if any(split.may_be_short() for split in splits()):
                 return map_tensors(tensor, partial(trimmed, accelerator))
             return original(accelerator, tensor)
 
         def gather_for_metrics(*args: Any, **kwargs: Any) -> Any:
-            for split in in_last_batch():
+            for split in filter(AccelerateSplit.is_in_last_batch, splits()):
                 split.excess = min(split.excess, 0)  # It cuts the padding off.
             return for_metrics(*args, **kwargs)
 

@@ -72,6 +72,20 @@ def test_a_loop_has_every_row_once_with_or_without_gather_for_metrics(ranks, siz
             assert not split_faults(reads), case
 
 
+def gathers_at_the_end(rank, size):
+    with watched(), accelerated(rank, size) as accelerator, torch.no_grad():
+        model, loader = accelerator.prepare(network(), DataLoader(numbers(23), 4))
+        model.eval()
+        own = torch.cat([batch for _, batch in loader])
+        gathers = accelerator.gather, accelerator.gather_for_metrics
+        return [sorted(gather(own).tolist()) for gather in gathers]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_one_gather_after_the_loop_has_every_row_once(ranks, size):
+    assert ranks.agreed(size, lambda rank: gathers_at_the_end(rank, size)) == [[*range(23)]] * 2
+
+
 def passes(rank):
     found = []
     with accelerated(rank, 2) as accelerator, logged() as warnings:
