@@ -33,8 +33,9 @@ _FIT_ROUNDS = 100
 # Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
 _MOST_REPORTS_UNASKED = 50_000
 _NONE_WHOLE = (
-    "No config has a score for every repeat. Run the missing ones, name in `over` every key that "
-    "differs between a config's repeats, or pass over=()."
+    "No config has a score for every repeat, so each score allows for how hard its repeats are. "
+    "Run the missing ones, name in `over` every key that differs between repeats, or have a random "
+    "search repeat its draws: search_alg=BasicVariantGenerator(constant_grid_search=True)."
 )
 # The values of the keys that pair repeats up, and a number for those that they leave alike.
 Repeat = tuple[tuple[Hashable, ...], int]
@@ -55,12 +56,11 @@ def rank_sweep(
         return standings_of_sweep(trials, goal, confidence)
     configs = _grouped(trials, flat, keys)
     repeats = list(dict.fromkeys(repeat for config in configs for repeat in config))
-    if over is None:
+    # Trials on different folds cannot be ranked as they are, however few configs repeat.
+    if over is None and not any("fold" in key for key in keys):
         whole = sum(len(config) == len(repeats) for config in configs)
         # A random search draws some configs more often than others, and those are no repeats.
         least = len(configs) / 2 if any(label for label, _ in repeats) else len(configs)
-        if any(key.endswith("fold") for key in keys):  # An unfinished sweep has few whole configs.
-            whole, least = max(map(len, configs)), 2
         # Trials of a single config, with no key to tell them apart, are all there is to rank.
         if len(repeats) < 2 or whole < least or (len(configs) == 1 and not keys):
             return standings_of_sweep(trials, goal, confidence)
@@ -102,6 +102,7 @@ def _keys(flat: Sequence[Mapping[str, Any]], over: str | Collection[str] | None)
     keys = []
     for name in names:
         found = [key for key in known if name in (key, key.removeprefix(LOOP_CONFIG))]
+        found = found or [key for key in known if f"/{name}/" in f"/{key}/"]  # Nested.
         if not found:
             raise SetupError(f"`over` names {name!r}, but the configs' keys are {known}.")
         keys += found
@@ -123,7 +124,7 @@ def _grouped(
     def pairs_up(key: str) -> bool:
         """Whether configs share its values, as they do folds and not seeds drawn at random."""
         held = Counter(v for g in groups.values() for v in {_identity(flat[i].get(key)) for i in g})
-        return len(groups) == 1 or 2 * len(held) <= held.total() or key.endswith("fold")
+        return len(groups) == 1 or 2 * len(held) <= held.total() or "fold" in key
 
     paired = [key for key in keys if pairs_up(key)]
     configs = []
@@ -192,7 +193,7 @@ def _standings(
 def _means(scores: Floats) -> Floats:
     """Each line's mean. A gap in it is filled as if configs and repeats added their effects."""
     known = ~np.isnan(scores)
-    means, hardness = np.zeros(len(scores)), np.zeros(scores.shape[1])
+    means, hardness = np.zeros(len(scores)), np.nanmedian(scores, 0)
     rows = known.any(1)
     for _ in range(1 if known[rows].all() else _FIT_ROUNDS):
         means[rows] = np.nanmean(scores[rows] - hardness, 1)
@@ -234,7 +235,7 @@ def _with_intervals(
         if scores.shape[1] == 1 or len(scores) == 1:
             why_not = f"Run two or more configs, each two or more times. Rows cannot help: {sums}."
             return replace(board, why_not=why_not)
-        if not all(key.endswith("fold") for key in board.over or ["trial"]):  # Folds share no rows.
+        if not all("fold" in key for key in board.over or ["trial"]):  # Folds share no rows.
             note = (
                 "The intervals take in the spread between repeats, but not that of rows which "
                 f"they share. {board.goal.metric!r} cannot be traced to rows: {sums}."

@@ -228,6 +228,8 @@ def estimate_repeats(
             moved = np.nan_to_num(draws.shifts(paired[part])) * np.array(shares[part])[:, None]
             np.add.at(plain, list(owners[part]), moved)
             np.add.at(widened, list(owners[part]), moved * widening)
+    # The most that luck can have added. Rivals with a diverged repeat would suggest far more.
+    most = np.sqrt(2 * np.log(configs) * (plain[0].var() + scores[0].var()))
     errors, freedom = _errors_of_repeats(scores)
     noise = errors[:, None] * random.standard_normal((configs, RESAMPLES))
     plain += noise
@@ -238,7 +240,7 @@ def estimate_repeats(
     shifts = ((widened - widened[0]) / unit).clip(-_LARGEST_SHIFT, _LARGEST_SHIFT)
     low, high = _intervals(shifts.astype(np.float32), gaps, spread, 1.0, confidence)
     picked = (gaps[:, None] + plain).argmin(0)
-    luck = (plain[0] - plain[picked, np.arange(RESAMPLES)]).mean()
+    luck = np.fmin((plain[0] - plain[picked, np.arange(RESAMPLES)]).mean(), most)
     return Estimates(low, high, max(float(luck), 0.0), float(_spread_at_any_scale(plain[:1])[0]))
 
 

@@ -96,10 +96,11 @@ def verdict(found: Standings) -> list[str]:
     if (tied := found.tied) is None:
         return [*lead, f"No intervals. {printable(found.why_not or '')}"]
     sizes = {"repeats": winner.scored_repeats, "rows": found.rows}
-    basis = " of ".join(f"{count:,} {unit}" for unit, count in sizes.items() if count)
+    basis = " of ".join(f"{count:,} {unit}" for unit, count in sizes.items() if (count or 0) > 1)
     basis += f" at {100 * found.confidence:g}% confidence"
     if not any(line.interval for line in found.lines[1:]):
-        ties = f"No other has {'every repeat' if found.repeats else 'a score'} to compare it with."
+        lacking = "every repeat" if found.repeats and found.lines[1:] else "a score"
+        ties = f"No other has {lacking} to compare it with."
     elif len(tied) == 1:
         are_whole = all(line.scored_repeats == winner.scored_repeats for line in found.lines)
         others = "all others" if are_whole else "those that have every repeat"

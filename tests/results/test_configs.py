@@ -87,6 +87,24 @@ def test_an_empty_over_ranks_trials_and_any_key_can_be_named(tmp_path):
         compared(tmp_path / "d", trials, ["splits"])
 
 
+def test_a_nested_key_can_be_named_by_its_last_part(tmp_path):
+    trials = [({"data": config}, rows) for config, rows in folds(levels=(0.0, 1.0))]
+    assert compared(tmp_path, trials, "fold").config == {"data": {"level": 0.0}}
+
+
+def test_a_random_search_that_draws_anew_for_each_fold_is_not_won_by_a_fold(tmp_path):
+    levels = np.array([[0.3, 0.4, 0.5], [0.2, 0.41, 0.6], [0.0, 0.42, 0.7]]).tolist()
+    trials = [({"lr": x, "fold": n}, x + HARDNESS[n]) for n in range(3) for x in levels[n]]
+    result = compared(tmp_path, trials)
+    assert result.config == {"lr": 0.0} and "constant_grid_search" in result.reason
+
+
+def test_a_rival_s_diverged_seed_does_not_spoil_what_to_expect(tmp_path):
+    scores = {0.1: [0.50, 0.52, 0.54], 0.2: [0.60, 0.61, 0.62], 0.3: [0.55, 1e6, 0.56]}
+    trials = [({"lr": lr, "seed": n}, scores[lr][n]) for lr in scores for n in range(3)]
+    assert 0.52 <= compared(tmp_path, trials).expected < 0.56
+
+
 def test_a_seed_that_is_only_sampled_makes_no_repeats(tmp_path):
     trials = [({"lr": number / 7, "seed": number % 2}, 1.0 + number) for number in range(6)]
     result = compared(tmp_path, trials)
@@ -150,7 +168,7 @@ def test_with_no_whole_config_the_folds_that_each_has_are_allowed_for(tmp_path):
     trials = [each for number, each in enumerate(folds((0.0, 0.4, 0.8))) if number not in (0, 5, 7)]
     result = compared(tmp_path, trials, "fold")
     assert [line["level"] for line in result.table["config"].to_pylist()] == [0.0, 0.4, 0.8]
-    assert result.reason.startswith("No config has a score for every repeat. Run the missing")
+    assert result.reason.startswith("No config has a score for every repeat, so each score")
 
 
 @pytest.mark.parametrize(
