@@ -39,11 +39,27 @@ class TrialHooks:
             connector = type(trainer._checkpoint_connector)
             restore = self._with_mutation(connector.restore_training_state, trainer)
             undo.enter_context(replaced(connector, restore_training_state=restore))
+            loop = type(trainer.fit_loop.epoch_loop)
+            undo.enter_context(replaced(loop, advance=self._absent_from(loop.advance)))
             trainer.callbacks = [*trainer.callbacks, self]
             try:
                 yield
             finally:
                 trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+
+    def _absent_from(self, train_on_batch: Callable[..., Any]) -> Callable[..., Any]:
+        """Lightning would call and time six hooks of ours that do nothing, in every batch."""
+
+        def advance(loop: Any, *args: Any, **kwargs: Any) -> Any:
+            if self not in loop.trainer.callbacks:
+                return train_on_batch(loop, *args, **kwargs)
+            loop.trainer.callbacks.remove(self)
+            try:
+                return train_on_batch(loop, *args, **kwargs)
+            finally:
+                loop.trainer.callbacks.append(self)
+
+        return advance
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._resume = Resume(_steered(trainer))

@@ -334,7 +334,7 @@ class ExactLoop:
             if is_copy:
                 loop._evaluation_step(batch, position.order[1], number, None)
             else:
-                self._rows += count_rows(batch) or 1
+                self._rows += position.asked or count_rows(batch) or 1
                 self._sums.step(position, batch, number)
                 metrics.note_batch(position.order)
             kept.note_batch(position.order)

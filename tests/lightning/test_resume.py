@@ -50,3 +50,16 @@ def test_a_rate_that_the_script_sets_by_hand_stays(tmp_path):
         return fit(0.008, 2, start=tmp_path / "donor.ckpt", on_load_checkpoint=edit)[0]
 
     assert by_default(job) == ([0.008], [])
+
+
+def test_a_training_batch_runs_no_hook_of_ours_and_may_save_a_donor(tmp_path):
+    def save(*_):
+        assert module.trainer.callbacks == []
+        module.trainer.save_checkpoint(tmp_path / "donor.ckpt")
+
+    def job():
+        trainer_of(pl, max_steps=1).fit(module, loader(8))
+        return torch.load(tmp_path / "donor.ckpt")["ray_syncval"]["rates"]
+
+    module = module_of(pl, log_loss, on_train_batch_end=save)
+    assert by_default(job) == ([0.5], [])
