@@ -10,7 +10,7 @@ from typing import Any
 
 from ray_syncval._base.libraries import is_instance, replaced
 from ray_syncval._checkpoints.settings import Resume, built_with
-from ray_syncval._ray.context import current_context
+from ray_syncval._ray.context import current_context, training_config
 from ray_syncval._ray.worker.frameworks import without_stale
 
 _RAYS = "ray.train.lightning", "RayTrainReportCallback"
@@ -62,10 +62,11 @@ class TrialHooks:
         return advance
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._resume = Resume(_steered(trainer))
+        self._resume = Resume(_steered(trainer), config=training_config())
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_KEY] = {"built_with": built_with(_steered(trainer)), "rates": _rates(trainer)}
+        record = built_with(_steered(trainer), training_config())
+        checkpoint[_KEY] = {"built_with": record, "rates": _rates(trainer)}
 
     def _with_mutation(self, restore: Callable[[Any], None], own: Any) -> Callable[[Any], None]:
         """No hook comes straight after the load, and a later one may set the rates by hand."""

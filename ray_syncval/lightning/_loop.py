@@ -178,7 +178,7 @@ class ExactLoop:
         forget_logs(self._loop._results)
         self._loop.trainer._logger_connector.epoch_end_reached()
         self._loop._logged_outputs.clear()
-        self._sums._batches.clear()
+        self._sums.forget()
 
     def _leave_to_lightning(self, reason: str) -> None:
         loop, loaders = self._loop, self._loop._combined_loader

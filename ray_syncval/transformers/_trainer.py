@@ -21,7 +21,7 @@ from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn, warning_names
 from ray_syncval._checkpoints.settings import Resume, built_with
 from ray_syncval._data.observer import left_alone, samplers_left_alone
-from ray_syncval._ray.context import origin_of
+from ray_syncval._ray.context import origin_of, training_config
 from ray_syncval._ray.worker.transformers import fresh_reports, ray_batches_in
 from ray_syncval.transformers._evaluation import Evaluation
 from ray_syncval.transformers._steps import mean_of, watched, weighed
@@ -104,11 +104,14 @@ def _keeping_mutations() -> Iterator[None]:
     def steered(holder: Any) -> dict[str, Any]:
         return {"optimizer": holder.optimizer, "scheduler": holder.lr_scheduler}
 
+    def resume_of(holder: Any) -> Resume:
+        return Resume(steered(holder), config=training_config())
+
     @wraps(train)
     def training(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         def loading_engine(*args: Any, **kwargs: Any) -> Any:
             """DeepSpeed loads the optimizer with the model, before the Trainer's own load."""
-            early.append(Resume(steered(trainer)))
+            early.append(resume_of(trainer))
             return load_engine(*args, **kwargs)
 
         try:
@@ -118,16 +121,17 @@ def _keeping_mutations() -> Iterator[None]:
             early.clear()
 
     def noting(handler: Any, *args: Any, **kwargs: Any) -> Any:
-        Resume(steered(handler))  # Notes what they were built with, before training changes it.
+        resume_of(handler)  # Notes what they were built with, before training changes it.
         return begin(handler, *args, **kwargs)
 
     def saving(trainer: Any, output_dir: str) -> None:
         save(trainer, output_dir)
         if trainer.args.should_save:
-            Path(output_dir, _RECORD).write_text(json.dumps(built_with(steered(trainer))))
+            record = built_with(steered(trainer), training_config())
+            Path(output_dir, _RECORD).write_text(json.dumps(record))
 
     def loading(trainer: Any, checkpoint: str | None) -> None:
-        resume = early.pop() if early else Resume(steered(trainer))
+        resume = early.pop() if early else resume_of(trainer)
         load(trainer, checkpoint)
         if checkpoint is not None:
             record = Path(checkpoint, _RECORD)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 
 from tests.lightning.modules import by_default, loader, log_loss, module_of, pl, trainer_of
 
@@ -50,6 +50,27 @@ def test_a_rate_that_the_script_sets_by_hand_stays(tmp_path):
         return fit(0.008, 2, start=tmp_path / "donor.ckpt", on_load_checkpoint=edit)[0]
 
     assert by_default(job) == ([0.008], [])
+
+
+def test_a_mutation_that_a_schedule_reads_from_the_module_takes_effect(monkeypatch, tmp_path):
+    def rates(decay, epochs, start=None):
+        def configure_optimizers():
+            optimizer = torch.optim.SGD(module.parameters(), lr=1)
+            return [optimizer], [LambdaLR(optimizer, lambda n: module.hparams["decay"] ** n)]
+
+        def note(*_):
+            seen.append(trainer.optimizers[0].param_groups[0]["lr"])
+
+        seen, trainer = [], trainer_of(pl, max_epochs=epochs)
+        hooks = {"configure_optimizers": configure_optimizers, "on_train_batch_start": note}
+        module = module_of(pl, log_loss, _hparams=(config := {"decay": decay}), **hooks)
+        monkeypatch.setattr("ray_syncval.lightning._callback.training_config", lambda: config)
+        trainer.fit(module, loader(4), ckpt_path=start)
+        trainer.save_checkpoint(tmp_path / "donor.ckpt")
+        return seen
+
+    by_default(rates, 0.5, 2)
+    assert by_default(rates, 0.25, 4, tmp_path / "donor.ckpt") == ([0.25**2, 0.25**3], [])
 
 
 def test_a_training_batch_runs_no_hook_of_ours_and_may_save_a_donor(tmp_path):
