@@ -197,7 +197,7 @@ class Guard:
     @contextmanager
     def installed(self) -> Iterator[None]:
         patches = [self._method(holder, name) for holder, name in _methods()]
-        patches += [self._operator(name, op) for name, op in _operators()]
+        patches += [self._operator(*each) for each in _operators()]
         with _patched(patches), ExitStack() as undo:
             if not torch._C._is_key_in_tls(_THREAD_KEY):
                 torch._C._stash_obj_in_tls(_THREAD_KEY, True)
@@ -214,13 +214,13 @@ class Guard:
 
         return holder, name, method
 
-    def _operator(self, name: str, holder: Any) -> tuple[Any, str, Any]:
+    def _operator(self, name: str, holder: Any, group_at: int) -> tuple[Any, str, Any]:
         original = holder._op
 
         def operator(*args: Any, **kwargs: Any) -> Any:
             given = (*args, *kwargs.values())
             return self._handle(
-                Call(name, given[-1], given, True, partial(original, *args, **kwargs))
+                Call(name, given[group_at], given, True, partial(original, *args, **kwargs))
             )
 
         return holder, "_op", operator
@@ -305,25 +305,23 @@ def _patched(patches: list[tuple[Any, str, Any]]) -> Iterator[None]:
             setattr(holder, name, original)
 
 
-def _is_collective(name: str) -> bool:
-    return name.lstrip("_").startswith(_COLLECTIVES)
-
-
 @cache
 def _methods() -> list[tuple[Any, str]]:
     """The functions that take a group first, each with its holder."""
-    names = filter(_is_collective, vars(dist.ProcessGroup))
+    names = (name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(_COLLECTIVES))
     return [*((dist.ProcessGroup, name) for name in names), (dist, "_broadcast_coalesced")]
 
 
 @cache
-def _operators() -> list[tuple[str, Any]]:
-    """Each operator twice: as Python calls it, and as compiled code does."""
+def _operators() -> list[tuple[str, Any, int]]:
+    """Each operator that takes a group, twice: as Python calls it, and as compiled code does."""
     found = []
     for qualified in torch._C._dispatch_get_all_op_names():
         space, _, name = qualified.partition("::")
-        if space.startswith("_c10d_functional") and _is_collective(name) and "." not in name:
+        # On a GPU, DTensor has an all-to-all of its own.
+        if space.startswith(("_c10d_functional", "_dtensor")) and "." not in name:
             packet = getattr(getattr(torch.ops, space), name)
-            if packet.default._schema.arguments[-1].name == "group_name":
-                found += [(name, packet), (name, packet.default)]
+            for place, argument in enumerate(packet.default._schema.arguments):
+                if argument.name == "group_name":
+                    found += [(name, packet, place), (name, packet.default, place)]
     return found

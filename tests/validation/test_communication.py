@@ -94,6 +94,15 @@ def in_a_backward_pass(values):
     return leaf.grad
 
 
+def redistributed_as_on_a_gpu(values):
+    return torch.ops._dtensor.shard_dim_alltoall(values, 1, 0, dist.group.WORLD.group_name)
+
+
+def gathered_as_compiled_code_does(values):
+    gather = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+    return gather(values, 2, dist.group.WORLD.group_name, out=values.repeat(2, 1))
+
+
 REFUSED = [
     ("all_reduce", summed),
     ("all_gather", gathered),
@@ -107,6 +116,8 @@ REFUSED = [
     ("all_reduce", in_a_pool),
     ("all_reduce", in_a_backward_pass),
     ("all_reduce", swallowed),
+    ("shard_dim_alltoall", redistributed_as_on_a_gpu),
+    ("all_gather_into_tensor_out", gathered_as_compiled_code_does),
 ]
 
 
