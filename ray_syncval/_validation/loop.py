@@ -157,6 +157,8 @@ class ScoringLoop(Loop):
         self._may_be_spread = "torch.distributed.tensor" in sys.modules and (
             self.step is not default_step or self.model.sharded
         )
+        # The target and the metrics are on the first device, and the output may be on the last.
+        self._fetches_output = self.step is default_step and self.model.spans_devices
         may_sort = self.share.follows_rows and self.step is not default_step
         self._tracer = StepTracer() if may_sort else None
 
@@ -167,7 +169,8 @@ class ScoringLoop(Loop):
         if self._tracer and position:
             self._tracer.before(batch)
         result = self.step(self.model.inner, batch)
-        return self.model.meshes.whole(result, self.layout) if self._may_be_spread else result
+        result = self.model.meshes.whole(result, self.layout) if self._may_be_spread else result
+        return self.placed(result) if self._fetches_output else result
 
     def score(self, position: BatchPosition, result: Any) -> None:
         if result is None:

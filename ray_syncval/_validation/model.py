@@ -175,6 +175,7 @@ class Model:
         )
         self.meshes = Meshes()
         self.device = self._find_device()
+        self.spans_devices = len({tensor.device for tensor in self._tensors}) > 1
         self.device_type = self.device.type if self.device else "cpu"
 
     def _of_kind(self, package: str, kind: str) -> list[Any]:

@@ -53,6 +53,16 @@ def test_inputs_and_metrics_follow_the_model(devices):
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_model_that_lies_on_two_devices(devices):
+    def job(rank, device):
+        model = network()
+        model[0].to(device)
+        model[2].register_forward_pre_hook(lambda _, inputs: inputs[0].cpu())
+        return validate(model, class_loader(9), {"loss": nn.CrossEntropyLoss(torch.ones(3))})
+
+    assert devices.agreed(1, job) == pytest.approx({"loss": loss_of(network(), labelled(9))}, 1e-5)
+
+
 @pytest.mark.parametrize("placed", [False, True], ids=["from the host", "already there"])
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_pass_over_means_does_not_wait_for_the_device_in_each_batch(devices, size, placed):
