@@ -51,10 +51,10 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Load what `save_checkpoint` saved into `objects`, and return its plain values.
 
-    At a first start it changes nothing, and returns `{}`. Every rank must make the call. The
-    model's wrappers need not be those of the save, nor the world size, unless each rank saved its
-    own state. An optimizer or scheduler that was built with other values than the saved one, as
-    under PBT, goes on as if it had had them from the start.
+    Tensors among those values are on the CPU. At a first start it changes nothing, and returns
+    `{}`. Every rank must make the call. The model's wrappers need not be those of the save, nor the
+    world size, unless each rank saved its own state. An optimizer or scheduler that was built with
+    other values than the saved one, as under PBT, goes on as if it had had them from the start.
 
     Args:
         checkpoint: A Checkpoint, or its path or URI. In a training function, the default is the

@@ -23,6 +23,11 @@ def has_partitioned() -> bool:
     return zero is not None and zero.Init.param_id > 0
 
 
+def trains(engine: Any) -> bool:
+    """One without an optimizer, as a teacher's, has only its weights, and may refuse to save."""
+    return engine is not None and engine.basic_optimizer is not None
+
+
 def save(engine: Any, directory: Path, name: str) -> None:
     (directory / f"{name}.deepspeed").mkdir()  # The engine takes the directory to be shared.
     engine.save_checkpoint(str(directory), f"{name}.deepspeed", save_latest=False)

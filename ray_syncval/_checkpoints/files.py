@@ -174,6 +174,11 @@ def is_shard(value: Any) -> bool:
     return is_spread(value) or is_instance(value, *older)
 
 
+def is_meta(tensor: Tensor) -> bool:
+    # A ShardedTensor's own `is_meta` raises on a rank that has no part of it.
+    return tensor.device.type == "meta"
+
+
 def local_parts(shard: Any) -> list[tuple[Tensor, tuple[int, ...]]]:
     """What this rank holds of it, and at which offsets."""
     if is_spread(shard):
@@ -198,7 +203,8 @@ def write_shards(
     """Every rank must make the call. `on_all` calls a function, and gives each rank's result."""
     from torch.distributed import checkpoint as dcp
 
-    writer = dcp.FileSystemWriter(directory, sync_files=False)
+    # To copy ahead, it would start CUDA, and pin as much host memory as the shards take, for good.
+    writer = dcp.FileSystemWriter(directory, sync_files=False, per_thread_copy_ahead=0)
     planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
 
     def plan() -> Any:

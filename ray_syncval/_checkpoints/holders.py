@@ -4,6 +4,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from torch.optim.swa_utils import AveragedModel
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._checkpoints import engines
-from ray_syncval._checkpoints.files import is_shard, tensors_of
+from ray_syncval._checkpoints.files import is_meta, is_shard, tensors_of
 from ray_syncval._checkpoints.wrappers import bare_key, is_engine, layers, wrapped_name
 from ray_syncval._tensors.batches import Path as KeyPath
-from ray_syncval._tensors.batches import map_tensors, to_host
+from ray_syncval._tensors.batches import map_tensors, placed_like, to_host
 from ray_syncval._tensors.checksums import checksums, is_dense
 from ray_syncval._validation.model import Model, is_flattened, is_partitioned
 
@@ -148,6 +149,11 @@ class ModuleHolder(Holder):
 
     def shards_for(self, saved: Any, notes: Notes) -> dict[KeyPath, Tensor]:
         self._own = self.own_state()
+        if meta := [path[0] for path, tensor in tensors_of(self._own).items() if is_meta(tensor)]:
+            raise SetupError(
+                f"{meta[0]!r} is a placeholder on the meta device, which takes no values. Load "
+                "before you offload the model, or give it memory with `to_empty` first."
+            )
         return _shards_in(_renamed(self._own, self.bare))
 
     def restore(self, state: Any, notes: Notes) -> None:
@@ -159,6 +165,13 @@ class ModuleHolder(Holder):
         if checksums(map(state.get, scales)) == checksums(to_host(own[key]) for key in scales):
             for key in scales:
                 del state[key]
+        # Parameters and buffers are copied into. Anything else a module may keep as it is given.
+        tensors = chain(self.model.parameters(), self.model.buffers())
+        filled = {tensor.data_ptr() for tensor in tensors if is_dense(tensor)}
+        for key in own.keys() & state.keys():
+            old = own[key]
+            if not isinstance(old, Tensor) or (is_dense(old) and old.data_ptr() not in filled):
+                state[key] = placed_like(state[key], old)
         try:
             with self.in_shards():
                 if self._is_partitioned:

@@ -122,7 +122,7 @@ def _require_values(tensors: Mapping[KeyPath, Tensor], *, is_gathered: bool) -> 
         is_weight = key.endswith("weight") or (may_be_copy and tensor.is_floating_point())
         is_emptied = is_weight and tensor.size() == (0,)
         is_freed = is_dense(tensor) and tensor.numel() and not tensor.untyped_storage().size()
-        if is_emptied or is_freed or is_partitioned(tensor) or tensor.is_meta:
+        if is_emptied or is_freed or is_partitioned(tensor) or files.is_meta(tensor):
             raise SetupError(
                 f"{key!r} is a placeholder with no values. If DeepSpeed or FSDP holds it, pass the "
                 "engine or the model itself, not its state dict. If it is offloaded or on the meta "
@@ -209,7 +209,7 @@ def _require_fit(name: str, holder: Holder, manifest: Manifest, size: int, *, tr
             named = holder.model.named_parameters(remove_duplicate=False)
             weights = {holder.bare(key) for key, _ in named}
             keys = tuple(key for key in keys if key in weights)
-        if holder.engine is not None and "engine" in entry.notes:
+        if engines.trains(holder.engine) and "engine" in entry.notes:
             raise SetupError(
                 f"DeepSpeed split the optimizer of {name!r} over {manifest.ranks} ranks, so it "
                 f"cannot be loaded on {size}. For the weights alone, load into the plain model."
@@ -276,7 +276,8 @@ def _holders(objects: Mapping[str, Any], *, may_be_sharded: bool) -> dict[str, H
 
 
 def _engines(objects: Mapping[str, Any]) -> dict[str, Any]:
-    return {n: each for n in sorted(objects) for each in layers(objects[n]) if is_engine(each)}
+    found = ((n, each) for n in sorted(objects) for each in layers(objects[n]) if is_engine(each))
+    return {name: engine for name, engine in found if engines.trains(engine)}
 
 
 def _with_engines_own(objects: Mapping[str, Any]) -> dict[str, Any]:

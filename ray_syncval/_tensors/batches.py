@@ -159,6 +159,12 @@ def to_host(value: Any) -> Any:
     return map_tensors(value, Tensor.cpu)
 
 
+def placed_like(value: Any, other: Any) -> Any:
+    """`value` with each tensor on the device of the one in its place in `other`."""
+    devices = (leaf.device for leaf in leaves(other) if isinstance(leaf, Tensor))
+    return map_tensors(value, lambda tensor: tensor.to(next(devices, tensor.device)))
+
+
 def widened(value: Any) -> Any:
     """`value` with its float tensors in at least 32 bits."""
     return value if type(value) is Tensor and value.itemsize >= 4 else map_tensors(value, _widen)

@@ -16,7 +16,7 @@ from ray_syncval._base.errors import SetupError, name_ranks
 from ray_syncval._base.warn import warn
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._distributed.groups import GROUP_ADVICE, ParallelGroups, Ranks, joined
-from ray_syncval._tensors.batches import leaves, map_tensors, to_host
+from ray_syncval._tensors.batches import map_tensors, placed_like, to_host
 from ray_syncval._tensors.checksums import checksums, glances, is_large, version
 from ray_syncval._validation.model import (
     Model,
@@ -119,18 +119,13 @@ class State:
         given: Any = OrderedDict(copy.deepcopy(extras))
         for name, own in self.extras().items():
             if name in given:
-                given[name] = _placed_like(given[name], own)
+                given[name] = placed_like(given[name], own)
         if self._model.fsdp1:
             for name, value in given.items():
                 self._model.inner.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
         else:
             given._metadata = self._metadata
             self._model.inner.load_state_dict(given, strict=False)
-
-
-def _placed_like(value: Any, other: Any) -> Any:
-    devices = (leaf.device for leaf in leaves(other) if isinstance(leaf, Tensor))
-    return map_tensors(value, lambda tensor: tensor.to(next(devices, tensor.device)))
 
 
 def _overrides(module: nn.Module, method: str) -> bool:

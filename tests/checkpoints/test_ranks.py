@@ -82,7 +82,7 @@ def trained(model, optimizer, steps):
         ("zero", 2, "zero", 3),
         ("fsdp2", 2, "fsdp2", 4),
         ("fsdp1", 2, "fsdp1", 4),
-        ("fsdp1_orig", 3, "fsdp1_orig", 2),
+        ("fsdp1_orig", 4, "fsdp1_orig", 3),  # Rank 3 has no part of the last layer.
         ("fsdp1", 2, "fsdp2", 2),
         ("fsdp1", 1, "fsdp1", 2),
         ("fsdp2", 2, "fsdp1", 1),

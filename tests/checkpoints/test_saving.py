@@ -157,6 +157,7 @@ def test_a_load_that_cannot_work_says_why(tmp_path):
         (save_checkpoint(model=model.state_dict()), {"model": model}, "is a plain value"),
         (checkpoint, {"epoch": 0}, "Plain values are returned"),
         (checkpoint, {"model": nn.Linear(4, 3)}, "In 'model': It does not fit"),
+        (checkpoint, {"model": network().to("meta")}, "'0.weight' is a placeholder"),
         (checkpoint, {"model": optimizer}, "cannot load the state of the saved module"),
         (checkpoint, {"model": model, "keep": ["lr"]}, "no setting of an optimizer"),
         (tmp_path, {}, "has no syncval.json"),

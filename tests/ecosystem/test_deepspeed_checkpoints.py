@@ -28,6 +28,7 @@ def build(lr, seed=0):
 
 
 def engine_for(rank, stage, kept, lr, seed):
+    """Without `lr` it has no optimizer."""
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE="2")
     import deepspeed
 
@@ -38,7 +39,7 @@ def engine_for(rank, stage, kept, lr, seed):
         "gradient_clipping": 0,
         "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": kept, **sizes},
     }
-    model, optimizer, scheduler = build(lr, seed)
+    model, optimizer, scheduler = build(lr, seed) if lr else (build(1, seed)[0], None, None)
     return deepspeed.initialize(None, model, optimizer, lr_scheduler=scheduler, config=config)[0]
 
 
@@ -83,6 +84,9 @@ def test_every_stage_resumes_and_loads_into_the_plain_model(doomed, tmp_path):
         heir = engine_for(rank, stage, kept, 0.1, 1)
         load_checkpoint(tmp_path / "plain", model=heir.module)
         found.append(train(heir))
+        if stage == 3:  # As for a teacher, or to score a winner that fits no single device.
+            load_checkpoint(path, model=(teacher := engine_for(rank, stage, kept, None, 1)))
+            save(tmp_path / f"teacher-{kept}", model=teacher)
         with pytest.raises(SetupError, match="part of its engine"):
             save_checkpoint(optimizer=donor.optimizer)
         return found
@@ -94,6 +98,6 @@ def test_every_stage_resumes_and_loads_into_the_plain_model(doomed, tmp_path):
     expected = [each(INPUTS).tolist() for each in (unbroken, unbroken, mutated, anew, anew)]
     found = doomed.agreed(2, lambda rank: [run(rank, *setup) for setup in SETUPS])
     assert_close(found, [expected] * len(SETUPS), 1e-4)
-    for stage, kept in SETUPS:
+    for stage, kept in [*SETUPS, ("teacher", 0), ("teacher", 10)]:
         load_checkpoint(tmp_path / f"{stage}-{kept}", model=(plain := build(0.1, 1)[0]))
         assert_close(as_lists(plain), as_lists(saved), 1e-5)

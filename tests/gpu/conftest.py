@@ -1,11 +1,20 @@
-"""Most tests here run twice: on a stand-in for a GPU, and with the mark `gpu` on a real one."""
+"""Most tests here run twice: on a stand-in for a GPU, and with the mark `gpu` on a real one.
+
+A machine with a GPU may lack Ray, so only the tests that need it import it.
+"""
 
 import os
+import shutil
 from contextlib import contextmanager
 
 import pytest
 import torch
+import torch.distributed as dist
+from pyarrow.fs import LocalFileSystem
 
+from ray_syncval._checkpoints import transfer
+from ray_syncval._checkpoints.files import Stored
+from ray_syncval._ray.context import current_context
 from tests.pool import Pool, warm_up
 
 
@@ -65,6 +74,18 @@ def share_one_gpu(rank):
     """
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
     os.environ["NCCL_MNNVL_ENABLE"] = "0"  # Or it may join the two hosts again, by NVLink.
+
+
+def save(to, **named):
+    """`save_checkpoint` and its upload, without Ray."""
+    pending = transfer.save(current_context().exchange("save_checkpoint"), named)
+    shutil.copytree(pending.directory, to, dirs_exist_ok=True)
+    dist.barrier()
+
+
+def load(path, **objects):
+    stored = Stored(LocalFileSystem(), str(path))
+    return transfer.load(current_context().exchange("load_checkpoint"), lambda: stored, objects)
 
 
 def peak_bytes(device, call):

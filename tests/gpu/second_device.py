@@ -157,6 +157,14 @@ def _communicate(op, *args, **kwargs):
     return (args[0], work) if isinstance(result, tuple) else work
 
 
+def _cloned(storage, clone=torch.UntypedStorage.clone):
+    """For `deepcopy`. Torch's own would ask for an allocator, and crash."""
+    if storage.device.type != DEVICE.type:
+        return clone(storage)
+    return torch.empty(0, dtype=torch.uint8, device=DEVICE).set_(storage).clone().untyped_storage()
+
+
+torch.UntypedStorage.clone = _cloned
 _libraries = [torch.library.Library(space, "IMPL") for space in ("_", "aten", "c10d")]
 _libraries[0].fallback(_compute, "PrivateUse1")
 _libraries[1].impl(aten._copy_from.default, _copy, "PrivateUse1")

@@ -3,9 +3,9 @@
 import pyarrow.parquet as pq
 import pytest
 import torch
+from torchmetrics import MaxMetric
 
-from ray_syncval import load_checkpoint, save_checkpoint
-from tests.gpu.conftest import refusing_to_wait
+from tests.gpu.conftest import load, refusing_to_wait, save
 from tests.helpers import LOSS, as_lists, class_loader, labelled, loss_of, network, train_step
 
 
@@ -22,7 +22,7 @@ class Average:
         self.value = state["value"]
 
 
-def test_a_run_resumes_on_its_device_from_files_that_need_none(devices):
+def test_a_run_resumes_on_its_device_from_files_that_need_none(devices, tmp_path):
     def job(rank, device):
         batch = [each.to(device) for each in labelled(8).tensors]
 
@@ -30,26 +30,29 @@ def test_a_run_resumes_on_its_device_from_files_that_need_none(devices):
             model = network(seed=seed).to(device)
             optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
             average = Average(torch.full((2,), float(seed)).to(device))
-            return {"model": model, "optimizer": optimizer, "average": average}
+            (best := MaxMetric(nan_strategy="disable").to(device)).persistent(True)
+            return {"model": model, "optimizer": optimizer, "average": average, "best": best}
 
         saved, loaded = objects(1), objects(2)
         train_step(saved["model"], saved["optimizer"], *batch)
-        checkpoint = save_checkpoint(**saved)
-        stored = torch.load(f"{checkpoint.path}/model.pt", weights_only=True)
+        save(tmp_path, **saved)
+        stored = torch.load(tmp_path / "model.pt", weights_only=True)
         assert all(value.is_cpu for value in stored.values())
-        load_checkpoint(checkpoint, **loaded)
+        load(tmp_path, **loaded)
         for each in (saved, loaded):
             train_step(each["model"], each["optimizer"], *batch)
         assert as_lists(loaded["model"]) == as_lists(saved["model"])
-        assert loaded["average"].value.device == device
+        assert loaded["average"].value.device == loaded["best"].max_value.device == device
         return loaded["average"].value.tolist()
 
     assert devices.agreed(1, job) == [1, 1]
 
 
 def test_predictions_have_each_row_s_output_and_loss(devices, tmp_path):
+    pytest.importorskip("ray")
+
     def job(rank, device):
-        from ray_syncval import evaluate
+        from ray_syncval import evaluate, save_checkpoint
 
         def load_model(checkpoint, config):
             return network().to(device)

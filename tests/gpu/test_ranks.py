@@ -11,16 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import BinaryAUROC, MulticlassF1Score
 
-from ray_syncval import (
-    Collect,
-    Sum,
-    SyncValError,
-    WeightedBy,
-    load_checkpoint,
-    reduce_metrics,
-    validate,
-)
-from tests.checkpoints.test_ranks import save
+from ray_syncval import Collect, Sum, SyncValError, WeightedBy, reduce_metrics, validate
+from tests.gpu.conftest import load, save
 from tests.helpers import LOSS, as_lists, class_loader, labelled, loss_of, network, train_step
 
 
@@ -94,7 +86,7 @@ def test_shards_are_saved_and_loaded_without_the_default_group(devices_or_cpu, w
             expected = model(inputs := torch.ones(1, 4, device=device)).tolist()
         before = dist.group.WORLD._get_sequence_number_for_group()
         save(tmp_path, model=model)
-        load_checkpoint(tmp_path, model=other)
+        load(tmp_path, model=other)
         # One is the barrier of `save`. The older FSDP gathers its weights to give or take a state.
         assert wrap is fsdp1 or dist.group.WORLD._get_sequence_number_for_group() == before + 1
         return other(inputs).tolist() == expected
@@ -159,7 +151,7 @@ def test_rank_0_s_batch_norm_statistics_are_lent_through_the_host(devices):
     assert devices.agreed(2, job) == (pytest.approx(loss, rel=1e-5), True)
 
 
-def test_extra_state_is_lent_and_put_back_on_its_device(devices):
+def test_extra_state_is_lent_put_back_and_loaded_on_its_device(devices, tmp_path):
     class Scaled(nn.Module):
         def forward(self, values):
             return values * self.scale
@@ -174,7 +166,11 @@ def test_extra_state_is_lent_and_put_back_on_its_device(devices):
         model = network(Scaled()).to(device)
         model[1].scale = torch.full((8,), 1.0 + rank, device=device)
         loss = scored(model, 9)
-        assert model[1].scale.device == device and model[1].scale.tolist() == [1 + rank] * 8
+        save(tmp_path, model=model)
+        (other := network(Scaled()).to(device))[1].scale = torch.zeros(8, device=device)
+        load(tmp_path, model=other)
+        for scale in (model[1].scale, other[1].scale):
+            assert scale.device == device and scale.tolist() == [1 + rank] * 8
         return loss
 
     assert devices.agreed(2, job) == pytest.approx(loss_of(network(), labelled(9)), rel=1e-5)

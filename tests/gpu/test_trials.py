@@ -3,6 +3,9 @@
 import os
 
 import pytest
+
+pytest.importorskip("ray")
+
 import ray
 import ray.train
 import torch
