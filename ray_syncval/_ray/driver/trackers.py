@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
+from ray_syncval._base import storage
 from ray_syncval._base.errors import describe
 from ray_syncval._base.libraries import is_instance
 from ray_syncval._base.warn import Warnings
@@ -53,6 +55,8 @@ class Tracker(Callback):
 
     def on_experiment_end(self, trials: Any, **info: Any) -> None:
         self._pass_on("on_experiment_end", trials=trials, **info)
+        for trial in self._views:
+            self._calls.put(partial(_store_offline_runs, trial))
         self._calls.put(None)
         self._thread.join(notice := min(10, self._timeout))
         if self._thread.is_alive():
@@ -135,6 +139,15 @@ def _send_to_mlflow(run: str, key: str, numbers: Mapping[int, float]) -> None:
     now = int(time.time() * 1000)
     points = [Metric(key, float(value), now, step) for step, value in numbers.items()]
     MlflowClient().log_batch(run, points)
+
+
+def _store_offline_runs(trial: Trial) -> None:
+    """W&B writes them to Ray's temporary directory, which Tune last stores before they end."""
+    assert trial.storage is not None
+    local = Path(str(trial.local_path))
+    for file in filter(Path.is_file, local.glob("wandb/offline-run-*/**/*")):
+        stored = f"{trial.path}/{file.relative_to(local).as_posix()}"
+        storage.write(trial.storage.storage_filesystem, stored, file.read_bytes())
 
 
 def _shortened(value: Any) -> Any:

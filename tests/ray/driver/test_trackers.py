@@ -45,7 +45,7 @@ def tracked(cluster, tmp_path_factory):
     root = tmp_path_factory.mktemp("trackers")
     uri = f"sqlite:///{root}/mlflow.db"
     callbacks = [
-        WandbLoggerCallback(project="test", mode="offline", dir=str(root)),
+        WandbLoggerCallback(project="test", mode="offline"),
         MLflowLoggerCallback(uri, experiment_name="test"),
         Broken(),
     ]
@@ -80,7 +80,8 @@ def wandb_run(path):
 
 
 def test_each_trial_s_run_in_wandb_has_its_scores_logged_values_and_whole_config(tracked):
-    runs = [wandb_run(path) for path in Path(tracked[0]).glob("wandb/offline-run-*/*.wandb")]
+    stored = Path(tracked[0]).glob("sweep/*/wandb/offline-run-*/*.wandb")
+    runs = [wandb_run(path) for path in stored]
     assert sorted((config["level"], config["width"]) for config, _ in runs) == [(1, 16), (2, 16)]
     for config, history in runs:
         level = config["level"]
