@@ -51,7 +51,8 @@ def names_in(
     waiting = deque((f, root, 0) for root in roots for f in _attributes(root, set(hooks)))
     found: set[str] = set()
     seen: set[int] = set()
-    of_roots = {kind.__module__ for root in roots for kind in type(root).__mro__}
+    kinds = {kind for root in roots for kind in type(root).__mro__}
+    of_roots = {kind.__module__ for kind in kinds}
     while waiting:
         function, owner, depth = waiting.popleft()
         if type(function) in (MethodType, staticmethod, classmethod):
@@ -70,7 +71,7 @@ def names_in(
             found.add(f"{module}.{function.__name__}")
         if is_frameworks(module) or depth == _CALLS_DEEP or not (libraries or is_users(module)):
             continue
-        names, constants = _read(function.__code__)
+        names, constants = _read(function.__code__, {kind.__name__ for kind in kinds})
         for holder in names & {"strategy", "accelerator"}:
             found |= {f"{holder}.{call}" for call in names & {"gather", "reduce"}}
         found |= names
@@ -103,11 +104,14 @@ def names_in_callers(*roots: Any) -> set[str]:
     return names_in([callers, *roots], *callers, libraries=False)
 
 
-def _read(code: CodeType) -> tuple[set[str], list[Any]]:
-    """Its names and its constants, with those of the code that is nested in it."""
+def _read(code: CodeType, classes: set[str]) -> tuple[set[str], list[Any]]:
+    """Its names and its constants, with those of the code that is nested in it.
+
+    To define one of the `classes` is not to call its methods.
+    """
     names, constants = {*code.co_names, *code.co_freevars}, [*code.co_consts]
     for constant in constants:
-        if isinstance(constant, CodeType):
+        if isinstance(constant, CodeType) and constant.co_name not in classes:
             names.update(constant.co_names)
             constants += constant.co_consts
         elif isinstance(constant, tuple):  # The keywords of a call.

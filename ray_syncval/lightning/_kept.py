@@ -112,7 +112,7 @@ class Kept:
                 for key in _assigned(before, live):
                     live[key] = before[key]
         for live, before in self._counters.values() if attributes else ():
-            if not isinstance(live, set | deque) and not _same(live, before):
+            if not _same(live, before):
                 _overwrite(live, before)
 
     def compare(self, exchange: Exchange, uses: Callable[[], set[str]], *, is_idle: bool) -> None:
@@ -257,8 +257,12 @@ def _is_data(value: Any) -> bool:
     return all(isinstance(leaf, _DATA) for leaf in leaves(value))
 
 
-def _overwrite(array: Any, values: Any) -> None:
-    (array.data if isinstance(array, Tensor) else array)[...] = values
+def _overwrite(live: Any, values: Any) -> None:
+    if isinstance(live, set | deque):
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(values)
+    else:
+        (live.data if isinstance(live, Tensor) else live)[...] = values
 
 
 def _is_counter(value: Any) -> bool:
@@ -275,7 +279,7 @@ def _same(live: Any, before: Any) -> bool:
         return live.shape == before.shape and bool(live.isclose(before, 0, 0, equal_nan=True).all())
     if isinstance(live, np.ndarray):
         return bool(live.tobytes() == before.tobytes())
-    return len(live) == len(before)
+    return len(live) == len(before) and (isinstance(live, set) or all(map(is_, live, before)))
 
 
 def _packed(journal: Any, device: torch.device) -> tuple[Any, list[bool]]:

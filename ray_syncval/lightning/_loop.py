@@ -445,7 +445,8 @@ class ExactLoop:
         exchange = current_context().exchange(_CALL)
         if names := logs.merge(exchange, self._rows, are_apart=are_apart, has_all=has_all):
             self._doubts.add(f"{names} may be one rank's, as {_HIDDEN}")
-            self._is_hidden = self._is_hidden is None and not self._links
+            is_untried = self._is_hidden is None and not self._links
+            self._is_hidden = is_untried and not any(map(_SCALES.fullmatch, self._names["end"]))
             self._runs_all = self._is_hidden or bool(self._links - {_HIDDEN})
         for call in calls if has_all else ():
             if ("gather" in call or "reduce" in call) and "torchmetrics" not in call:

@@ -24,8 +24,18 @@ def step(self, logits, target, batch_idx):
     self.log("val_loss", cross_entropy(logits, target), sync_dist=True)
 
 
+def carry(self, logits, target, batch_idx):
+    """Every rank must run every batch of this one."""
+    self.worst = max(self.worst, float(logits.max()))
+    self.log("worst", self.worst)
+    step(self, logits, target, batch_idx)
+
+
 def gather(self, logits, target, batch_idx):
     self.log("val_loss", self.all_gather(cross_entropy(logits, target)).mean())
+
+
+STEPS = {"gathers": gather, "carries": carry}
 
 
 class OtherWeights(pl.Callback):
@@ -56,7 +66,7 @@ def train_loop(config):
         val_loader = ray.train.get_dataset_shard("val").iter_torch_batches(
             batch_size=4, collate_fn=lambda batch: labelled(23)[batch["id"].tolist()]
         )
-    module = module_of(pl, gather if case == "gathers" else step)
+    module = module_of(pl, STEPS.get(case, step), worst=0.0)
     trainer.fit(module, loader(32, seed=1, shuffle=True), val_loader)
 
 
@@ -69,7 +79,7 @@ def trials(sweep):
         datasets={"val": ray.data.range(23, override_num_blocks=2)},
         timeout=100,
     )
-    space = {"case": tune.grid_search(["other weights", "gathers", "plain", "Ray Data"])}
+    space = {"case": tune.grid_search(["other weights", "gathers", "plain", "carries", "Ray Data"])}
     results, _ = sweep(trainer, space, reuse_actors=True, max_concurrent_trials=1)
     return {
         each.config["case"]: (
@@ -88,14 +98,15 @@ def true_loss(checkpoint):
     return loss_of(module.net, labelled(23))
 
 
-@pytest.mark.parametrize("case", ["plain", "Ray Data"])
+@pytest.mark.parametrize("case", ["plain", "carries", "Ray Data"])
 def test_the_swap_alone_gives_the_true_loss(trials, case):
     reported, true, warnings, _ = trials[case]
     assert (reported, warnings) == (pytest.approx(true, rel=1e-6), set())
 
 
-def test_the_swap_alone_keeps_each_epochs_sums_for_compare(trials):
-    _, true, _, (first, last) = trials["plain"]
+@pytest.mark.parametrize("case", ["plain", "carries"])
+def test_the_swap_alone_keeps_each_epochs_sums_for_compare(trials, case):
+    _, true, _, (first, last) = trials[case]
     assert (first.rows, last.rows) == (23, 23)
     assert last.totals.sum() / last.weights.sum() == pytest.approx(true, rel=1e-6)
 

@@ -1,6 +1,6 @@
 """Steps that keep more than lists and metrics. The reference is the same trainer on one device."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -50,6 +50,7 @@ def module_with(step, end):
 
     numbers = {"hits": 0, "chosen": 0, "worst": 0.0, "hidden": 0, "table": None}
     others = {"by_class": np.zeros(3), "meter": Meter(), "counts": Counter(), "made": []}
+    others["recent"] = deque(maxlen=99)
     metrics = {"every_row": tm.SumMetric(), "window": tm.RunningMean(2)}
     module = module_of(pl, full_step, full_end, outputs=[], **numbers, **others, **metrics)
     module.register_buffer("rows", torch.zeros(()))
@@ -74,11 +75,13 @@ def log_counts(self):
 def measure(self, logits, target, batch_idx):
     self.meter.update(cross_entropy(logits, target, reduction="none"))
     self.counts.update(target.tolist())
+    self.recent.append(len(target))
     self.worst = max(self.worst, float(logits.max()))
 
 
 def log_measures(self):
     self.log_dict({"mean": self.meter.mean, "ones": float(self.counts[1]), "worst": self.worst})
+    self.log("recent", float(sum(self.recent)))
 
 
 def carry(self, logits, target, batch_idx):
@@ -165,6 +168,25 @@ def test_counters_are_added_up(ranks, size, rows):
     inputs, target = labelled(rows).tensors
     precision = precision_score(target == 0, network()(inputs).argmax(1) == 0, zero_division=0)
     assert (found["precision"], found["rows"]) == pytest.approx((precision, rows))
+
+
+def test_a_script_that_defines_a_module_does_not_gather_where_its_training_does(ranks):
+    def job():
+        class Contrastive(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net, self.rows = network(), 0
+
+            def training_step(self, batch):
+                return self.all_gather(self.net(batch[0]), sync_grads=True).std()
+
+            def validation_step(self, batch):
+                self.rows += len(batch[0])
+
+        trainer_of(pl).validate(module := Contrastive(), loader(), verbose=False)
+        return module.rows
+
+    assert as_on_one_device(ranks, 2, job) == 23
 
 
 @shards_on_the_cpu
