@@ -36,6 +36,7 @@ ASK = "Pass resample=True to `SyncValTrainer` or `validate`"
 _TOO_LARGE = f"its state is too large to keep for each bucket of rows unasked. {ASK}"
 # Of the inputs that a rank keeps as they are, and of the rows in a state that is scored many times.
 _FEW_BYTES = 2**23
+_AT_ONCE = 4  # That many times as much is folded at once, as each fold updates every bucket.
 _MOST_BYTES = 2**28  # Of one metric's states on a rank, unless the user has asked for more.
 _NOT_THE_USERS = ("update", "compute", "dist_sync_fn", "distributed_available_fn")
 # One call's form and columns. The last has the id of each row and that of its batch.
@@ -89,7 +90,8 @@ class Inputs(RowStore):
         """Keep the last call, given its rows' indices or keys, and its batch's lowest index."""
         call, self._call = self._call, None
         if call is not None:
-            self._keep_all(partial(self._splitter.split, (position, ids, batch), call, len(ids)))
+            split = partial(self._splitter.split, (position, ids, batch), call, len(ids))
+            self._keep_all(split, _AT_ONCE * _FEW_BYTES)
 
     def state(self) -> Kept | str:
         """The rows, or why there are none."""
@@ -97,7 +99,8 @@ class Inputs(RowStore):
         self.folded = to_host(self.folded)
         return self.why_not or Kept(self._host_chunks(), self.folded, self._sizes)
 
-    def _keep_all(self, split: Callable[[], list[Split]], most: int = _FEW_BYTES) -> None:
+    def _keep_all(self, split: Callable[[], list[Split]], most: int) -> None:
+        """`most` is how many bytes may be left unfolded."""
         try:
             for (position, ids, batch), count, form, columns in () if self.why_not else split():
                 places = np.full((count, 2), batch)
@@ -106,7 +109,7 @@ class Inputs(RowStore):
                 else:  # Flattened tokens are several for each row.
                     places[:, 0] = np.repeat(ids, count // len(ids))
                 columns = [*columns, places.astype(np.uint32)]
-                if self.by_bucket and rough_bytes(columns) > _FEW_BYTES:  # Too large to copy.
+                if self.by_bucket and rough_bytes(columns) > most:  # Too large to copy.
                     self._fold([(form, columns)])
                 else:
                     self._keep(position, form, columns)
@@ -115,7 +118,8 @@ class Inputs(RowStore):
         except Exception as error:  # The other metrics keep their sums.
             self.why_not = f"its arguments could not be split into rows ({describe(error)})"
         if self.why_not:
-            self.folded, _ = {}, self._take_chunks()
+            self.folded.clear()
+            self._take_chunks()
 
     def _fold(self, batches: list[_Batch]) -> None:
         assert self.by_bucket is not None
@@ -167,7 +171,7 @@ def resampled(
         buckets = in_runs(scrambled(ids) if by_row else lowest, FEW_BUCKETS)
     ends = np.cumsum([*map(len, places)], dtype=int)
     rest = list(zip(batches, np.split(buckets, ends), strict=False))
-    sizes = sum(each.sizes for each in sent) + np.bincount(buckets, minlength=FEW_BUCKETS)
+    sizes = np.sum([np.bincount(buckets, minlength=FEW_BUCKETS), *(e.sizes for e in sent)], 0)
     used = set(np.flatnonzero(sizes).tolist())
 
     with preserved_randomness(), torch.no_grad(), warnings.catch_warnings():

@@ -109,9 +109,13 @@ class RowSumsObserver:
         keys = self._rows.attempt(self.keys, output, target) if keys is None else keys
         self._rows.attempt(self._rows.add_batch, position, keys, target)
 
-    def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
+    def finish(
+        self, exchange: Exchange, name: str | None, scores: dict[str, Any], *, named: bool = False
+    ) -> None:
+        """A `named` score has one part, which is reported under the name of the whole."""
+        prefix = "" if name is None else f"{name}/"
         numbers = [
-            (metric, part, metric + part if name is None else f"{name}/{metric}{part}", value)
+            (metric, part, prefix + metric + ("" if named else part), value)
             for metric, score in scores.items()
             for part, value in flatten({"": score}).items()
             if isinstance(value, int | float)

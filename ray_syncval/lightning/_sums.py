@@ -164,7 +164,7 @@ class LoggedSums:
                 sink(*torch.tensor(pair, dtype=torch.float64))
             observer.batch(batch.position, None, batch.target, batch.keys)
         nested = {n: {s.part: s.value} if s.part else s.value for n, s in scores.items()}
-        observer.finish(exchange, None, nested)
+        observer.finish(exchange, None, nested, named=True)
 
     def _metric(self, score: _Score) -> Any:
         """None for a mean. For what is no metric, the observer says to ask with `resample`."""
@@ -207,8 +207,10 @@ class LoggedSums:
                 hook = meta.fx.partition(".")[0]  # Without the loader's number.
                 equal = [_Score((hook, meta.name), value)] if meta.is_mean_reduction else []
             elif len(equal) > 1:  # Two scores are often equal by chance.
-                equal = [e for e in equal if (e.part or e.source.rpartition(".")[2]) in name]
-            if len(equal) == 1:
+                named = [e for e in equal if (e.part or e.source.rpartition(".")[2]) in name]
+                equal = sorted(named, key=lambda each: -len(each.part)) or equal
+            # Parts of one result are often the same thing, as are an mAP and that of large boxes.
+            if len({each.source for each in equal}) == 1:
                 yield name, equal[0]
 
 

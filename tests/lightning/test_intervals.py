@@ -6,10 +6,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 import torchmetrics as tm
 from pyarrow.fs import LocalFileSystem
 from sklearn.metrics import f1_score
 from torch.nn.functional import cross_entropy
+from torchmetrics.detection.mean_ap import MeanAveragePrecision
 
 from ray_syncval._ray.context import current_context, set_context
 from ray_syncval._ray.worker.scores import Scored
@@ -18,6 +20,7 @@ from ray_syncval._results.row_files import read_rows
 from ray_syncval._validation import jackknife
 from tests.helpers import labelled, network
 from tests.lightning.modules import by_default, loader, module_of, pl, trainer_of
+from tests.torchvision_stand_in import torchvision_stand_in
 
 ROWS = 83
 
@@ -35,12 +38,12 @@ def end(self):
     self.several.reset()
 
 
-def stored(directory, tuned, data=lambda: loader(ROWS), **how):
+def stored(directory, tuned, data=lambda: loader(ROWS), make=None, **how):
     """On rank 0, the sums of each key of a report, or why it has none."""
     classes = {"task": "multiclass", "num_classes": 3, "average": "macro"}
     several = {"f1": tm.F1Score(**classes), "a_precision": tm.Precision(**classes)}
     metrics = {"accuracy": tm.Accuracy(**classes), "several": tm.MetricCollection(several)}
-    module, trainer = module_of(pl, step, end, **metrics), trainer_of(pl)
+    module, trainer = make() if make else module_of(pl, step, end, **metrics), trainer_of(pl)
     before, scored = current_context(), Scored(LocalFileSystem(), str(directory), [tuned])
     session = SimpleNamespace(
         observers=lambda _, m: scored.observers(m, **how), note_scored=scored.note
@@ -78,7 +81,7 @@ def test_means_and_metrics_have_the_sums_of_their_rows(ranks, tmp_path, size):
 @pytest.mark.parametrize("size", [1, 2])
 def test_large_inputs_have_the_same_sums(ranks, tmp_path, size):
     def job(rank):
-        with mock.patch.object(jackknife, "_FEW_BYTES", 300):
+        with mock.patch.object(jackknife, "_FEW_BYTES", 100):
             return stored(tmp_path, "f1").get("f1")
 
     sums = ranks.run(size, job)[0] if size > 1 else job(0)
@@ -89,6 +92,23 @@ def test_large_inputs_have_the_same_sums(ranks, tmp_path, size):
     sizes = sums.weights[:20]
     pull = (ROWS - sizes) * (whole - np.array(left_out))
     assert sums.totals[:20] == pytest.approx(pull + sizes * (whole - pull.sum() / ROWS), abs=1e-4)
+
+
+def test_a_detection_map_that_equals_its_other_parts_has_sums(tmp_path):
+    def detect(self, logits, target, batch_idx):
+        box = torch.tensor([[0.0, 0, 9, 9]])
+        for row, label in zip(logits, target, strict=True):  # Each image is an update.
+            found = {"boxes": box, "scores": row.max()[None], "labels": row.argmax()[None]}
+            self.map.update([found], [{"boxes": box, "labels": label[None]}])
+
+    def log(self):
+        result = self.map.compute()
+        self.log_dict({"val_mAP": result["map"], "val_map_50": result["map_50"]})
+
+    with torchvision_stand_in():
+        metric = MeanAveragePrecision(iou_thresholds=[0.5])
+        sums = stored(tmp_path, "val_mAP", make=lambda: module_of(pl, detect, log, map=metric))
+    assert sums["val_mAP"].weights.sum() == ROWS and "in parts" in sums["val_mAP"].data
 
 
 def test_resample_by_gets_the_batch_once(tmp_path):

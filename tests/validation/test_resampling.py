@@ -46,11 +46,12 @@ def loader(batch=16, scores=SCORES, labels=LABELS):
     return DataLoader(TensorDataset(torch.tensor(scores), torch.tensor(labels)), batch)
 
 
-def kept(metric, data=None, name="m", **how):
+def kept(metric, data=None, name="m", model=None, **how):
     """The sums of a reported score, or why it has none."""
     context, passes = current_context(), []
     exchange, observer = context.exchange("validate"), RowSumsObserver([name], passes.append, **how)
-    arguments = nn.Identity(), data or loader(), {"m": metric}, PassOptions(), [observer]
+    model = model or nn.Identity()
+    arguments = model, data or loader(), {"m": metric}, PassOptions(), [observer]
     scores = flatten(run_validation(exchange, context.sources, *arguments))
     found = gather_scores(exchange, passes, [scores[name]])
     return next((each.sums for each in found if each.name == name), None)
@@ -104,9 +105,9 @@ def test_the_sums_follow_the_score_without_each_bucket(ranks, metric, how, refer
 
 
 def wide(output, target):
-    """For 300 rows, 12 MB of logits over 10,000 classes."""
-    logits = torch.zeros(len(output), 10_000)
-    return logits.scatter_(1, (output[:, None] * 3).long(), 1), target
+    """For 300 rows, 48 MB of logits: 400 like tokens a row, over 100 classes."""
+    logits = torch.eye(100)[(output * 3).long()]
+    return logits[..., None].expand(-1, -1, 400), target[:, None].expand(-1, 400)
 
 
 def masks(output, target):
@@ -124,7 +125,7 @@ def iou(rows):
     ("metric", "size", "reference"),
     [
         (
-            (MulticlassF1Score(10_000), wide),
+            (MulticlassF1Score(100), wide),
             1,
             lambda rows: f1_score(LABELS[rows], (SCORES[rows] * 3).astype(int), average="macro"),
         ),
@@ -285,3 +286,13 @@ def test_rows_that_a_collate_sorts_are_never_paired_wrongly(sorts, shift):
         np.testing.assert_allclose(
             [one.totals[:300], other.totals[:300]], [SCORES + shift] * 2, 1e-6
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("metric", [BinaryJaccardIndex, BinaryAUROC])
+def test_inputs_are_folded_on_their_device(monkeypatch, metric):
+    monkeypatch.setattr(jackknife, "_FEW_BYTES", 1000)
+    model = nn.Identity()
+    model.unused = nn.Parameter(torch.zeros(1, device="cuda"))
+    on_gpu = kept(metric(), model=model)
+    np.testing.assert_allclose(on_gpu.totals, kept(metric()).totals, 0, 1e-4)
