@@ -39,6 +39,8 @@ _MOST_FIELDS = 16
 _NUMBERS = int | float | np.number
 # With fewer different numbers than this, a new order of them may be chance, as in `1 - label`.
 _FEWEST_DISTINCT = 4
+# With this many in their places, a step does not sort.
+_SAMPLE = 16
 
 
 def keeps_order(collate: Callable[[Any], Any]) -> bool:
@@ -79,9 +81,11 @@ class StepTracer:
     """Follows rows through a step of the user's, by the target that it returns.
 
     A target that holds nothing of the batch shows nothing, and the order is then taken to be kept.
+    Reading a target waits for its device, so without `to_the_end` the first batches must do.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, to_the_end: bool) -> None:
+        self._enough = math.inf if to_the_end else _SAMPLE
         self._parts: list[Any] = []
         self._has_moved = self._has_trusted = self._is_blind = False
         self._evidence = 0  # That the targets are copies: the different ones that have matched.
@@ -95,6 +99,8 @@ class StepTracer:
     def after(self, position: BatchPosition, target: Any) -> BatchPosition:
         parts, self._parts, rows = self._parts, [], position.rows
         if rows is None or (count := len(rows)) < 2 or position.is_shuffled or self._is_blind:
+            return position
+        if self._evidence >= self._enough and not self._has_moved:
             return position
         options = None
         with suppress(Exception):

@@ -160,7 +160,7 @@ class ScoringLoop(Loop):
         # The target and the metrics are on the first device, and the output may be on the last.
         self._fetches_output = self.step is default_step and self.model.spans_devices
         may_sort = self.share.follows_rows and self.step is not default_step
-        self._tracer = StepTracer() if may_sort else None
+        self._tracer = StepTracer(to_the_end=self.scorer.follows_rows) if may_sort else None
 
     def placed(self, batch: Any) -> Any:
         return batch if self.model.device is None else to_device(batch, self.model.device)

@@ -104,6 +104,7 @@ class PredictionWriter:
 
     def start(self, scorer: Scorer, share: Share) -> None:
         self._where.require_shared()
+        scorer.follows_rows = True
         self._splitter = Splitter(strict=False)
         self._held: list[pa.Table] = []
         self._held_bytes = 0

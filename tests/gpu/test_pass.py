@@ -1,5 +1,7 @@
 """A pass with the model on a device, in one process."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch import nn
@@ -89,6 +91,31 @@ def test_a_pass_over_means_does_not_wait_for_the_device_in_each_batch(devices, s
         return found["sum"], len(found["rows"])
 
     assert devices.agreed(size, job) == (labelled(48).tensors[1].sum().item(), 48)
+
+
+def test_a_trial_does_not_wait_in_each_batch_whose_target_the_step_copies(devices):
+    def job(rank, device):
+        from ray_syncval._ray.context import current_context
+        from ray_syncval._validation.row_sums import RowSumsObserver
+        from ray_syncval._validation.run import PassOptions, run_validation
+
+        class Watched(RowSumsObserver):
+            def batch(self, position, *args):
+                if position.rows[0] == 40:
+                    later.enter_context(refusing_to_wait(device))
+                elif position.rows[0] == 76:
+                    later.close()
+                    closed.append(True)
+                super().batch(position, *args)
+
+        context, closed = current_context(), []
+        options = PassOptions(step=lambda model, batch: (model(batch[0]), batch[1].clone()))
+        arguments = network().to(device), class_loader(80), LOSS, options, [Watched((), id)]
+        with ExitStack() as later:
+            return run_validation(context.exchange("validate"), context.sources, *arguments), closed
+
+    scores, closed = devices.agreed(1, job)
+    assert closed and scores["loss"] == pytest.approx(loss_of(network(), labelled(80)), rel=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
