@@ -13,13 +13,16 @@ from benchmarks.harness.findings import Findings, Target
 from ray_syncval._results.intervals import (
     BUCKETS,
     FEW_BUCKETS,
+    PAIRS_OF_PARTS,
+    PARTS,
     Estimates,
     RowSums,
     estimate,
     estimate_repeats,
+    few_buckets_of,
     in_runs,
     jackknife_sums,
-    scrambled,
+    part_sums,
     summed,
     sums_of,
 )
@@ -40,17 +43,22 @@ def _of_rows(truth: np.ndarray, sums: list[RowSums]) -> Sweep:
     return truth, order, estimate([sums[i] for i in order], gaps, len(sums), 1, 0.95)
 
 
-def _classifiers(random: np.random.Generator, truth: np.ndarray, loss: Callable) -> Sweep:
+def _classifiers(
+    random: np.random.Generator, truth: np.ndarray, loss: Callable, in_parts: bool = False
+) -> Sweep:
     labels = random.random(_ROWS) < _POSITIVE
     shared = random.normal(0, 0.8, _ROWS)
-    buckets = in_runs(scrambled(np.arange(_ROWS)), FEW_BUCKETS)
+    buckets = few_buckets_of(np.arange(_ROWS))
     sums = []
     for separation in _SEPARATIONS:
         outputs = separation * (labels - 0.5) + shared + random.normal(0, 0.6, _ROWS)
         kept = [buckets != bucket for bucket in range(FEW_BUCKETS)]
-        left_out = np.array([loss(outputs[each], labels[each]) for each in kept])
-        sizes = np.bincount(buckets).astype(float)
-        parts = jackknife_sums(loss(outputs, labels), left_out, sizes)
+        sizes, sums_from = np.bincount(buckets).astype(float), jackknife_sums
+        if in_parts:
+            kept = [np.isin(buckets, [*each]) for each in PAIRS_OF_PARTS]
+            sizes, sums_from = sizes.reshape(PARTS, -1).sum(1), part_sums
+        scores = np.array([loss(outputs[each], labels[each]) for each in kept])
+        parts = sums_from(loss(outputs, labels), scores, sizes)
         sums.append(RowSums(*parts, _ROWS, coarse=True))
     return _of_rows(truth, sums)
 
@@ -64,12 +72,12 @@ def _f1(random: np.random.Generator) -> Sweep:
     return _classifiers(random, -2 * _POSITIVE * recall / (_POSITIVE + predicted), loss)
 
 
-def _auroc(random: np.random.Generator) -> Sweep:
+def _auroc(random: np.random.Generator, in_parts: bool = False) -> Sweep:
     def loss(outputs: np.ndarray, labels: np.ndarray) -> float:
         mean_rank = outputs.argsort().argsort()[labels].mean() + 1
         return -(mean_rank - (labels.sum() + 1) / 2) / (~labels).sum()
 
-    return _classifiers(random, -norm.cdf(_SEPARATIONS / np.sqrt(2)), loss)
+    return _classifiers(random, -norm.cdf(_SEPARATIONS / np.sqrt(2)), loss, in_parts)
 
 
 def _patients(random: np.random.Generator) -> Sweep:
@@ -109,6 +117,7 @@ def _repeats(random: np.random.Generator, spreads: list[float], *, folds: bool) 
 CASES: dict[str, Callable[[np.random.Generator], Sweep]] = {
     "F1": _f1,
     "AUROC": _auroc,
+    "AUROC in five parts, as for mAP": lambda random: _auroc(random, in_parts=True),
     "12 patients": _patients,
     "Batches of 8 to 50 rows": lambda random: _batches(random, [8, 16, 24, 32, 50]),
     "Only 4 batches": lambda random: _batches(random, [16, 32, 64, 100, 100]),
