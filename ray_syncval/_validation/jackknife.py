@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -143,6 +143,17 @@ class Inputs(RowStore):
             (chunks[0].form, [*map(DatasetOrder(chunks).joined, range(len(chunks[0].columns)))])
             for chunks in alike.values()
         ]
+
+
+def drop_oldest(waiting: Iterable[Inputs]) -> None:
+    """Keep the passes that wait for a report near the limit of one. The newest comes first."""
+    room = _MOST_BYTES
+    for each in waiting:
+        if each.by_bucket and each.folded and not each.asked_for:
+            if room < 0:
+                each.why_not = _TOO_LARGE
+                each.folded.clear()
+            room -= each.by_bucket.held_bytes
 
 
 def _call(batch: _Batch, is_kept: NDArray[np.bool_]) -> Any:

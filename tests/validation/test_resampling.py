@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from pyarrow.fs import LocalFileSystem
 from sklearn.metrics import f1_score
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -147,6 +148,21 @@ def test_a_state_too_large_for_each_bucket_must_be_asked_for(monkeypatch):
     monkeypatch.setattr(jackknife, "_MOST_BYTES", 1000)
     metric = MulticlassJaccardIndex(3), lambda x, y: ((x * 3).long(), y)
     assert "resample=True" in kept(metric) and kept(metric, resample=True).rows == 300
+
+
+def test_of_many_passes_before_a_report_only_the_last_keep_large_states(monkeypatch, tmp_path):
+    from ray_syncval._ray.worker.scores import Scored  # The other tests need no Ray.
+
+    monkeypatch.setattr(jackknife, "_FEW_BYTES", 1000)
+    monkeypatch.setattr(jackknife, "_MOST_BYTES", 4000)  # A pass has 20 times 9 counts: 1,440.
+    context, scored = current_context(), Scored(LocalFileSystem(), str(tmp_path), ["m"])
+    exchange, model = context.exchange("validate"), nn.Identity()
+    metrics = {"m": (MulticlassJaccardIndex(3), lambda x, y: ((x * 3).long(), y))}
+    for _ in range(6):
+        arguments = model, loader(), metrics, PassOptions(), scored.observers(model)
+        score = run_validation(exchange, context.sources, *arguments)["m"]
+    found = gather_scores(exchange, [*scored._rows], [score])
+    assert [isinstance(each.sums, str) for each in found] == [True] * 3 + [False] * 3
 
 
 def test_a_state_of_many_rows_is_scored_in_parts_unless_asked(monkeypatch):

@@ -23,6 +23,7 @@ from ray_syncval._results.caveats import CaveatFile
 from ray_syncval._results.intervals import RowSums
 from ray_syncval._results.row_files import RowWriter, StoredScore
 from ray_syncval._results.selection import finite, flatten
+from ray_syncval._validation.jackknife import drop_oldest
 from ray_syncval._validation.loop import PassObserver
 from ray_syncval._validation.row_sums import KeptPass, PassScore, RowSumsObserver, gather_scores
 
@@ -96,6 +97,7 @@ class Scored:
         if self._rows:  # Only the newest holds batches, so memory is bounded.
             self._rows[-1].rows.fold()
         self._rows.append(kept)
+        drop_oldest(own for each in reversed(self._rows) for own in each.rows.inputs.values())
 
     def report(
         self,
