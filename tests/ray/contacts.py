@@ -45,6 +45,7 @@ STANDARD = {
     "__next__",
     "_current_frames",
     "_getframe",
+    "backward",
     "batch_sampler",
     "gather",
     "get_last_checkpoint",

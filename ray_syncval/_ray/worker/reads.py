@@ -96,6 +96,7 @@ class _Reading:
     in_eval_mode: bool
     may_feed_training: bool  # Then it keeps its batches, even without gradients.
     validates: bool = False
+    is_likely: bool = False  # It validates, unless its first batch has a `backward`.
     fetched: int = 0
     model: nn.Module | None = None  # The first that ran.
     numbers: BatchNumbers = field(default_factory=BatchNumbers)
@@ -162,7 +163,7 @@ class OwnReads:
     def settle(self) -> Iterable[BatchNumbers]:
         """The loop is scoring, so a read that has had its last batch is over.
 
-        Returns the numbers of the last even reads.
+        Returns the numbers of the last reads.
         """
         if (reading := self._latest) and reading.fetched == reading.split.batches:
             self._turn_away()
@@ -186,7 +187,9 @@ class OwnReads:
             is_told_apart = any(each.validated_without_gradients for each in self._loaders.values())
             stands_out = use.looks_held_out and self._trains_on_shuffled and not is_told_apart
             has_validated = in_eval_mode in use.validated_in
-            validates = has_validated or (in_eval_mode and (is_named or stands_out))
+            reading.is_likely = in_eval_mode and (is_named or stands_out)
+            can_wait = split.can_wait() and not self._is_compiled  # Or no batch would be seen.
+            validates = has_validated or (reading.is_likely and not can_wait)
         else:
             # Shuffled data is also read for its statistics, or for those of batch norm.
             is_harmless = self._steps > 0 and not any(map(_changes_by_running, models))
@@ -205,7 +208,11 @@ class OwnReads:
     def _has_validated(self, reading: _Reading, *, is_over: bool = False) -> bool:
         """Whether the batches so far show that a read validates, which its start did not."""
         model = reading.model
-        if reading.validates or model is None or reading.thread != threading.get_ident():
+        if reading.validates:
+            return False
+        if reading.is_likely and (model is not None or self._is_compiled):
+            return True
+        if model is None or reading.thread != threading.get_ident():
             return False
         if torch.autograd._get_sequence_nr() != reading.nodes:
             # Some loops never turn gradients off. Only a whole read without a step shows that.
@@ -254,7 +261,7 @@ class OwnReads:
         if not use.trains or (reading.in_eval_mode and reading.steps == self._steps):
             self._finished.append((use, split))
         if not use.trains and split.rows is not None:
-            reading.numbers.sizes = split.sizes
+            reading.numbers.sizes = split.sizes or split.usual_sizes()
             self._numbers.append(reading.numbers)
             model = None if reading.may_feed_training else reading.model
             self._on_read(split.rows, split.padding, model)
@@ -295,7 +302,13 @@ class OwnReads:
                 reading.model = module
                 hook.remove()
 
+        def backward(*args: Any, original: Any = torch.autograd.backward, **kwargs: Any) -> Any:
+            reading.is_likely = False
+            return original(*args, **kwargs)
+
         self._hooks.enter_context(reading.numbers.watching())
+        if reading.is_likely and not reading.validates:
+            self._hooks.enter_context(replaced(torch.autograd, backward=backward))
         if not self._is_compiled:
             hook = self._hooks.enter_context(register_module_forward_pre_hook(note))
             # Or a compiled model would warn the user of our hook.

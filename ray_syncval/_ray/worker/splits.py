@@ -62,6 +62,14 @@ class Split:
     def is_even(self) -> bool:
         return bool(self.sizes)
 
+    def usual_sizes(self) -> Sequence[int]:
+        """Of its usual batches without their repeats, if those are known."""
+        return ()
+
+    def can_wait(self) -> bool:
+        """Whether enough batches are left to even out once the loop has had its first."""
+        return False
+
     def make_even(self, done: int) -> bool:
         """Change the batches after the first `done`, if that can be done."""
         return False
@@ -117,6 +125,13 @@ class LoaderSplit(Split):
         self.rows = min(named, self.batches * size)
         self.padding = max(self.rows - own, 0)
         self.excess = self.rows * self.ranks - self._whole
+
+    def usual_sizes(self) -> Sequence[int]:
+        own, size = (self.rows or 0) - self.padding, self._size()
+        return [min(size, max(own - number * size, 0)) for number in range(self.batches)]
+
+    def can_wait(self) -> bool:
+        return self.batches > 2
 
     def make_even(self, done: int) -> bool:
         if self.batcher.drop_last or self.excess < 0 or done >= self.batches:
@@ -190,10 +205,15 @@ class AccelerateSplit(LoaderSplit):
     def _size(self) -> int:
         return super()._size() // (self.ranks if self.batcher.split_batches else 1)
 
+    def _can_list(self) -> bool:
+        return iterates_as(self.batcher.batch_sampler.sampler, SequentialSampler)
+
+    def can_wait(self) -> bool:
+        return self.batches > 3 and self._can_list()  # Its loader is a batch ahead of the loop.
+
     def make_even(self, done: int) -> bool:
-        shard = self.batcher
-        can_list = not done or iterates_as(shard.batch_sampler.sampler, SequentialSampler)
-        if not (shard.even_batches and can_list and super().make_even(done)):
+        can_cut = self.batcher.even_batches and (not done or self._can_list())
+        if not (can_cut and super().make_even(done)):
             return False
         if (prepared := self.prepared()) is not None:
             prepared.remainder = 0  # Or `gather_for_metrics` would cut off rows that count.

@@ -131,8 +131,8 @@ EVEN = {
     "no_grad": validates,
     "in train mode": after_training(without_gradients, mode=nn.Module.train),
     "inference mode": in_inference_mode,
-    "inside each batch": after_training(inside_each_batch),
-    "gradients on": after_training(never_off),
+    "inside each batch": after_training(second_time(inside_each_batch)),
+    "gradients on": after_training(second_time(never_off)),
     "never in eval mode": after_training(second_time(inside_each_batch), mode=nn.Module.train),
     "after a look": after_a_look,
     "mid-epoch": in_the_middle_of_an_epoch,
@@ -162,6 +162,22 @@ def test_a_read_that_could_have_trained_changes_after_its_first_batch(loop, rows
     assert [own[0] for own in batches] == [list(range(rank, 64, 2)) for rank in range(2)]
     assert rows_in(batches) == list(range(rows)) and not warnings
     assert len(batches[0]) == len(batches[1]) == len(loader_of(rows, 0))
+
+
+@pytest.mark.parametrize("make", [loader_of, prepared])
+@pytest.mark.parametrize("loop", [inside_each_batch, never_off])
+def test_a_first_read_with_gradients_on_waits_a_batch_if_it_has_enough(loop, make):
+    for rows, sizes in {197: [32, 22, 22, 23], 71: [18, 18], 41: [21]}.items():
+        batches, warnings = on_each_rank(after_training(loop), rows, make)
+        assert list(map(len, batches[0])) == sizes
+        assert rows_in(batches) == list(range(rows)) and not warnings
+
+
+@pytest.mark.parametrize("make", [loader_of, prepared])
+def test_unshuffled_training_in_eval_mode_after_shuffled_training_keeps_its_batches(make):
+    for loop in (trains, with_a_teacher, by_hand):
+        batches, _ = on_each_rank(after_training(loop), make=make)
+        assert batches == [usual(loader_of(197, rank)) for rank in range(2)]
 
 
 @pytest.mark.parametrize("persistent", [False, True])
@@ -261,8 +277,8 @@ def test_a_read_that_kept_its_padding_for_training_is_told(loop, shuffle):
 
 def test_training_that_began_as_a_validation_does_is_told_and_then_has_its_batches():
     with logged() as warnings, watched(model := network()):
-        batches = after_training(second_time(trains))(model, prepared(197, 1))
-    assert batches == usual(loader_of(197, 1))
+        batches = after_training(second_time(trains))(model, prepared(71, 1))
+    assert batches == usual(loader_of(71, 1))
     assert ["exact_validation=False" in each for each in warnings] == [True]
 
 
