@@ -13,8 +13,9 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cache, cached_property, reduce, wraps
+from functools import cache, cached_property, partial, reduce, wraps
 from importlib import import_module
+from itertools import product
 from operator import getitem, mul
 from typing import Any, NamedTuple, TypeVar
 
@@ -46,13 +47,14 @@ _FORMS: list[Callable[[float], float]] = [
     lambda score: -score,
     lambda score: 1 - score,
     lambda score: round(100 * float(score), 2),
-    lambda score: round(float(score), 4),
-    lambda score: round(float(score), 3),
+    *(partial(lambda digits, score: round(float(score), digits), each) for each in (6, 5, 4, 3)),
 ]
+# The curves whose area a loop takes with `auc`, and where x and y are in their results.
+_CURVES = {"roc_curve": (0, 1), "precision_recall_curve": (1, 0)}
 
 
 class BatchNumbers:
-    """The floats that a loop takes out of tensors in one read, by the line of its code."""
+    """The numbers that a loop takes out of tensors in one read, by the line of its code."""
 
     def __init__(self) -> None:
         self.sizes: Sequence[int] = ()  # Of the read's batches.
@@ -64,7 +66,7 @@ class BatchNumbers:
             @wraps(method)
             def take(tensor: Tensor) -> Any:
                 number = method(tensor)
-                if not is_compiling() and type(number) is float:
+                if not is_compiling() and isinstance(number, int | float):
                     self._taken[(caller := sys._getframe(1)).f_code, caller.f_lineno].append(number)
                 return number
 
@@ -74,9 +76,10 @@ class BatchNumbers:
 
     def over_rows(self, value: float) -> tuple[float, int] | None:
         """If `value` is the mean of a number from each batch, its mean over rows, and the rows."""
-        for each in self._series:
-            if math.isclose(sum(each), value * len(each)):
-                return sum(map(mul, each, self.sizes)) / sum(self.sizes), sum(self.sizes)
+        rows = sum(self.sizes)
+        for scale, each in product((1, 100), self._series):
+            if math.isclose(scale * sum(each), value * len(each)):
+                return scale * sum(map(mul, each, self.sizes)) / rows, rows
         return None
 
     @cached_property
@@ -237,7 +240,7 @@ class OwnScores:
                     for name in first.arrays
                 }
                 function = getattr(import_module("sklearn.metrics"), first.function)
-                return dict(_floats(function(**arrays, **first.options)))
+                return _results(first.function, function(**arrays, **first.options))
 
             found = {}
             with warnings.catch_warnings(), self._unwatched():
@@ -305,7 +308,7 @@ class OwnScores:
     def _note_call(self, name: str, given: dict[str, Any], by_row: list[str], result: Any) -> None:
         length = len(given[by_row[0]])
         covers = any(rows.own and not length % rows.read for rows in self._reads())
-        if covers and (results := dict(_floats(result))):
+        if covers and (results := _results(name, result)):
             names = [each for each in by_row if given.get(each) is not None]
             arrays = {each: self._copy_of(np.asarray(given.pop(each))) for each in names}
             self._calls.append(_Call(name, arrays, given, results))
@@ -340,6 +343,13 @@ def _unruled_numbers(
             yield at, value
 
 
+def _results(function: str, result: Any) -> dict[Path, float]:
+    """The numbers that a loop may take from a call."""
+    if function in _CURVES:
+        result = import_module("sklearn.metrics").auc(*(result[at] for at in _CURVES[function]))
+    return dict(_floats(result))
+
+
 def _floats(result: Any, at: Path = ()) -> Iterator[tuple[Path, float]]:
     """The numbers in a score's result, each with its place."""
     if isinstance(result, float | np.floating):
@@ -351,6 +361,8 @@ def _floats(result: Any, at: Path = ()) -> Iterator[tuple[Path, float]]:
         # A rank that lacks a class has the others' scores in other places, and a shorter array.
         for index, each in enumerate(result if getattr(result, "ndim", 1) == 1 else ()):
             yield from _floats(each, (*at, index, len(result)))
+        if isinstance(result, np.ndarray) and result.ndim == 1 and result.dtype.kind == "f":
+            yield (*at, "mean"), result.mean()
 
 
 def _proofs(

@@ -44,6 +44,9 @@ def scores_of(rows):
         "recall": metrics.precision_recall_fscore_support(true, guess, average="macro")[1],
         "of_class": f1_score(true, guess, average=None)[2],
         "table": metrics.classification_report(true, guess, output_dict=True)["1"]["f1-score"],
+        "over_classes": f1_score(true, guess, average=None).mean(),
+        "area": metrics.auc(*metrics.roc_curve(true == 1, chance)[:2]),
+        "pr_area": metrics.auc(*metrics.precision_recall_curve(true == 1, chance)[1::-1]),
         "flat": f1_score(TAGS[0, rows].ravel(), TAGS[1, rows].ravel()),
         "train_like": metrics.matthews_corrcoef(true, guess),
     }
@@ -192,7 +195,7 @@ def test_a_read_with_gradients_on_counts_for_the_scores_that_follow_it(ranks):
 
 @pytest.mark.parametrize(
     ("size", "batch", "is_late"),
-    [(2, 32, True), (3, 2, False), (4, 4, False), (2, 128, False), (1, 4, False)],
+    [(2, 32, True), (3, 2, False), (4, 4, False), (2, 128, False), (1, 4, False), (3, 1, False)],
 )
 def test_a_mean_of_batch_means_is_the_mean_over_rows(ranks, size, batch, is_late):
     rows = labelled(197)
@@ -208,12 +211,14 @@ def test_a_mean_of_batch_means_is_the_mean_over_rows(ranks, size, batch, is_late
                 losses.append(cross_entropy(output, y).item())
                 accuracy += float((output.argmax(1) == y).float().mean()) / len(loader)
             values = {"val_loss": np.mean(losses), "val_accuracy": accuracy}
+            values["val_percent"] = 100 * accuracy
             values["train_loss"] = torch.tensor(size * (rank == 0) + 1.0).item()
             return own.reduce(current_context().exchange("report"), values, None, int)[0]
 
     inputs, target = rows.tensors
     accuracy = metrics.accuracy_score(target, network()(inputs).argmax(1))
     expected = {"val_loss": loss_of(network(), rows), "val_accuracy": accuracy, "train_loss": 2}
+    expected["val_percent"] = 100 * accuracy
     assert ranks.agreed(size, job) == pytest.approx(expected, rel=1e-6)
 
 
