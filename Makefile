@@ -12,7 +12,7 @@ RAY ?= 2.55.0
 WITH ?= python3.10,torch==2.6.0
 # For `bench` and `soak`.
 ARGS ?=
-# For `test-slow` and `test-hosts`: "cluster" or "not cluster".
+# For `test-slow`, `test-ecosystem` and `test-hosts`: "cluster" or "not cluster".
 ONLY ?=
 
 .PHONY: demo check bench soak install install-ecosystem models
@@ -34,7 +34,7 @@ test-slow: models
 	$(RUN) $(BIN)/pytest -m "slow$(if $(ONLY), and $(ONLY))"
 
 test-ecosystem: install-ecosystem
-	$(RUN) $(ECOSYSTEM)/bin/python -m pytest -rs tests/ecosystem
+	$(RUN) $(ECOSYSTEM)/bin/python -m pytest -rs -m "$(ONLY)" tests/ecosystem
 
 test-hosts: install
 	$(RUN) $(BIN)/pytest -rs -m "$(ONLY)" tests/hosts
