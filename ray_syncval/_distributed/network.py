@@ -141,9 +141,19 @@ def gloo_group(
     store: dist.Store, rank: int, size: int, devices: list[Any], timeout: timedelta
 ) -> Any:
     """Blocks until every rank is connected. `new_group` would rename the user's later groups."""
+    atexit.unregister(_let_gloo_finish)
+    atexit.register(_let_gloo_finish)
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._threads, options._timeout = devices, 2 * len(devices), timeout
     return dist.ProcessGroupGloo(store, rank, size, options)
+
+
+def _let_gloo_finish() -> None:
+    """gloo's threads need the interpreter to drop a collective's tensors, just after it has ended.
+
+    If Python is shutting down by then, the process aborts. torch has no way to wait for them.
+    """
+    time.sleep(0.1)
 
 
 def connect_seconds(size: int) -> float:
