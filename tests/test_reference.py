@@ -74,3 +74,8 @@ def test_each_quoted_message_is_in_the_code():
 def test_each_page_that_the_code_names_exists():
     named = set(re.findall(r"[\w/]+\.md\b", " ".join(strings())))
     assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_manual_is_under_15000_words():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text().split()) for page in pages) < 15_000

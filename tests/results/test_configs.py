@@ -1,11 +1,14 @@
 """Configs over folds and seeds, and intervals for scores that are no mean, on stored sweeps."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 from pyarrow.fs import LocalFileSystem
 
-from ray_syncval import SetupError
+from ray_syncval import SetupError, compare
+from ray_syncval.__main__ import main
 from ray_syncval._api.compare import Comparison
 from ray_syncval._results.configs import closing_remark, rank_sweep
 from ray_syncval._results.intervals import sums_of
@@ -65,6 +68,24 @@ def test_configs_are_ranked_by_their_means_unasked(tmp_path, key):
     # The folds differ by 3 and their rows by 1, and neither is an error of a gap.
     assert lines[1]["gap_high"] < 0.15
     assert f"ranked by their mean over {key}" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("key", "over", "lines"),
+    [("split", None, 9), ("split", ["split"], 3), ("fold", None, 3), ("fold", [], 9)],
+)
+def test_the_function_and_the_command_take_over(tmp_path, monkeypatch, capsys, key, over, lines):
+    found = Results([each.stored for each in stored(tmp_path, folds(key=key))])
+    monkeypatch.setattr("ray_syncval._ray.driver.results.read_results", lambda *_: found)
+    assert len(compare(str(tmp_path), "loss", "min", over=over).table) == lines
+    options = [
+        "--metric=loss",
+        "--mode=min",
+        "--json",
+        *([] if over is None else ["--over", *over]),
+    ]
+    assert main(["compare", str(tmp_path), *options]) == 0
+    assert len(json.loads(capsys.readouterr().out)["table"]) == lines
 
 
 def test_the_closing_remark_is_about_configs_where_they_repeat(tmp_path):
