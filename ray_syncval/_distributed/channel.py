@@ -55,9 +55,10 @@ class Channel:
         self.turn = 0
         self._failure: Verdict | None = None
         self.waiting: tuple[int, str] | None = None  # The turn and the call, during a collective.
-        # Held by the thread whose call is using the channel, with that call's exchanges.
-        self.lock = threading.RLock()
-        self.users: list[Any] = []
+        self.lock = threading.RLock()  # Held by the thread whose call is using the channel.
+        self.thread = threading.main_thread()  # The last that all ranks have seen alone in a call.
+        # How many calls this rank has refused as the lock was held, and all ranks have heard of.
+        self.clashes = self.settled_clashes = 0
         # An old channel may be garbage that nothing has collected yet. If a forked loader worker
         # collected it, the group's destructor would wait for threads that the worker does not have.
         if hasattr(os, "register_at_fork"):
@@ -282,17 +283,16 @@ class Connection:
     def __init__(self) -> None:
         self._group: object = None
         self._channel: Channel | None = None
+        self._lock = threading.Lock()  # Or two threads could each open a channel.
 
     def channel(self) -> Channel | None:
         """None for a process that is alone."""
-        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-            self.close()
-        elif self._group is not dist.group.WORLD:
-            self._group, self._channel = dist.group.WORLD, open_channel()
-        return self._channel
-
-    def close(self) -> None:
-        self._group = self._channel = None
+        with self._lock:
+            if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+                self._group = self._channel = None
+            elif self._group is not dist.group.WORLD:
+                self._group, self._channel = dist.group.WORLD, open_channel()
+            return self._channel
 
 
 class FixedConnection(Connection):

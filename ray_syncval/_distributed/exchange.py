@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
@@ -44,19 +45,11 @@ class Exchange:
             yield
             return
         if not channel.lock.acquire(blocking=False):
-            error = SetupError(
-                f"`{self._call}` was called while another thread was in a call that needs every "
-                "rank. The ranks cannot tell which calls belong together, so make them one after "
-                "the other."
-            )
-            for other in channel.users[:]:  # Another rank may have let this call in first.
-                other._refusal = error
-            raise error
-        channel.users.append(self)
+            channel.clashes += 1
+            raise self._two_threads()
         try:
             yield
         finally:
-            channel.users.pop()
             channel.lock.release()
 
     def all_gather(
@@ -67,34 +60,49 @@ class Exchange:
         A message with `parts` carries metrics, and is held to the size limit. With
         `read_only`, ranks that sent the same bytes share one object, decoded once.
         """
+        with self.exclusive():
+            messages, by_new_thread = self._swap(make, parts, read_only)
+            if by_new_thread and self._channel:
+                # It may have met another thread's call, on a rank that had sent its message before
+                # it refused this one. That rank says so now.
+                self._swap(int, None, True)
+                self._channel.thread = threading.current_thread()
+        return messages
+
+    def _swap(
+        self, make: Callable[[], T], parts: Parts | None, read_only: bool
+    ) -> tuple[list[T], bool]:
+        """The messages, and whether any came from another thread than that rank's last did."""
         channel = self._channel
         message: Any = None
         cause = None
         try:
-            if self._refusal is None:
-                message = make()
-            if self._refusal is not None:  # It may have come while `make` ran.
+            if self._refusal is not None:
                 raise self._refusal
+            message = make()
             if channel is None:
-                return [message]
-            data = wire.dumps((self._call, None, message))
+                return [message], False
+            data = self._packed(channel, None, message)
         except Exception as error:
             cause = error
             if channel is None:
                 self._fail([_failure(error)], cause)
             channel.raise_alarm()
-            data = wire.dumps((self._call, _failure(error), None))
+            data = self._packed(channel, _failure(error), None)
         except BaseException as error:
             self.leave(f"was interrupted by {type(error).__name__}.")
             raise
         limit = self.limits.max_exchange_bytes if parts else math.inf
         try:
-            with self.exclusive():
-                received = channel.all_gather(data, self._call, self.limits.timeout, limit)
+            received = channel.all_gather(data, self._call, self.limits.timeout, limit)
         except TooLarge as refusal:
             self._refuse_size(parts(message) if parts and cause is None else {}, refusal.args[0])
         decoded = wire.loads_alike(received) if read_only else map(wire.loads, received)
-        calls, errors, messages = zip(*decoded, strict=True)
+        calls, clashes, is_new, errors, messages = zip(*decoded, strict=True)
+        if max(clashes) > channel.settled_clashes:
+            # A rank that has refused fewer calls than another is a call behind it from then on.
+            channel.settled_clashes = min(clashes)
+            raise self._two_threads() from cause
         if len(set(calls)) > 1:
             raise SetupError(
                 f"The ranks made different calls at the same point ({by_rank(calls)}). "
@@ -103,7 +111,18 @@ class Exchange:
             ) from cause
         if errors.count(None) != len(errors):
             self._fail(errors, cause)
-        return list(messages)
+        return list(messages), any(is_new)
+
+    def _packed(self, channel: Channel, failure: tuple[str, str] | None, message: Any) -> bytes:
+        is_new = threading.current_thread() is not channel.thread
+        return wire.dumps((self._call, channel.clashes, is_new, failure, message))
+
+    def _two_threads(self) -> SetupError:
+        return SetupError(
+            f"`{self._call}` is refused, since one thread called us while another thread was in a "
+            "call that needs every rank. The ranks cannot tell which calls belong together, so "
+            "make them one after the other."
+        )
 
     def from_root(self, make: Callable[[], T], parts: Parts | None = None) -> T:
         """Rank 0's `make()`, on every rank."""

@@ -1,12 +1,16 @@
 """`reduce_metrics` on real ranks."""
 
 import math
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
-from ray_syncval import WeightedBy, reduce_metrics
+from ray_syncval import SetupError, WeightedBy, reduce_metrics
+from ray_syncval._ray.context import current_context
 from tests.helpers import logged
 
 BY_ROWS = {"loss": WeightedBy("n"), "n": "sum"}
@@ -86,3 +90,36 @@ def test_a_usual_call_is_one_collective(ranks):
 )
 def test_one_rank_s_mistake_is_an_error_on_all(ranks, call, words):
     assert words in ranks.refusal(2, call)
+
+
+def test_two_threads_that_race_never_mix_their_values(ranks):
+    def job(rank):
+        reduce_metrics({})
+        channel = current_context().connection.channel()
+        with ThreadPoolExecutor(2) as threads:
+            if rank == 0:  # Its first thread has sent its loss by the time the second is refused.
+                first = threads.submit(reduce_metrics, {"loss": 1.0})
+                while not channel.waiting:
+                    time.sleep(0.01)
+                assert threads.submit(reduce_metrics, {"loss": 100.0}).exception()
+                dist.barrier()
+                errors = [first.exception()]
+            else:  # Here the threads come in the other order, and never meet.
+                dist.barrier()
+                errors = [threads.submit(reduce_metrics, {"loss": 100.0}).exception()]
+            # Rank 1's late thread must not be paired with rank 0's next call either.
+            errors.append(
+                threads.submit(reduce_metrics, {"loss": 1.0 if rank else 7.0}).exception()
+            )
+        return [type(error) is SetupError and "another thread" in str(error) for error in errors]
+
+    assert ranks.agreed(2, job) == [True, True]
+
+
+def test_threads_may_take_turns(ranks):
+    def job(rank):
+        with ThreadPoolExecutor(1) as thread:
+            found = [thread.submit(reduce_metrics, {"a": n + 2 * rank}).result() for n in (1, 5)]
+        return [*found, reduce_metrics({"a": 8 * rank})]
+
+    assert ranks.agreed(2, job) == [{"a": 2.0}, {"a": 6.0}, {"a": 4.0}]
