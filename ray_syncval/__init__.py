@@ -7,48 +7,27 @@ from typing import TYPE_CHECKING, Any
 from ray_syncval._base.migrations import MovedModules
 
 if TYPE_CHECKING:
-    from ray_syncval._api.best import best_result
-    from ray_syncval._api.callback import SyncValCallback
-    from ray_syncval._api.checkpoints import load_checkpoint, save_checkpoint
-    from ray_syncval._api.compare import compare
-    from ray_syncval._api.evaluate import evaluate
-    from ray_syncval._api.scoring import log, reduce_metrics, validate
-    from ray_syncval._api.trainer import SyncValTrainer
-    from ray_syncval._base.errors import (
-        LimitError,
-        RankError,
-        RankTimeoutError,
-        SetupError,
-        SyncValError,
-    )
-    from ray_syncval._distributed.rules import WeightedBy
-    from ray_syncval._metrics.collect import Collect, Whole
-    from ray_syncval._metrics.groups import ByGroup
-    from ray_syncval._metrics.means import Mean, Sum
-
-__all__ = [
-    "ByGroup",
-    "Collect",
-    "LimitError",
-    "Mean",
-    "RankError",
-    "RankTimeoutError",
-    "SetupError",
-    "Sum",
-    "SyncValCallback",
-    "SyncValError",
-    "SyncValTrainer",
-    "WeightedBy",
-    "Whole",
-    "best_result",
-    "compare",
-    "evaluate",
-    "load_checkpoint",
-    "log",
-    "reduce_metrics",
-    "save_checkpoint",
-    "validate",
-]
+    from ray_syncval._api.best import best_result as best_result
+    from ray_syncval._api.callback import SyncValCallback as SyncValCallback
+    from ray_syncval._api.checkpoints import load_checkpoint as load_checkpoint
+    from ray_syncval._api.checkpoints import save_checkpoint as save_checkpoint
+    from ray_syncval._api.compare import compare as compare
+    from ray_syncval._api.evaluate import evaluate as evaluate
+    from ray_syncval._api.scoring import log as log
+    from ray_syncval._api.scoring import reduce_metrics as reduce_metrics
+    from ray_syncval._api.scoring import validate as validate
+    from ray_syncval._api.trainer import SyncValTrainer as SyncValTrainer
+    from ray_syncval._base.errors import LimitError as LimitError
+    from ray_syncval._base.errors import RankError as RankError
+    from ray_syncval._base.errors import RankTimeoutError as RankTimeoutError
+    from ray_syncval._base.errors import SetupError as SetupError
+    from ray_syncval._base.errors import SyncValError as SyncValError
+    from ray_syncval._distributed.rules import WeightedBy as WeightedBy
+    from ray_syncval._metrics.collect import Collect as Collect
+    from ray_syncval._metrics.collect import Whole as Whole
+    from ray_syncval._metrics.groups import ByGroup as ByGroup
+    from ray_syncval._metrics.means import Mean as Mean
+    from ray_syncval._metrics.means import Sum as Sum
 
 # Names load on first use, so that `validate` never imports Ray.
 _HOMES = {
@@ -73,17 +52,17 @@ _HOMES = {
     "reduce_metrics": "_api.scoring",
     "save_checkpoint": "_api.checkpoints",
     "validate": "_api.scoring",
-    # Not for users to name, but Tune pickles these errors.
-    "CheckpointNotStored": "_ray.worker.uploads",
-    "MissingExtra": "_base.libraries",
 }
+# Not for users to name, but Tune pickles these errors.
+_HIDDEN = {"CheckpointNotStored": "_ray.worker.uploads", "MissingExtra": "_base.libraries"}
 
 if not TYPE_CHECKING:  # A visible module __getattr__ would hide users' typos from type checkers.
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if (home := _HOMES.get(name) or _HIDDEN.get(name)) is None:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        value = getattr(import_module(f"{__name__}.{home}"), name)
         # A pickle names a class by its module, so a public one lets the class move. No stored file
         # holds a trainer, whose own module tells a trial what to import.
         if isinstance(value, type) and name != "SyncValTrainer":
@@ -92,7 +71,7 @@ if not TYPE_CHECKING:  # A visible module __getattr__ would hide users' typos fr
         return value
 
     # An error is raised and pickled whether or not anybody has asked for its name.
-    for _name, _home in _HOMES.items():
+    for _name, _home in (_HOMES | _HIDDEN).items():
         if _home.startswith("_base."):
             __getattr__(_name)
 
@@ -100,4 +79,4 @@ sys.meta_path.append(MovedModules())
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES})

@@ -29,7 +29,8 @@ def in_code_style(text):
 def public_names():
     inits = [tree for path, tree in TREES.items() if path.name == "__init__.py"]
     assigned = nodes(ast.Assign, inits)
-    return set(strings([each for each in assigned if ast.unparse(each.targets[0]) == "__all__"]))
+    listed = strings([each for each in assigned if ast.unparse(each.targets[0]) == "__all__"])
+    return {*ray_syncval.__all__, *listed}
 
 
 def options_of(definition):

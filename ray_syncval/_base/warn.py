@@ -1,8 +1,8 @@
 """The package's logger, and warnings that are given once."""
 
 import logging
-from collections.abc import Collection, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Hashable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from ray_syncval._base.errors import SetupError
@@ -57,14 +57,8 @@ class Warnings:
         taken, self._caveats = self._caveats, []
         return taken
 
-    @contextmanager
-    def ignoring(self, names: Collection[str]) -> Iterator[None]:
-        before = self.ignored
-        self.ignored = before | warning_names(names)
-        try:
-            yield
-        finally:
-            self.ignored = before
+    def ignoring(self, names: Collection[str]) -> AbstractContextManager[None]:
+        return replaced(self, ignored=self.ignored | warning_names(names))
 
     def muted(self) -> AbstractContextManager[None]:
         """For trying out what will warn again when it really runs."""
