@@ -143,16 +143,17 @@ def reduce_metrics(
     exchange = context.exchange(
         "reduce_metrics", timeout=timeout, max_exchange_bytes=max_exchange_bytes
     )
-    if context.session is not None:
-        return context.session.reduce(exchange, values, reduce, data_parallel)
-    return reduce_over(
-        exchange,
-        values,
-        reduce,
-        lambda: None,
-        data_parallel=data_parallel,
-        run_layout=context.layout,
-    )[0]
+    with exchange.exclusive():  # Another thread must not come between its exchanges.
+        if context.session is not None:
+            return context.session.reduce(exchange, values, reduce, data_parallel)
+        return reduce_over(
+            exchange,
+            values,
+            reduce,
+            lambda: None,
+            data_parallel=data_parallel,
+            run_layout=context.layout,
+        )[0]
 
 
 def log(values: Mapping[str, Any]) -> None:
