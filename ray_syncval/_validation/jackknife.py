@@ -93,10 +93,14 @@ class Inputs(RowStore):
             split = partial(self._splitter.split, (position, ids, batch), call, len(ids))
             self._keep_all(split, _AT_ONCE * _FEW_BYTES)
 
-    def state(self) -> Kept | str:
-        """The rows, or why there are none."""
+    def fold(self) -> None:
+        """Take in the calls that wait, and free the device."""
         self._keep_all(self._splitter.rest, 0 if self.folded else _FEW_BYTES)
         self.folded = to_host(self.folded)
+        self._host_chunks()
+
+    def state(self) -> Kept | str:
+        """The rows after a `fold`, or why there are none."""
         return self.why_not or Kept(self._host_chunks(), self.folded, self._sizes)
 
     def _keep_all(self, split: Callable[[], list[Split]], most: int) -> None:

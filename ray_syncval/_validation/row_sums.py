@@ -282,7 +282,8 @@ class _RankRows:
     def fold(self) -> None:
         """Reduce the batches that wait to their sums, and free the device."""
         self.attempt(self._fold)
-        self._sent = {name: each.state() for name, each in self.inputs.items()}
+        for each in self.inputs.values():
+            each.fold()
 
     def state(self) -> dict[str, Any]:
         self.fold()
@@ -294,7 +295,7 @@ class _RankRows:
             "row_sums": {name: sums.take(slots, 1) for name, sums in self._sums.items()},
             "lowest": np.array(self._lowest),
             "batch_sums": {name: np.hstack(sums) for name, sums in self._batch_sums.items()},
-            "inputs": self._sent,
+            "inputs": {name: each.state() for name, each in self.inputs.items()},
             "by_batch": self._by_batch | {n for n, each in self.inputs.items() if not each.by_row},
             "shapes": self._shapes,
         }
