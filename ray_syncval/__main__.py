@@ -13,12 +13,11 @@ from ray_syncval._base.errors import SyncValError
 from ray_syncval._base.libraries import require_extra
 from ray_syncval._base.warn import printable
 from ray_syncval._results import tables
-from ray_syncval._results.caveats import summarize
 from ray_syncval._results.configs import rank_sweep
 from ray_syncval._results.page_data import page_of
 from ray_syncval._results.selection import Goal, flatten
 from ray_syncval._results.standings import checked_confidence
-from ray_syncval._results.sweep import Results, best_report, goal_of, ranked_trials
+from ray_syncval._results.sweep import Results, best_report, caveats_of, goal_of, ranked_trials
 
 _COMMANDS = {
     "best": "print the best saved report, its config and its checkpoint",
@@ -98,8 +97,7 @@ def _run(args: argparse.Namespace) -> str:
 
 def _best(found: Results, goal: Goal, as_json: bool) -> str:
     score, trial, report = best_report(found, goal)
-    ordered = [trial, *(other for other in found.trials if other is not trial)]
-    warnings = summarize([(each.fs, each.path) for each in ordered], [goal.metric])
+    warnings = caveats_of(found.trials, trial, goal)
     metrics = dict(report.metrics)
     config = metrics.pop("config", None) or {}
     facts = {
@@ -113,8 +111,7 @@ def _best(found: Results, goal: Goal, as_json: bool) -> str:
     pairs = [(goal.metric, f"{score:.6g}"), *facts.items(), *flatten(config, "config/").items()]
     width = max(len(key) for key, _ in pairs)
     lines = [f"{key:{width}}  {tables.plain(value)}" for key, value in pairs if value is not None]
-    lines += [part for text in warnings for part in f"Warning: {text}".split("\n")]
-    return "\n".join(map(printable, lines))
+    return "\n".join([*map(printable, lines), *tables.as_warnings(warnings)])
 
 
 def _dumps(value: object) -> str:

@@ -6,10 +6,9 @@ import ray.air
 from pyarrow.fs import FileSystem
 from ray.tune import ExperimentAnalysis, ResultGrid
 
-from ray_syncval._base.warn import Warnings
+from ray_syncval._base.warn import logger
 from ray_syncval._ray.contract import checked_imports
-from ray_syncval._results.caveats import summarize
-from ray_syncval._results.sweep import best_report, goal_of
+from ray_syncval._results.sweep import best_report, caveats_of, goal_of
 
 with checked_imports():
     from ray_syncval._ray.driver.results import as_result, read_results
@@ -46,7 +45,6 @@ def best_result(
     found = read_results(results, storage_filesystem)
     goal = goal_of(found, metric, mode)
     best = best_report(found, goal)
-    others = (trial for trial in found.trials if trial is not best.trial)
-    for text in summarize([(t.fs, t.path) for t in (best.trial, *others)], [goal.metric]):
-        Warnings().warn(text)
+    for text in caveats_of(found.trials, best.trial, goal):
+        logger.warning(text)
     return as_result(best)

@@ -69,7 +69,7 @@ class SyncValCallback(GoalCallback):
         except SyncValError as why_none:
             self._monitor.warnings.warn(str(why_none))
             return
-        remark = closing_remark(lambda: found, goal)
+        remark = closing_remark(found, goal)
         line = (
             f"Best {goal.metric}: {score:.6g}, from trial {trial.id} at iteration "
             f"{report.metrics.get('training_iteration')}. "

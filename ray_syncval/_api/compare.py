@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,7 @@ from ray_syncval._base.warn import logger
 from ray_syncval._results import tables
 from ray_syncval._results.configs import rank_sweep
 from ray_syncval._results.selection import Goal
-from ray_syncval._results.standings import (
-    Standings,
-    checked_confidence,
-    standings_of_rows,
-)
+from ray_syncval._results.standings import Standings, checked_confidence, standings_of_rows
 from ray_syncval._results.sweep import Results, goal_of, ranked_trials
 
 if TYPE_CHECKING:
@@ -26,38 +23,24 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """What `compare` found. It prints as a leaderboard, and shows as a table in a notebook."""
+    """What `compare` found. It prints as a leaderboard, and shows as a table in a notebook.
+
+    Attributes:
+        winner: The id of the trial with the best score, or its key in the mapping. A config goes
+            by the id of its best repeat.
+        config: The winner's config, without the keys that it was repeated over. None for a mapping.
+        tied: The names that the rows cannot tell from the best, the winner first.
+        expected: What the winner should score on fresh data, corrected for having been picked.
+        reason: Why `tied` and `expected` are None, if they are.
+    """
 
     def __init__(self, standings: Standings) -> None:
         self._standings = standings
-
-    @property
-    def winner(self) -> Any:
-        """The id of the trial with the best score, or its key in the mapping.
-
-        A config goes by the id of its best repeat.
-        """
-        return self._standings.lines[0].name
-
-    @property
-    def config(self) -> dict[str, Any] | None:
-        """The winner's config, without the keys that it was repeated over. None for a mapping."""
-        return self._standings.config
-
-    @property
-    def tied(self) -> list[Any] | None:
-        """The names that the rows cannot tell from the best, the winner first."""
-        return self._standings.tied
-
-    @property
-    def expected(self) -> float | None:
-        """What the winner should score on fresh data, corrected for having been picked."""
-        return self._standings.expected
-
-    @property
-    def reason(self) -> str | None:
-        """Why `tied` and `expected` are None, if they are."""
-        return self._standings.why_not
+        self.winner = standings.lines[0].name
+        self.config = standings.config
+        self.tied = standings.tied
+        self.expected = standings.expected
+        self.reason = standings.why_not
 
     @cached_property
     def table(self) -> pa.Table:
@@ -120,9 +103,10 @@ def compare(
         found = read_sweep(results, storage_filesystem)
         goal = goal_of(found, metric, mode)
         standings = rank_sweep(ranked_trials(found, goal), goal, confidence, over)
-    for note in standings.notes:
-        logger.warning(note)
-    return Comparison(standings)
+    for text in standings.warnings:
+        logger.warning(text)
+    # Of these, only the sweep's own are repeated under the leaderboard.
+    return Comparison(replace(standings, notes=()))
 
 
 def read_sweep(source: object, filesystem: FileSystem | None = None) -> Results:

@@ -3,7 +3,8 @@
 import json
 import posixpath
 import uuid
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
 from pyarrow.fs import FileSystem
 
@@ -56,7 +57,7 @@ def read_caveats(fs: FileSystem, directory: str, run: str = "") -> list[Caveat]:
 
 
 def summarize(
-    trials: Iterable[tuple[FileSystem, str]],
+    trials: Sequence[tuple[FileSystem, str]],
     metrics: Collection[str] = (),
     run: str = "",
     skip: Collection[str] = (REPLACED,),
@@ -65,25 +66,22 @@ def summarize(
 
     Without `metrics`, any exact score in a report is taken for the one that matters.
     """
-    messages: dict[str, dict[str, None]] = {}
-    counts: dict[str, int] = {}
-    total = 0
+    messages: dict[str, dict[str, list[str]]] = defaultdict(dict)  # By name, and then by trial.
     for fs, directory in trials:
-        total += 1
         try:
             own = read_caveats(fs, directory, run)
         except OSError as error:
             own = [Caveat("unread-warnings", f"A trial's warnings could not be read: {error}")]
-        own = [each for each in own if each.name not in skip and not _is_spared(each, metrics)]
-        for name in dict.fromkeys(each.name for each in own):
-            counts[name] = counts.get(name, 0) + 1
-            texts = [each.message for each in own if each.name == name]
-            messages.setdefault(name, dict.fromkeys(texts[:1] if name == REPLACED else texts))
-    return [
-        (f"In {counts[name]} of {total} trials: " if total > 1 else "")
-        + str(Caveat(name, "\n".join(texts)))
-        for name, texts in messages.items()
-    ]
+        for each in own:
+            if each.name not in skip and not _is_spared(each, metrics):
+                messages[each.name].setdefault(directory, []).append(each.message)
+    texts = []
+    for name, by_trial in messages.items():
+        first = next(iter(by_trial.values()))
+        caveat = Caveat(name, first[0] if name == REPLACED else "\n".join(dict.fromkeys(first)))
+        share = f"In {len(by_trial)} of {len(trials)} trials: " if len(trials) > 1 else ""
+        texts.append(f"{share}{caveat}")
+    return texts
 
 
 def _is_spared(caveat: Caveat, metrics: Collection[str]) -> bool:
@@ -91,7 +89,7 @@ def _is_spared(caveat: Caveat, metrics: Collection[str]) -> bool:
 
 
 def warn_of_caveats(
-    trials: Iterable[tuple[FileSystem, str]], run: str = "", metrics: Collection[str] = ()
+    trials: Sequence[tuple[FileSystem, str]], run: str = "", metrics: Collection[str] = ()
 ) -> None:
     """At the end of a run."""
     for text in summarize(trials, metrics, run, skip=()):

@@ -1,8 +1,10 @@
 """Ranks a sweep's configs, each by the mean of its repeats over folds or seeds."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import cloudpickle
@@ -16,19 +18,18 @@ from ray_syncval._results.standings import (
     Line,
     ScoredData,
     Standings,
-    config_of,
+    leaderboard,
     line_of,
-    sign_of,
     standings_of_sweep,
     sums_of_trials,
-    warnings_of,
-    with_ties,
 )
-from ray_syncval._results.sweep import Results, ScoredTrial, ranked_trials
+from ray_syncval._results.sweep import Results, ScoredTrial, caveats_of, ranked_trials
 from ray_syncval._results.tables import LOOP_CONFIG, best_config, plain, repeated_over
 
 # The last is the key by which Tune's `Repeater` numbers its repeats.
 _USUAL_KEYS = ("fold", "seed", "__trial_index__")
+# As a word of a key: "cv_fold", "kfold" or "valFold", but not "scaffold" or "folder".
+_FOLD = re.compile(r"((?<![a-z])k?fold|Fold|FOLD)s?(?![a-z])")
 _FIT_ROUNDS = 100
 # Each takes 16 KiB, and a driver that runs out of memory at the end would lose its results.
 _MOST_REPORTS_UNASKED = 50_000
@@ -50,27 +51,39 @@ def rank_sweep(
     over: str | Collection[str] | None = None,
 ) -> Standings:
     """The standings of configs where they repeat or `over` asks for it, and else of trials."""
+    board = _of_configs(trials, goal, confidence, over)
+    board = board or standings_of_sweep(trials, goal, confidence)
+    winner = next(trial for trial in trials if trial.name == board.lines[0].name)
+    config = _without(_config_of(winner), board.over) if board.over else _config_of(winner)
+    caveats = caveats_of([trial.stored for trial in trials], winner.stored, goal)
+    return replace(board, config=config, caveats=caveats)
+
+
+def _of_configs(
+    trials: Sequence[ScoredTrial], goal: Goal, confidence: float, over: str | Collection[str] | None
+) -> Standings | None:
+    """None if the trials are to be ranked as they are."""
     flat = [flatten(trial.stored.config or trial.config(None)) for trial in trials]
     keys = _keys(flat, over)
     if over is not None and not keys:
-        return standings_of_sweep(trials, goal, confidence)
+        return None
     configs = _grouped(trials, flat, keys)
     repeats = list(dict.fromkeys(repeat for config in configs for repeat in config))
     # Trials on different folds cannot be ranked as they are, however few configs repeat.
-    if over is None and not any("fold" in key for key in keys):
+    if over is None and not any(map(_FOLD.search, keys)):
         whole = sum(len(config) == len(repeats) for config in configs)
         # A random search draws some configs more often than others, and those are no repeats.
         least = len(configs) / 2 if any(label for label, _ in repeats) else len(configs)
         # Trials of a single config, with no key to tell them apart, are all there is to rank.
         if len(repeats) < 2 or whole < least or (len(configs) == 1 and not keys):
-            return standings_of_sweep(trials, goal, confidence)
+            return None
     return _standings(configs, repeats, keys, goal, confidence)
 
 
-def closing_remark(read: Callable[[], Results], goal: Goal) -> str:
+def closing_remark(results: Results, goal: Goal) -> str:
     """What follows the best report at the end of a sweep, if anything. It never raises."""
     try:
-        trials = ranked_trials(read(), goal)
+        trials = ranked_trials(results, goal)
         if sum(len(trial.reports) for trial in trials) > _MOST_REPORTS_UNASKED:
             return ""
         found = rank_sweep(trials, goal, 0.95)
@@ -124,7 +137,7 @@ def _grouped(
     def pairs_up(key: str) -> bool:
         """Whether configs share its values, as they do folds and not seeds drawn at random."""
         held = Counter(v for g in groups.values() for v in {_identity(flat[i].get(key)) for i in g})
-        return len(groups) == 1 or 2 * len(held) <= held.total() or "fold" in key
+        return len(groups) == 1 or 2 * len(held) <= held.total() or bool(_FOLD.search(key))
 
     paired = [key for key in keys if pairs_up(key)]
     configs = []
@@ -147,47 +160,28 @@ def _standings(
     goal: Goal,
     confidence: float,
 ) -> Standings:
-    sign = sign_of(goal)
-    scores = np.full((len(configs), len(repeats)), np.nan)
-    for row, config in enumerate(configs):
-        for column, repeat in enumerate(repeats):
-            if own := [trial.best.score for trial in config.get(repeat, ()) if trial.best]:
-                scores[row, column] = np.mean(own)
     # A repeat on which every config failed tells none from another.
-    kept = ~np.isnan(scores).all(0)
-    scores, scored = (
-        scores[:, kept],
-        [r for r, is_kept in zip(repeats, kept, strict=True) if is_kept],
-    )
+    scored = [r for r in repeats if any(t.best for config in configs for t in config.get(r, ()))]
+    scores = np.array([[_mean_of(config.get(r, ())) for r in scored] for config in configs])
     counts, means = (~np.isnan(scores)).sum(1), _means(scores)
-    order = np.lexsort((sign * means, counts < len(scored))).tolist()
-    configs = [configs[row] for row in order]
-    lines = [
-        _line(config, keys, goal, means[row], sign * (means[row] - means[order[0]]), counts[row])
-        for config, row in zip(configs, order, strict=True)
-    ]
-    trials = [trial for config in configs for each in config.values() for trial in each]
-    winner = next(trial for trial in trials if trial.name == lines[0].name)
-    board = Standings(
-        goal,
-        confidence,
-        lines,
-        notes=warnings_of(trials, goal),
-        config=_without(config_of(winner), keys),
-        over=keys,
-        repeats=len(repeats),
-    )
+    order = np.lexsort((goal.sign * means, counts < len(scored))).tolist()
+    lines = [_line(configs[row], keys, goal, means[row], counts[row]) for row in order]
+    board = replace(leaderboard(goal, confidence, lines), over=keys, repeats=len(repeats))
     whole = int((counts == len(scored)).sum())
     if not whole:
         return replace(board, why_not=_NONE_WHOLE)
     if whole < len(configs):
-        note = (
+        board = board.with_note(
             f"{len(configs) - whole} of {len(configs)} configs lack a repeat, and so come last. "
             "Their scores allow for how hard the repeats are that they have."
         )
-        board = replace(board, notes=[*board.notes, note])
-    cells = [[[t for t in config[r] if t.best] for r in scored] for config in configs[:whole]]
+    cells = [[[t for t in configs[row][r] if t.best] for r in scored] for row in order[:whole]]
     return _with_intervals(board, scores[order[:whole]], cells)
+
+
+def _mean_of(trials: Sequence[ScoredTrial]) -> float:
+    scores = [trial.best.score for trial in trials if trial.best]
+    return float(np.mean(scores)) if scores else np.nan
 
 
 def _means(scores: Floats) -> Floats:
@@ -202,21 +196,34 @@ def _means(scores: Floats) -> Floats:
     return np.where(rows, filled.mean(1), np.nan)
 
 
-def _line(
-    config: Repeats, keys: Sequence[str], goal: Goal, mean: float, gap: float, count: int
-) -> Line:
+def _line(config: Repeats, keys: Sequence[str], goal: Goal, mean: float, count: int) -> Line:
     """It has the name and the checkpoint of its best repeat."""
     own = [line_of(trial) for repeat in sorted(config, key=str) for trial in config[repeat]]
     _, best = goal.best((line.score, line) for line in own) or (None, own[0])
     return replace(
         best,
         score=float(mean) if count else None,
-        gap=float(gap) if count else None,
         iteration=None,
         config={key: value for key, value in best.config.items() if key not in keys},
         repeats=own,
         scored_repeats=int(count),
     )
+
+
+def _config_of(trial: ScoredTrial) -> dict[str, Any]:
+    """The nested config in force at a trial's best report, with its own objects."""
+    if trial.best and trial.best.saved and "config" in trial.best.saved.metrics:
+        return dict(trial.best.saved.metrics["config"])
+    # Tune's log has numbers as they were then, before any mutation, and objects only as text.
+    logged = trial.config(trial.best)
+
+    def then(value: Any, path: str) -> Any:
+        if isinstance(value, Mapping):
+            return {key: then(each, f"{path}{key}/") for key, each in value.items()}
+        earlier = logged.get(path[:-1], value)
+        return earlier if isinstance(value, Real | str) and earlier != value else value
+
+    return dict(then(trial.stored.config or logged, ""))
 
 
 def _without(config: Mapping[Any, Any], keys: Collection[str], prefix: str = "") -> dict[Any, Any]:
@@ -235,23 +242,14 @@ def _with_intervals(
         if scores.shape[1] == 1 or len(scores) == 1:
             why_not = f"Run two or more configs, each two or more times. Rows cannot help: {sums}."
             return replace(board, why_not=why_not)
-        if not all("fold" in key for key in board.over or ["trial"]):  # Folds share no rows.
-            note = (
+        if not (board.over and all(map(_FOLD.search, board.over))):  # Folds share no rows.
+            board = board.with_note(
                 "The intervals take in the spread between repeats, but not that of rows which "
                 f"they share. {board.goal.metric!r} cannot be traced to rows: {sums}."
             )
-            board = replace(board, notes=[*board.notes, note])
         sums = []
-    sign = sign_of(board.goal)
-    with np.errstate(over="ignore", invalid="ignore"):  # A diverged trial's score may be huge.
-        found = estimate_repeats(scores, sums, sign, board.confidence)
-    return replace(
-        board,
-        lines=with_ties(board.lines, found),
-        expected=float(scores[0].mean()) + sign * found.optimism,
-        rows=sums[0][0][0].rows if sums else None,
-        candidates=len(scores),
-    )
+    found = estimate_repeats(scores, sums, board.goal.sign, board.confidence)
+    return board.with_estimates(found, sums[0][0][0].rows if sums else None, len(scores))
 
 
 def _sums(cells: Sequence[Sequence[Sequence[ScoredTrial]]]) -> list[list[list[RowSums]]] | str:

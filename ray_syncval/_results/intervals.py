@@ -157,9 +157,10 @@ class Estimates(NamedTuple):
     low: Floats  # For each line, the ends of the interval for its gap to the winner.
     high: Floats
     optimism: float  # How much better the winner looks for having been picked.
-    error: float  # The standard error of the winner's own score.
+    error: float = 0.0  # The standard error of the winner's own score, where that is one trial's.
 
 
+@np.errstate(over="ignore", invalid="ignore")  # A diverged trial's score may be huge.
 def estimate(
     candidates: Sequence[RowSums], gaps: Floats, lines: int, sign: float, confidence: float
 ) -> Estimates:
@@ -202,6 +203,7 @@ def estimate(
     )
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def estimate_repeats(
     scores: Floats, sums: Sequence[Sequence[Sequence[RowSums]]], sign: float, confidence: float
 ) -> Estimates:
@@ -241,7 +243,7 @@ def estimate_repeats(
     low, high = _intervals(shifts.astype(np.float32), gaps, spread, 1.0, confidence)
     picked = (gaps[:, None] + plain).argmin(0)
     luck = np.fmin((plain[0] - plain[picked, np.arange(RESAMPLES)]).mean(), most)
-    return Estimates(low, high, max(float(luck), 0.0), float(_spread_at_any_scale(plain[:1])[0]))
+    return Estimates(low, high, max(float(luck), 0.0))
 
 
 def _errors_of_repeats(scores: Floats) -> tuple[Floats, int]:

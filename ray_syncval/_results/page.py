@@ -134,15 +134,14 @@ def parameter(found: Standings, one: Parameter) -> str:
 
 def _score_axis(axes: Axes, found: Standings, scores: Sequence[float]) -> None:
     """Keeps a diverged trial from flattening all the others."""
-    sign = 1 if found.goal.mode == "min" else -1
-    losses = sign * np.array(scores)
+    losses = found.goal.sign * np.array(scores)
     best, typical = losses.min(), np.quantile(losses, 0.75, method="lower")
     limit = best + 10 * (typical - best)
     label = cell(found.goal.metric)
     if len(losses) > 5 and typical > best and (beyond := int((losses > limit).sum())):
         ends = np.array([best, losses[losses <= limit].max()])
         ends += np.array([-0.05, 0.05]) * (ends[1] - ends[0])
-        axes.set_ylim(*sorted(sign * ends))
+        axes.set_ylim(*sorted(found.goal.sign * ends))
         label += f" ({beyond:,} off the scale)"
     axes.set_ylabel(label)
 
@@ -203,7 +202,7 @@ def draw(page: Page) -> str:
         f"<h1>{escape(printable(page.title))}</h1>",
         f'<div class="verdict">{paragraphs(tables.verdict(found))}',
         f"{paragraphs(_winner(found), 'small')}</div>",
-        paragraphs((f"Warning: {note}" for note in found.notes), "warning"),
+        paragraphs(tables.as_warnings(found.warnings), "warning"),
         f'<div class="grid"><div>{bars}</div>',
         f"<div><h2>Learning curves</h2>{lines}</div></div>",
         paragraphs([key], "small"),

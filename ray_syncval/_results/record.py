@@ -6,6 +6,7 @@ that is whole, so a kill at any moment leaves a record, on stores that cannot re
 
 import base64
 import json
+import math
 import posixpath
 import re
 import time
@@ -19,7 +20,7 @@ from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._base.warn import Warnings
+from ray_syncval._base.warn import logger
 from ray_syncval._results.selection import Goal, flatten
 
 VERSION = 1
@@ -42,7 +43,7 @@ class Record:
         readable = {
             key: value
             for key, value in flatten(self.metrics).items()
-            if isinstance(value, str | int | float) and value == value and value not in _INFINITE
+            if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
         }
         fields = {
             "version": VERSION,
@@ -56,9 +57,6 @@ class Record:
             "metrics_pickle": base64.b64encode(cloudpickle.dumps(self.metrics)).decode(),
         }
         return json.dumps(fields, indent=1).encode()
-
-
-_INFINITE = (float("inf"), float("-inf"))
 
 
 def _decode(data: bytes, path: str) -> Record | None:
@@ -150,7 +148,7 @@ class Records:
                 return self._first_whole(directory)
             except FileNotFoundError:  # A running experiment has replaced it.
                 time.sleep(_PAUSE_S)
-        Warnings().warn(
+        logger.warning(
             f"The listing of {directory} names a record that is gone, as on a network filesystem "
             "that lags. The newest best report may be missed: try again in a minute."
         )

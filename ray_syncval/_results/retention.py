@@ -147,11 +147,8 @@ class BestCheckpoint:
         return self.best
 
     def offer(self, trial: str, path: str, metrics: dict[str, Any]) -> None:
-        goal, best, relative = (
-            self.goal,
-            self.best,
-            posixpath.relpath(path, self.records.experiment),
-        )
+        goal, best = self.goal, self.best
+        relative = posixpath.relpath(path, self.records.experiment)
         is_better = goal.beats(goal.score(metrics), goal.score(best.metrics) if best else None)
         # A loop that uploads by itself may write new weights over the best ones.
         if not (is_better or (best and best.checkpoint == relative)):

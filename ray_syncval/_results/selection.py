@@ -41,6 +41,11 @@ class Goal:
         if self.mode not in ("min", "max"):
             raise SetupError(f"`mode` must be 'min' or 'max', not {self.mode!r}.")
 
+    @property
+    def sign(self) -> float:
+        """The factor that makes a score a loss."""
+        return 1.0 if self.mode == "min" else -1.0
+
     def score(self, metrics: Mapping[Any, Any]) -> float | None:
         """A report's score, or None if it has no finite one."""
         found = (
@@ -56,11 +61,8 @@ class Goal:
 
     def best(self, scored: Iterable[tuple[float | None, T]]) -> tuple[float, T] | None:
         """The first of the best pairs, or None if no pair has a score."""
-        winner = None
-        for score, item in scored:
-            if score is not None and (winner is None or self.beats(score, winner[0])):
-                winner = score, item
-        return winner
+        pairs = ((score, item) for score, item in scored if score is not None)
+        return min(pairs, key=lambda pair: self.sign * pair[0], default=None)
 
 
 def finite(value: Any) -> float | None:

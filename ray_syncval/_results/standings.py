@@ -1,6 +1,5 @@
 """Who won, who is tied and what to expect: from scores by row, or from a sweep's row sums."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ray_syncval._base.errors import SetupError, SyncValError
-from ray_syncval._results.caveats import summarize
 from ray_syncval._results.intervals import Estimates, Floats, RowSums, estimate, sums_of
 from ray_syncval._results.row_files import StoredScore, read_rows
 from ray_syncval._results.selection import Goal, finite
@@ -49,7 +47,8 @@ class Standings:
     rows: int | None = None
     candidates: int | None = None
     why_not: str | None = None  # Why there are no intervals.
-    notes: Sequence[str] = ()
+    caveats: Sequence[str] = ()  # The sweep's own warnings about its scores.
+    notes: Sequence[str] = ()  # Those about this comparison.
     config: dict[str, Any] | None = None  # The winner's, as Tune gave it to the trial.
     # If the lines are configs: the keys in which repeats differ, and how many each should have.
     over: Sequence[str] | None = None
@@ -58,6 +57,21 @@ class Standings:
     @property
     def tied(self) -> list[Any] | None:
         return None if self.why_not else [line.name for line in self.lines if line.tied]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.caveats, *self.notes]
+
+    def with_note(self, note: str) -> "Standings":
+        return replace(self, notes=[*self.notes, note])
+
+    def with_estimates(self, found: Estimates, rows: int | None, candidates: int) -> "Standings":
+        """Lines beyond those that `found` has intervals for are not tied."""
+        lines = [replace(line, tied=False) for line in self.lines]
+        for at, (low, high) in enumerate(zip(found.low.tolist(), found.high.tolist(), strict=True)):
+            lines[at] = replace(lines[at], interval=(low, high), tied=low <= 0)
+        expected = (lines[0].score or 0.0) + self.goal.sign * found.optimism
+        return replace(self, lines=lines, expected=expected, rows=rows, candidates=candidates)
 
 
 def checked_confidence(confidence: Any) -> float:
@@ -68,49 +82,29 @@ def checked_confidence(confidence: Any) -> float:
     return float(confidence)
 
 
-def _leaderboard(goal: Goal, confidence: float, lines: Sequence[Line]) -> Standings:
-    """The lines in order, with their gaps. Equal scores keep their order, and one must be given."""
-    sign = sign_of(goal)
-    scored = [(sign * line.score, line) for line in lines if line.score is not None]
-    scored.sort(key=lambda pair: pair[0])
-    ranked = [replace(line, gap=loss - scored[0][0]) for loss, line in scored]
-    return Standings(goal, confidence, [*ranked, *(line for line in lines if line.score is None)])
+def leaderboard(goal: Goal, confidence: float, lines: Sequence[Line]) -> Standings:
+    """From lines that are in order. It adds their gaps."""
+    best = goal.sign * (lines[0].score or 0.0)
+    lines = [e if e.score is None else replace(e, gap=goal.sign * e.score - best) for e in lines]
+    return Standings(goal, confidence, lines)
 
 
-def sign_of(goal: Goal) -> float:
-    return 1.0 if goal.mode == "min" else -1.0
-
-
-def with_intervals(board: Standings, candidates: Sequence[tuple[float, RowSums]]) -> Standings:
+def _with_intervals(board: Standings, candidates: Sequence[tuple[float, RowSums]]) -> Standings:
     """`candidates` has the score and sums of each scored line, in order, and then any others."""
     scores, sums = zip(*candidates, strict=True)
-    rows, sign = sums[0].rows, sign_of(board.goal)
+    rows, sign = sums[0].rows, board.goal.sign
     if np.count_nonzero(sums[0].weights) < 2:
         return replace(board, why_not=_ONE_ROW)
     count = sum(line.score is not None for line in board.lines)
-    with np.errstate(over="ignore", invalid="ignore"):  # A diverged trial's score may be huge.
-        found = estimate(sums, sign * (np.array(scores) - scores[0]), count, sign, board.confidence)
-    notes = [f"With only {rows} rows, the intervals are too narrow."] if rows < _FEW_ROWS else []
+    found = estimate(sums, sign * (np.array(scores) - scores[0]), count, sign, board.confidence)
+    if rows < _FEW_ROWS:
+        board = board.with_note(f"With only {rows} rows, the intervals are too narrow.")
     if found.optimism > _MOST_LUCK * found.error > 0:
-        notes.append(
+        board = board.with_note(
             "The expected score may be far too gloomy. It comes from rivals that are close to the "
             "winner on most rows and far worse on a few. Score the winner on test data."
         )
-    return replace(
-        board,
-        lines=with_ties(board.lines, found),
-        expected=scores[0] + sign * found.optimism,
-        rows=rows,
-        candidates=len(candidates),
-        notes=[*board.notes, *notes],
-    )
-
-
-def with_ties(lines: Sequence[Line], found: Estimates) -> list[Line]:
-    """Lines beyond those that `found` has intervals for are not tied."""
-    ends = zip(lines, found.low.tolist(), found.high.tolist(), strict=False)
-    measured = [replace(line, interval=(low, high), tied=low <= 0) for line, low, high in ends]
-    return [*measured, *(replace(line, tied=False) for line in lines[len(measured) :])]
+    return board.with_estimates(found, rows, len(candidates))
 
 
 def standings_of_rows(given: Mapping[Any, Any], goal: Goal, confidence: float) -> Standings:
@@ -126,11 +120,12 @@ def standings_of_rows(given: Mapping[Any, Any], goal: Goal, confidence: float) -
             sums[name] = sums_of(values)
     if not sums:
         raise SyncValError("Every entry has a score that is NaN or infinite, so none is best.")
-    board = _leaderboard(goal, confidence, lines)
+    lines.sort(key=lambda line: np.inf if line.score is None else goal.sign * line.score)
+    board = leaderboard(goal, confidence, lines)
     if unscored := [line.name for line in lines if line.score is None]:
         more = f" and {len(unscored) - 1:,} more" if len(unscored) > 1 else ""
         note = f"Left out for a row that is NaN, infinite or missing: {unscored[0]!r}{more}."
-        board = replace(board, notes=[note])
+        board = board.with_note(note)
     winner = board.lines[0].name
     for name, each in sums.items():
         if each.rows != sums[winner].rows:
@@ -141,7 +136,7 @@ def standings_of_rows(given: Mapping[Any, Any], goal: Goal, confidence: float) -
                 "rows in the same order.",
             )
     scored = [(line.score, sums[line.name]) for line in board.lines if line.score is not None]
-    return with_intervals(board, scored)
+    return _with_intervals(board, scored)
 
 
 def _row_scores(name: Any, scores: Any) -> Floats:
@@ -178,39 +173,16 @@ _WAY_OUT = (
 
 
 def standings_of_sweep(trials: Sequence[ScoredTrial], goal: Goal, confidence: float) -> Standings:
-    board = _leaderboard(goal, confidence, [line_of(trial) for trial in trials])
-    by_name = {trial.name: trial for trial in trials}
-    ranked = [by_name[line.name] for line in board.lines]
-    notes = warnings_of(ranked, goal)
+    """From what `ranked_trials` gives."""
+    board = leaderboard(goal, confidence, [line_of(trial) for trial in trials])
     if board.lines[0].checkpoint is None and any(trial.stored.saved for trial in trials):
-        notes.append(
+        board = board.with_note(
             "The winning report has no checkpoint, so `best_result` returns another. "
             "Report one with every score."
         )
-    board = replace(board, notes=notes, config=config_of(ranked[0]))
     if all(trial.stored.history is None for trial in trials):
         return replace(board, why_not=_ONLY_RECORD)
-    return _compared(board, [trial for trial in ranked if trial.best])
-
-
-def warnings_of(trials: Sequence[ScoredTrial], goal: Goal) -> list[str]:
-    return summarize([(trial.stored.fs, trial.stored.path) for trial in trials], [goal.metric])
-
-
-def config_of(trial: ScoredTrial) -> dict[str, Any]:
-    """The nested config in force at a trial's best report, with its own objects."""
-    if trial.best and trial.best.saved and "config" in trial.best.saved.metrics:
-        return dict(trial.best.saved.metrics["config"])
-    # Tune's log has numbers as they were then, before any mutation, and objects only as text.
-    logged = trial.config(trial.best)
-
-    def then(value: Any, path: str) -> Any:
-        if isinstance(value, Mapping):
-            return {key: then(each, f"{path}{key}/") for key, each in value.items()}
-        earlier = logged.get(path[:-1], value)
-        return earlier if isinstance(value, Real | str) and earlier != value else value
-
-    return dict(then(trial.stored.config or logged, ""))
+    return _compared(board, [trial for trial in trials if trial.best])
 
 
 def line_of(trial: ScoredTrial) -> Line:
@@ -225,10 +197,14 @@ class TrialSums(NamedTuple):
     """What lies behind a trial's scores. Text says why a report has no sums."""
 
     best: RowSums | str
-    others: Sequence[tuple[float, RowSums | str]] = ()
-    # Ray lists only the saved reports of a lone run, and those of a running sweep late.
-    unlisted: Sequence[tuple[float, RowSums | str]] = ()
+    # Also those that Ray does not list: a lone run's unsaved ones, and a running sweep's latest.
+    others: Sequence[StoredScore] = ()
     metrics: frozenset[str] = frozenset()  # All that have sums.
+
+
+def sums_of_trials(trials: Sequence[ScoredTrial]) -> list[TrialSums]:
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(_trial_sums, trials))
 
 
 def _trial_sums(trial: ScoredTrial) -> TrialSums:
@@ -237,31 +213,41 @@ def _trial_sums(trial: ScoredTrial) -> TrialSums:
     except OSError as error:
         return TrialSums(f"the stored rows could not be read ({error})")
     assert trial.best is not None
-    reports = [each._replace(saved=None) for each in trial.reports]
-    matched = _matched(reports, stored, _NOT_KEPT.format(trial.goal.metric))
-    taken = set(map(id, matched))
-    listed = [(report.score, sums) for report, sums in zip(reports, matched, strict=True)]
-    _, best = listed.pop(reports.index(trial.best._replace(saved=None)))
-    unlisted = [(each.score, each.sums) for each in stored if id(each.sums) not in taken]
-    return TrialSums(best, listed, unlisted, frozenset(metrics))
+    own = _stored_score(trial.best, trial.reports, stored)
+    best = _NOT_KEPT.format(trial.goal.metric) if own is None else own.sums
+    return TrialSums(best, [each for each in stored if each is not own], frozenset(metrics))
 
 
-def sums_of_trials(trials: Sequence[ScoredTrial]) -> list[TrialSums]:
-    with ThreadPoolExecutor(_READERS) as pool:
-        return list(pool.map(_trial_sums, trials))
+def _stored_score(
+    report: Report, reports: Sequence[Report], stored: Sequence[StoredScore]
+) -> StoredScore | None:
+    """What was stored for one of a trial's `reports`.
+
+    Tune renumbers iterations under PBT and after a failure, and drops some reports. So a report
+    is known by its exact score and its checkpoint's name, which is unique. Reports with the same
+    score and no such name pair up in order.
+    """
+    equal = [each for each in stored if each.score == report.score]
+    named = {each.checkpoint: each for each in equal if each.checkpoint}
+    if report.checkpoint in named:
+        return named[report.checkpoint]
+    rest = [each for each in reports if each.score == report.score and each.checkpoint not in named]
+    turn = [(each.row, each.checkpoint) for each in rest].index((report.row, report.checkpoint))
+    nameless = [each for each in equal if each.checkpoint is None]
+    return nameless[turn] if turn < len(nameless) else None
 
 
 def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
     found = sums_of_trials(trials)
-    lines = [
+    candidates = [
         (trial.best.score, each.best)
         for trial, each in zip(trials, found, strict=True)
         if trial.best and isinstance(each.best, RowSums)
     ]
-    if len(lines) < len(trials):
+    if len(candidates) < len(trials):
         return replace(board, why_not=_no_rows(board.goal.metric, trials, found))
-    data = ScoredData(lines[0][1])
-    for trial, (_, sums) in zip(trials, lines, strict=True):
+    best, data = candidates[0][0], ScoredData(candidates[0][1])
+    for trial, (_, sums) in zip(trials, candidates, strict=True):
         if difference := data.difference(sums):
             why_not = (
                 f"The trials were scored on different data: trial {trial.name} differs from those "
@@ -269,38 +255,20 @@ def _compared(board: Standings, trials: Sequence[ScoredTrial]) -> Standings:
                 "with the same `resample_by`. If the splits are folds, name their key in `over`."
             )
             return replace(board, why_not=f"{why_not} {_WAY_OUT}")
-    others = [pair for each in found for pair in each.others]
-    alike = data.among(others)
-    if left_out := len(others) - len(alike):
-        note = (
-            f"Reports without matching rows are left out of the candidates ({left_out:,} of "
-            f"{len(lines) + len(others):,}). None is a trial's best."
+    others = (each for own in found for each in own.others)
+    candidates += [
+        (each.score, each.sums)
+        for each in others
+        if not board.goal.beats(each.score, best)
+        and isinstance(each.sums, RowSums)
+        and not data.difference(each.sums)
+    ]
+    if (listed := sum(len(trial.reports) for trial in trials)) > len(candidates):
+        board = board.with_note(
+            "Reports without matching rows are left out of the candidates "
+            f"({listed - len(candidates):,} of {listed:,}). None is a trial's best."
         )
-        board = replace(board, notes=[*board.notes, note])
-    unlisted = (pair for each in found for pair in each.unlisted)
-    beaten = [pair for pair in unlisted if not board.goal.beats(pair[0], lines[0][0])]
-    return with_intervals(board, [*lines, *alike, *data.among(beaten)])
-
-
-def _matched(reports: list[Report], stored: list[StoredScore], why_not: str) -> list[RowSums | str]:
-    """The sums behind each report, or why there are none.
-
-    Tune renumbers iterations under PBT and after a failure, and drops some reports. So a report
-    is known by its exact score and its checkpoint's name, which is unique. Reports with the same
-    score and no such name pair up in order, and sums serve one report only.
-    """
-    named = {(each.checkpoint, each.score): each.sums for each in stored if each.checkpoint}
-    nameless: dict[float, deque[RowSums | str]] = {}
-    for each in stored:
-        if each.checkpoint is None:
-            nameless.setdefault(each.score, deque()).append(each.sums)
-    found = []
-    for report in reports:
-        sums = named.pop((report.checkpoint or "", report.score), None)
-        if sums is None and (waiting := nameless.get(report.score)):
-            sums = waiting.popleft()
-        found.append(why_not if sums is None else sums)
-    return found
+    return _with_intervals(board, candidates)
 
 
 class ScoredData:
@@ -326,12 +294,6 @@ class ScoredData:
             if not np.allclose(theirs, ours, atol=0):
                 return "the rows' weights"
         return None
-
-    def among(self, scores: Sequence[tuple[float, RowSums | str]]) -> list[tuple[float, RowSums]]:
-        """Those that were scored on this data."""
-        return [
-            (s, its) for s, its in scores if isinstance(its, RowSums) and not self.difference(its)
-        ]
 
 
 def _no_rows(metric: str, trials: Sequence[ScoredTrial], found: Sequence[TrialSums]) -> str:

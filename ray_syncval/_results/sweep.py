@@ -2,7 +2,7 @@
 
 import math
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from pyarrow.fs import FileSystem
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SyncValError
-from ray_syncval._base.warn import Warnings
+from ray_syncval._base.warn import logger
+from ray_syncval._results.caveats import summarize
 from ray_syncval._results.record import Record
 from ray_syncval._results.selection import CHECKPOINT_DIR_NAME, Goal, finite, flatten
 
@@ -59,47 +60,43 @@ class Results:
                 names.update(flatten(report.metrics))
         return names
 
-
-def reported_names(names: Collection[str], added_keys: Collection[str]) -> list[str]:
-    """The names that the user's loop reported, without those that Tune adds."""
-    return sorted(name for name in names if name.partition("/")[0] not in added_keys)
+    def reported(self) -> list[str]:
+        """The names that the user's loop reported, without those that Tune adds."""
+        return sorted(n for n in self.names() if n.partition("/")[0] not in self.added_keys)
 
 
 def goal_of(found: Results, metric: str | None, mode: str | None) -> Goal:
-    known = [(found.metric, found.mode)] if found.metric else []
-    records = sorted(found.records, key=lambda record: not record.by_callback)
-    recorded = [(record.goal.metric, record.goal.mode) for record in records]
+    """What is not given is the Tuner's, or else a callback's, or else that of any record."""
+    tuned = [(found.metric, found.mode)] if found.metric else []
+    recorded = [(each.goal.metric, each.goal.mode) for each in found.records]
+    asked = [(each.goal.metric, each.goal.mode) for each in found.records if each.by_callback]
     if metric is None:
-        asked = [(r.goal.metric, r.goal.mode) for r in records if r.by_callback]
-        options = {name for name, _ in known or asked or recorded}
+        options = {name for name, _ in tuned or asked or recorded}
         if len(options) != 1:
             raise SyncValError(
                 "Say what is best, as in metric='val_loss', mode='min'. "
-                f"The names reported are {reported_names(found.names(), found.added_keys)}."
+                f"The names reported are {found.reported()}."
             )
         (metric,) = options
     if mode is None:
         # Another metric's direction says nothing about this one's.
-        mode = next((way for name, way in known + recorded if name == metric and way), None)
+        mode = next((way for name, way in tuned + asked + recorded if name == metric and way), None)
     if mode is None:
         if metric not in found.names():
-            raise _no_score(found, Goal(metric, "min"))
+            raise _no_score(found, metric)
         raise SyncValError(
             f"Say whether the best {metric!r} is the lowest: pass mode='min' or 'max'."
         )
     return Goal(metric, mode)
 
 
-def _no_score(found: Results, goal: Goal) -> SyncValError:
+def _no_score(found: Results, metric: str) -> SyncValError:
     names = found.names()
-    if goal.metric in names:
-        return SyncValError(f"No report has a finite number for {goal.metric!r}, so none is best.")
+    if metric in names:
+        return SyncValError(f"No report has a finite number for {metric!r}, so none is best.")
     if not names:
         return SyncValError("No trial has reported anything. Look at the trials' errors.")
-    return SyncValError(
-        f"No report has {goal.metric!r}. "
-        f"The names reported are {reported_names(names, found.added_keys)}."
-    )
+    return SyncValError(f"No report has {metric!r}. The names reported are {found.reported()}.")
 
 
 _CONFIG = "config/"
@@ -115,8 +112,7 @@ class Report(NamedTuple):
 
     def rank(self, goal: Goal) -> tuple[float, bool, float, int]:
         """The one order of reports, best first. A tie goes to a saved one, then the earlier."""
-        score = self.score if goal.mode == "min" else -self.score
-        return score, self.saved is None, self.time, self.iteration or 0
+        return goal.sign * self.score, self.saved is None, self.time, self.iteration or 0
 
     def is_stored(self) -> bool:
         return self.saved is not None and storage.exists(self.saved.fs, self.saved.path)
@@ -199,7 +195,7 @@ def ranked_trials(found: Results, goal: Goal) -> list[ScoredTrial]:
     """By their best reports, and last those with no score. It raises if none has one."""
     trials = [ScoredTrial(trial, goal) for trial in found.trials]
     if not any(trial.best for trial in trials):
-        raise _no_score(found, goal)
+        raise _no_score(found, goal.metric)
     return sorted(trials, key=lambda trial: trial.best.rank(goal) if trial.best else (math.inf,))
 
 
@@ -213,7 +209,7 @@ def best_report(found: Results, goal: Goal) -> Candidate:
     """The best report whose checkpoint is on storage. It warns if a better score has none."""
     ranked = [(r, trial) for trial in found.trials for r in ScoredTrial(trial, goal).reports]
     if not ranked:
-        raise _no_score(found, goal)
+        raise _no_score(found, goal.metric)
     ranked.sort(key=lambda pair: pair[0].rank(goal))
     top = ranked[0][0].score
     unsaved = f"The best {goal.metric}, {top:.6g}, has no checkpoint."
@@ -224,6 +220,12 @@ def best_report(found: Results, goal: Goal) -> Candidate:
     for report, trial in ranked:
         if report.saved and report.is_stored():
             if report.score != top:
-                Warnings().warn(f"{unsaved} The best saved score is {report.score:.6g}. {advice}")
+                logger.warning(f"{unsaved} The best saved score is {report.score:.6g}. {advice}")
             return Candidate(report.score, trial, report.saved)
     raise SyncValError(f"{unsaved} No score has one. {advice}")
+
+
+def caveats_of(trials: Iterable[TrialResults], winner: TrialResults, goal: Goal) -> list[str]:
+    """The sweep's warnings about its scores, with the winner's own figures where it has any."""
+    ordered = sorted(trials, key=lambda trial: trial is not winner)
+    return summarize([(trial.fs, trial.path) for trial in ordered], [goal.metric])

@@ -152,19 +152,22 @@ def rest(found: Standings) -> list[str]:
     return [f"... and {len(hidden)} more{ties}."] if hidden else []
 
 
+def as_warnings(texts: Iterable[str]) -> list[str]:
+    return [printable(f"Warning: {text}", lines=True) for text in texts]
+
+
 def as_text(found: Standings) -> str:
     padded = []
     for title, cells, numeric in columns(found, _SHOWN, _KEYS):
         width = max(map(len, [title, *cells]))
         padded.append([(str.rjust if numeric else str.ljust)(c, width) for c in [title, *cells]])
     lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
-    notes = [printable(part) for note in found.notes for part in f"Warning: {note}".split("\n")]
-    return "\n".join([*lines, *rest(found), "", *verdict(found), *notes])
+    return "\n".join([*lines, *rest(found), "", *verdict(found), *as_warnings(found.warnings)])
 
 
 def as_html(found: Standings) -> str:
     """For a notebook."""
-    after = [*rest(found), " ".join(verdict(found)), *(f"Warning: {note}" for note in found.notes)]
+    after = [*rest(found), " ".join(verdict(found)), *as_warnings(found.warnings)]
     table = html_table(columns(found, _SHOWN, _KEYS))
     # The classes keep a notebook from reading text between dollar signs as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{table}{paragraphs(after)}</div>'
@@ -230,7 +233,7 @@ def as_json(found: Standings) -> dict[str, Any]:
         "tied": found.tied,
         "expected": found.expected,
         "reason": found.why_not,
-        "warnings": found.notes,
+        "warnings": found.warnings,
         "table": table,
     }
 

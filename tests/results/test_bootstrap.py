@@ -86,13 +86,13 @@ def test_identical_candidates_are_tied_and_cost_nothing():
     assert (result.winner, result.tied, result.expected) == ("a", ["a", "b"], scores.mean())
 
 
-def test_scores_that_are_not_finite_never_win_and_huge_ones_spoil_nothing():
+def test_scores_that_are_not_finite_never_win_and_huge_ones_spoil_nothing(warnings_given):
     a, b = np.random.default_rng(0).random((2, 100))
     alone = compare({"a": a, "b": b}, mode="min")
     result = compare({"nan": [np.nan, *a[1:]], "inf": a - np.inf, "a": a, "b": b}, mode="min")
     assert (result.tied, result.expected) == (alone.tied, alone.expected)
     assert result.table["score"].to_pylist()[2:] == [None, None]
-    assert "infinite or missing: 'nan' and 1 more" in str(result)
+    assert warnings_given("infinite or missing: 'nan' and 1 more")
     for huge in (a * 1e30, a * 1e200, np.ma.array(a - 1, mask=a > 0.5)):
         assert compare({"a": a, "b": b, "huge": huge}, mode="min").tied == alone.tied
     assert "No other has a score" in str(compare({"a": a, "nan": a * np.nan}, mode="min"))
@@ -100,17 +100,19 @@ def test_scores_that_are_not_finite_never_win_and_huge_ones_spoil_nothing():
         compare({"a": [np.nan, 1]}, mode="max")
 
 
-def test_an_expected_score_that_rests_on_a_rivals_worst_row_is_doubted():
+def test_an_expected_score_that_rests_on_a_rivals_worst_row_is_doubted(warnings_given):
     a, b = np.random.default_rng(0).random((2, 100))
-    assert "gloomy" in str(compare({"a": a, "b": [1e6, *a[1:] - 0.01]}, mode="min"))
-    assert "gloomy" not in str(compare({"a": a, "b": b}, mode="min"))
-    assert "gloomy" not in str(compare({"a": a >= 0, "b": b > 0.01}, mode="max"))
+    compare({"a": a, "b": b}, mode="min")
+    compare({"a": a >= 0, "b": b > 0.01}, mode="max")
+    assert not warnings_given("gloomy")
+    compare({"a": a, "b": [1e6, *a[1:] - 0.01]}, mode="min")
+    assert warnings_given("gloomy")
 
 
-def test_a_single_candidate_is_expected_to_score_what_it_did():
+def test_a_single_candidate_is_expected_to_score_what_it_did(warnings_given):
     result = compare({"only": [1, 2, 6]}, mode="max")
     assert (result.winner, result.tied, result.expected) == ("only", ["only"], 3)
-    assert "With only 3 rows" in str(result)
+    assert len(warnings_given("With only 3 rows")) == 1 and "With only" not in str(result)
 
 
 @pytest.mark.parametrize(

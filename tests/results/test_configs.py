@@ -92,7 +92,7 @@ def test_the_closing_remark_is_about_configs_where_they_repeat(tmp_path):
     trials = folds(levels=(0.0, 1.0, 2.0), key="seed")
     found = Results([each.stored for each in stored(tmp_path, trials)])
     mean = np.mean([rows.mean() for _, rows in trials[:3]])
-    assert closing_remark(lambda: found, GOAL).startswith(
+    assert closing_remark(found, GOAL).startswith(
         f"That is one repeat. The winner is level=0, by its mean over seed, {mean:.6g}. "
         "No other config is tied with it; expect"
     )
@@ -111,6 +111,18 @@ def test_an_empty_over_ranks_trials_and_any_key_can_be_named(tmp_path):
 def test_a_nested_key_can_be_named_by_its_last_part(tmp_path):
     trials = [({"data": config}, rows) for config, rows in folds(levels=(0.0, 1.0))]
     assert compared(tmp_path, trials, "fold").config == {"data": {"level": 0.0}}
+
+
+@pytest.mark.parametrize("key", ["fold", "cv_fold", "kfold", "valFold", "scaffold", "folder"])
+def test_only_the_word_fold_makes_a_key_s_values_pair_up(tmp_path, key):
+    """No two configs share a value: folds are then missing, and anything else pairs in turn."""
+    trials = [({"lr": n % 2, key: n}, n % 2 + n / 100) for n in range(6)]
+    result = compared(tmp_path, trials, key)
+    if key in ("scaffold", "folder"):
+        assert result.table["score"].to_pylist() == pytest.approx([0.02, 1.03])
+        assert len(result.tied) == 1 and "but not that of rows" in str(result)
+    else:
+        assert result.reason.startswith("No config has a score for every repeat")
 
 
 def test_a_random_search_that_draws_anew_for_each_fold_is_not_won_by_a_fold(tmp_path):

@@ -135,7 +135,7 @@ def test_what_cannot_be_matched_is_never_paired(tmp_path, other, reason):
     assert [line.interval for line in found.lines] == [None, None]
     fix = "resample=True" if reason == "not a mean over rows" else "evaluate("
     assert reason in found.why_not and fix in found.why_not
-    assert closing_remark(lambda: Results(trials), GOAL) == ""
+    assert closing_remark(Results(trials), GOAL) == ""
 
 
 @pytest.mark.parametrize("batches", [(4, 16, 64), (24, 50, 1)])
@@ -202,7 +202,7 @@ def test_storage_that_fails_costs_only_the_intervals(tmp_path, warnings_given):
     found = standings(trial(tmp_path, [loader(values(0))] * 2))
     assert (found.lines[0].score, found.tied) == (pytest.approx(values(0).mean()), None)
     assert len(warnings_given("not stored for `compare`")) == 1
-    assert closing_remark(lambda: 1 / 0, GOAL) == ""
+    assert closing_remark(Results([]), GOAL) == ""
 
 
 def test_storage_that_lets_nobody_delete_loses_nothing(tmp_path, monkeypatch):
