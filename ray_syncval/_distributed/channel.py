@@ -21,7 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 from ray_syncval._base.errors import LimitError, RankError, RankTimeoutError, SyncValError
 from ray_syncval._distributed import network
 from ray_syncval._distributed.network import Background, StoreSilent
-from ray_syncval._distributed.roster import POLL_S, Roster, Verdict, Wait
+from ray_syncval._distributed.roster import POLL_S, Roster, Verdict
 
 T = TypeVar("T")
 # A message that fits its slot takes one collective. A longer one takes a second.
@@ -47,7 +47,7 @@ class Channel:
         self.rank = rank
         self.size = size
         self.store = store
-        self._roster = Roster(store, rank, size)
+        self.roster = Roster(store, rank, size)
         self._group: Any = None
         self._out = np.zeros((size, SLOT_BYTES), np.uint8)
         self._in = np.zeros((size, SLOT_BYTES), np.uint8)
@@ -73,7 +73,7 @@ class Channel:
         if sum(lengths) > limit:
             raise TooLarge(int(limit))
         long = [rank for rank, length in enumerate(lengths) if length > _ROOM]
-        if len(long) == 1:
+        if len(long) == 1:  # As from rank 0 alone, which then needs no copy for each rank.
             parts[long[0]] = self._broadcast(data, long[0], lengths[long[0]], call, timeout)
         elif long:
             wanted = [length if length > _ROOM else 0 for length in lengths]
@@ -90,42 +90,19 @@ class Channel:
         wanted = lengths if self.rank == 0 else [0] * self.size
         return self._scatter(data, sent, wanted, call, timeout)
 
-    def raise_alarm(self) -> None:
-        """Ask the other ranks to drop their work and come to the next collective."""
-        with suppress(RuntimeError):  # The others then take the lost store for an alarm.
-            self._roster.raise_alarm(self.turn)
-
-    def alarmed(self) -> bool:
-        try:
-            return self._roster.alarmed(self.turn)
-        except RuntimeError:
-            return True
-
     def leave(self, reason: str) -> None:
         """Take part in nothing more, so that the others raise instead of waiting."""
         if self._failure is None:
             self._failure = Verdict.of(RankError(f"Rank {self.rank} {reason}", ranks=[self.rank]))
             with suppress(RuntimeError):
-                self._roster.leave(self.turn, reason)
-
-    def departures(self) -> dict[int, str]:
-        """Why ranks have left, the earliest first."""
-        try:
-            return {rank: reason for rank, _, reason in self._roster.departures()}
-        except RuntimeError:
-            return {}
-
-    def connect(self, call: str, timeout: float) -> None:
-        """Create the group. The first collective does so if nothing did before."""
-        if self._group is None:
-            self._guarded(call, lambda: self._connect(call, timeout))
+                self.roster.leave(self.turn, reason)
 
     def _connect(self, call: str, timeout: float) -> None:
         route = network.route_to(network.store_host(self.store))
         # Before joining: inside gloo, the others would not hear that this rank has no device.
         devices = self._attempt(lambda: network.devices_on(route))
         seen_at = route.remote if route and route.leaves_host else None
-        store_address = self._roster.join(call, timeout, seen_at)
+        store_address = self.roster.join(call, timeout, seen_at)
         if store_address and not seen_at:
             # The store's own host may know it by a loopback address. The other hosts know better.
             better = network.route_to(store_address) or route
@@ -139,9 +116,9 @@ class Channel:
             lambda: network.gloo_group(store, self.rank, self.size, devices, _GROUP_TIMEOUT)
         )
         patience = network.connect_seconds(self.size)
-        while not building.ends_within(building.age() + self._roster.pause(patience)):
+        while not building.ends_within(building.age() + self.roster.pause(patience)):
             with suppress(StoreSilent):  # gloo holds the store while it waits for an address.
-                self._roster.check(call, self.turn)
+                self.roster.check(call, self.turn)
             if not building.ends_within(0) and building.age() > patience:
                 raise self._cannot_connect(f"no connection after {patience:.0f} s")
         return self._attempt(building.result)
@@ -153,7 +130,7 @@ class Channel:
             raise self._cannot_connect(str(error).splitlines()[0]) from error
 
     def _cannot_connect(self, cause: str) -> SyncValError:
-        return self._roster.publish(
+        return self.roster.publish(
             RankError(
                 f"Rank {self.rank}, on {socket.gethostname()}, could not connect to the other "
                 f"ranks over gloo: {cause}. {network.ADVICE}",
@@ -195,7 +172,8 @@ class Channel:
         )
 
     def _run(self, start: Callable[[], Any], options: Any, call: str, timeout: float) -> None:
-        self.connect(call, timeout)
+        if self._group is None:
+            self._guarded(call, lambda: self._connect(call, timeout))
         # Our own timeout, which can name the absent ranks, must come first.
         options.timeout = timedelta(seconds=min(timeout + 60, _GROUP_TIMEOUT.total_seconds()))
         self.waiting = self.turn, call
@@ -206,7 +184,7 @@ class Channel:
         self.turn += 1
 
     def _finish(self, work: Any, call: str, timeout: float) -> None:
-        wait = None
+        wait = self.roster.waiting(call, self.turn, timeout)
         while True:
             was_complete = work.is_completed()
             try:
@@ -214,10 +192,9 @@ class Channel:
                 return
             except RuntimeError as error:
                 if was_complete:
-                    raise self._roster.roll_call(call, self.turn) from error
+                    raise self.roster.roll_call(call, self.turn) from error
             if not work.is_completed():
-                wait = wait or Wait(self._roster, call, self.turn, timeout)
-                wait.check()
+                next(wait)
 
     def _guarded(self, call: str, action: Callable[[], T]) -> T:
         """Run a step after whose failure the ranks are out of step for good."""
@@ -240,7 +217,7 @@ class Channel:
 
     def _lost_store(self, call: str, error: RuntimeError) -> SyncValError:
         if isinstance(error, StoreSilent):
-            return RankTimeoutError(self._roster.explain_silence(call, error))
+            return RankTimeoutError(self.roster.explain_silence(call, error))
         return RankError(
             f"`{call}` lost the process group's store, so rank 0 or the launcher that hosts "
             f"the store has exited or was killed ({str(error).splitlines()[0]})"
@@ -289,10 +266,13 @@ class Connection:
         """None for a process that is alone."""
         with self._lock:
             if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-                self._group = self._channel = None
+                self.close()
             elif self._group is not dist.group.WORLD:
                 self._group, self._channel = dist.group.WORLD, open_channel()
             return self._channel
+
+    def close(self) -> None:
+        self._group = self._channel = None
 
 
 class FixedConnection(Connection):

@@ -3,8 +3,9 @@
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
 from ray_syncval._base.errors import (
@@ -35,8 +36,7 @@ class Exchange:
         self._channel = channel
         self._refusal: SyncValError | None = None
         self.limits = limits
-        self.rank = self._channel.rank if self._channel else 0
-        self.size = self._channel.size if self._channel else 1
+        self.rank, self.size = (channel.rank, channel.size) if channel else (0, 1)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -87,7 +87,7 @@ class Exchange:
             cause = error
             if channel is None:
                 self._fail([_failure(error)], cause)
-            channel.raise_alarm()
+            channel.roster.raise_alarm(channel.turn)
             data = self._packed(channel, _failure(error), None)
         except BaseException as error:
             self.leave(f"was interrupted by {type(error).__name__}.")
@@ -161,7 +161,7 @@ class Exchange:
 
     def alarmed(self) -> bool:
         """Whether another rank has failed and waits for this one at the next exchange."""
-        return self._channel is not None and self._channel.alarmed()
+        return self._channel is not None and self._channel.roster.alarmed(self._channel.turn)
 
     def leave(self, reason: str) -> None:
         """Tell the others that this rank comes to no further exchange."""
@@ -170,7 +170,10 @@ class Exchange:
 
     def departures(self) -> dict[int, str]:
         """Why ranks have left, the earliest first."""
-        return self._channel.departures() if self._channel else {}
+        if self._channel is not None:
+            with suppress(RuntimeError):
+                return {rank: reason for rank, _, reason in self._channel.roster.departures()}
+        return {}
 
     def override_limits(self, **given: float | None) -> None:
         """Take a call's own limits. A bad one fails the first exchange, so no rank waits for it."""
@@ -198,12 +201,9 @@ class Exchange:
         raise kind(f"`{self._call}` failed on {by_rank(texts)}", ranks=ranks) from cause
 
     def _refuse_size(self, parts: Mapping[Any, Any], limit: int) -> NoReturn:
-        totals: dict[Any, int] = {}
-        for sizes in self.all_gather(
-            lambda: {name: len(wire.dumps(v)) for name, v in parts.items()}
-        ):
-            for name, size in sizes.items():
-                totals[name] = totals.get(name, 0) + size
+        totals: Counter[Any] = Counter()
+        for sizes in self.all_gather(lambda: {k: len(wire.dumps(v)) for k, v in parts.items()}):
+            totals.update(sizes)
         raise too_large(totals, "max_exchange_bytes", limit)
 
 

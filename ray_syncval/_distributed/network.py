@@ -20,6 +20,7 @@ T = TypeVar("T")
 ANSWER_S = 10.0
 _EXIT_S = 2.0
 _NAME = "ray_syncval wait"
+ADVICE = "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes."
 
 
 class Background(Generic[T]):
@@ -86,9 +87,6 @@ class BoundedStore:
 
     def add(self, key: str, amount: int) -> int:
         return self.ask(lambda store: int(store.add(key, amount)))
-
-
-ADVICE = "Set GLOO_SOCKET_IFNAME to a network interface that joins the nodes."
 
 
 class Route(NamedTuple):

@@ -1,7 +1,6 @@
 """Reduces a dict of values over all ranks."""
 
-import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,13 +10,7 @@ from ray_syncval._base.errors import SetupError, by_rank, odd_ranks
 from ray_syncval._base.warn import process_warnings, warn
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._distributed.groups import ParallelGroups, Ranks, RunLayout, given_ranks, layout_of
-from ray_syncval._distributed.rules import (
-    Merge,
-    Rule,
-    Rules,
-    WeightedBy,
-    flatten_rules,
-)
+from ray_syncval._distributed.rules import Merge, Rule, Rules, flatten_rules
 from ray_syncval._tensors.batches import plain
 
 T = TypeVar("T")
@@ -37,15 +30,18 @@ def reduce_over(
     own: dict[str, Rule] = {}
     layout = run_layout.last if run_layout else None
 
-    def message() -> tuple[dict[str, Any], bytes, Ranks | None, T]:
+    def message() -> tuple[dict[str, Any], str, Ranks | None, T]:
         report = _as_report(values)
         own.update(flatten_rules(rules))
-        return report, _packed(own), given_ranks(data_parallel, run_layout), extra()
+        in_words = str(dict(sorted(own.items())))  # Text is quicker to decode than the rules.
+        return report, in_words, given_ranks(data_parallel, run_layout), extra()
 
     sent = exchange.all_gather(message, lambda sent: sent[0])
-    reports, packed, groups, extras = zip(*sent, strict=True)
-    if packed.count(packed[0]) != len(packed):
-        _require_same_rules(packed)
+    reports, all_rules, groups, extras = zip(*sent, strict=True)
+    if others := odd_ranks(all_rules):
+        raise SetupError(
+            f"The ranks gave different `reduce` rules ({by_rank(all_rules)}).", ranks=others
+        )
     if any(groups):
         layout = layout_of([ParallelGroups(given=group) for group in groups], exchange.rank)
         if run_layout and data_parallel is None:
@@ -59,28 +55,6 @@ def reduce_over(
     if exchange.rank == 0:
         _tell(merge)
     return reduced, list(extras), merge.used_rules
-
-
-def _packed(rules: dict[str, Rule]) -> bytes:
-    """The rules in a form that other ranks can compare without decoding it."""
-    if not rules:
-        return b""
-    return pickle.dumps(
-        {path: (r.key,) if isinstance(r, WeightedBy) else r for path, r in rules.items()}
-    )
-
-
-def _require_same_rules(packed: Sequence[bytes]) -> None:
-    """Equal rules are packed differently if, for one, they were given in another order."""
-    found = []
-    for data in packed:
-        rules = sorted(pickle.loads(data).items()) if data else []
-        found.append({path: WeightedBy(*r) if isinstance(r, tuple) else r for path, r in rules})
-    if found.count(found[0]) != len(found):
-        different = by_rank([str(rules) for rules in found])
-        raise SetupError(
-            f"The ranks gave different `reduce` rules ({different}).", ranks=odd_ranks(found)
-        )
 
 
 def _as_report(values: Mapping[str, Any]) -> dict[str, Any]:

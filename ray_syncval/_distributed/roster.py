@@ -83,27 +83,56 @@ class Roster:
             store.append("members", member)  # type: ignore[attr-defined]
             store.add("joined", 1)
 
-        wait, patience = Wait(self, call, 0, timeout), max(timeout, ANSWER_S)
+        wait, patience = self.waiting(call, 0, timeout), max(timeout, ANSWER_S)
         self._store.ask(enter, patience)
         while self._store.ask(lambda store: store.add("joined", 0), patience) < self._size:
-            wait.check()
-            time.sleep(min(self.pause(wait.waited()), timeout))
+            time.sleep(min(self.pause(next(wait)), timeout))
         return self._store.read("store_address")
+
+    def waiting(self, call: str, turn: int, timeout: float) -> Iterator[float]:
+        """A wait at collective `turn`. Each step looks, warns or raises, and yields its age."""
+        start, next_look, warnings = time.monotonic(), 0.0, 0
+        has_arrived, has_told_of_silence = turn == 0, False  # Joining is an arrival.
+        while True:
+            # A look can take seconds, in which the collective may finish. Our caller must see that.
+            waited = time.monotonic() - start
+            try:
+                if not has_arrived:
+                    self._store.ask(lambda store: store.set(f"at/{self._rank}", str(turn)))
+                    has_arrived = True
+                if waited >= next_look:
+                    next_look = waited + self.pause(waited)
+                    self.check(call, turn)
+                if (due := int(waited / WARN_EVERY_S)) > warnings:
+                    warnings = due
+                    if self._is_first(f"warning/{turn}/{due}"):
+                        absent = self._absent(turn)
+                        cut_off = self._or_cut_off(absent)
+                        warn(f"`{call}` has waited {waited:.0f} s for {_named(absent)}.{cut_off}")
+            except StoreSilent as error:  # The link may come back within the timeout.
+                if not has_told_of_silence:
+                    has_told_of_silence = True
+                    warn(self.explain_silence(call, error))
+            if waited > timeout:
+                raise self._time_out(call, turn, timeout)
+            yield waited
 
     def raise_alarm(self, turn: int) -> None:
         """Ask the ranks that are working towards collective `turn` to come to it now."""
-        self._store.ask(lambda store: store.set(f"alarm/{turn}", ""))
+        with suppress(RuntimeError):  # The others then take the lost store for an alarm.
+            self._store.ask(lambda store: store.set(f"alarm/{turn}", ""))
 
     def alarmed(self, turn: int) -> bool:
         now = time.monotonic()
         if now < self._next_look:
             return False
         self._next_look = now + self.pause(0)
-        with suppress(StoreSilent):  # The link may come back before this rank needs it.
+        try:
             return self._store.ask(
                 lambda store: any(store.check([key]) for key in (f"alarm/{turn}", "verdict"))
             )
-        return False
+        except RuntimeError as error:  # A silent link may come back before this rank needs it.
+            return not isinstance(error, StoreSilent)
 
     def leave(self, turn: int, reason: str) -> None:
         """Say that this rank will come neither to collective `turn` nor to a later one."""
@@ -115,16 +144,13 @@ class Roster:
         """The rank, turn and reason of each `leave`, the earliest first."""
         return [json.loads(line) for line in self._store.read("left").splitlines()]
 
-    def arrive(self, turn: int) -> None:
-        self._store.ask(lambda store: store.set(f"at/{self._rank}", str(turn)))
-
-    def absent(self, turn: int) -> list[int]:
+    def _absent(self, turn: int) -> list[int]:
         members = list(self._hosts())
         turns = self._store.ask(lambda store: store.multi_get([f"at/{rank}" for rank in members]))
         present = {rank for rank, at in zip(members, turns, strict=True) if int(at) >= turn}
         return [rank for rank in range(self._size) if rank not in present]
 
-    def is_first(self, task: str) -> bool:
+    def _is_first(self, task: str) -> bool:
         """True for one of the ranks that ask."""
         return self._store.add(f"first/{task}", 1) == 1
 
@@ -155,10 +181,10 @@ class Roster:
 
         return self._inquire(call, turn, explain)
 
-    def time_out(self, call: str, turn: int, timeout: float) -> SyncValError:
+    def _time_out(self, call: str, turn: int, timeout: float) -> SyncValError:
         def explain() -> SyncValError:
             # A rank that was cut off while it waited has arrived, but cannot answer.
-            absent = self.absent(turn) or self._silent()
+            absent = self._absent(turn) or self._silent()
             return RankTimeoutError(
                 f"`{call}` timed out after {timeout:g} s waiting for {_named(absent)}. Every rank "
                 "must make the same calls in the same order. If that rank is only slow, raise "
@@ -167,10 +193,6 @@ class Roster:
             )
 
         return self._inquire(call, turn, explain)
-
-    def warn(self, call: str, turn: int, waited: float) -> None:
-        absent = self.absent(turn)
-        warn(f"`{call}` has waited {waited:.0f} s for {_named(absent)}.{self._or_cut_off(absent)}")
 
     def explain_silence(self, call: str, error: StoreSilent) -> str:
         lead = f"`{call}` cannot reach the process group's store ({error})."
@@ -208,7 +230,7 @@ class Roster:
         """Have one rank `explain` a failure to all."""
         self.check(call, turn)
         self._answer()
-        if not self.is_first("inquiry"):
+        if not self._is_first("inquiry"):
             for _ in self._looks(_INQUIRY_S):
                 self.check(call, turn)
         error = explain()
@@ -246,51 +268,6 @@ class Roster:
         while (waited := time.monotonic() - start) < seconds:
             time.sleep(max(self.pause(waited), POLL_S / 4))
             yield
-
-
-class Wait:
-    """One rank's wait for the others at one collective."""
-
-    def __init__(self, roster: Roster, call: str, turn: int, timeout: float) -> None:
-        self._roster = roster
-        self._call = call
-        self._turn = turn
-        self._timeout = timeout
-        self._start = time.monotonic()
-        self._arrived = turn == 0  # Joining says so.
-        self._next_look = 0.0
-        self._warnings = 0
-        self._told_of_silence = False
-
-    def waited(self) -> float:
-        return time.monotonic() - self._start
-
-    def check(self) -> None:
-        """Log or raise, as the time waited and the other ranks' news demand."""
-        # A look can take seconds, in which the collective may finish. Our caller must see that.
-        is_over = self.waited() > self._timeout
-        try:
-            self._look()
-        except StoreSilent as error:  # The link may come back within the timeout.
-            if not self._told_of_silence:
-                self._told_of_silence = True
-                warn(self._roster.explain_silence(self._call, error))
-        if is_over:
-            raise self._roster.time_out(self._call, self._turn, self._timeout)
-
-    def _look(self) -> None:
-        if not self._arrived:
-            self._roster.arrive(self._turn)
-            self._arrived = True
-        waited = self.waited()
-        if waited >= self._next_look:
-            self._next_look = waited + self._roster.pause(waited)
-            self._roster.check(self._call, self._turn)
-        due = int(waited / WARN_EVERY_S)
-        if due > self._warnings:
-            self._warnings = due
-            if self._roster.is_first(f"warning/{self._turn}/{due}"):
-                self._roster.warn(self._call, self._turn, waited)
 
 
 def _named(absent: list[int]) -> str:

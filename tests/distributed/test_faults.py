@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from ray_syncval import Collect, SyncValError, reduce_metrics, validate
+from ray_syncval._base.libraries import replaced
 from ray_syncval._distributed import roster
 from ray_syncval._ray.context import current_context
 from tests.helpers import LOSS, ROWS, class_loader, logged, network, numbers, scores_of, train_step
@@ -185,10 +186,14 @@ def test_a_pass_cut_short_by_a_lost_store_gives_no_score(doomed):
     def lost(*_):
         raise dist.DistNetworkError("Broken pipe")
 
+    def without_store(self, turn, look=roster.Roster.alarmed):
+        with replaced(self._store, ask=lost):
+            return look(self, turn)
+
     def job(rank):
         score()
         if rank:  # As when the launcher that hosts the store dies, and the ranks live on.
-            roster.Roster.alarmed = lost
+            roster.Roster.alarmed = without_store
         data = endless(rank) if rank else list(DataLoader(numbers(2)))
         return validate(nn.Identity(), data, ROWS, presharded=True)
 
