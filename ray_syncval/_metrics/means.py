@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,7 @@ from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.warn import Caveat
-from ray_syncval._metrics.base import (
-    Accumulator,
-    BatchPosition,
-    Build,
-    Metric,
-    NoData,
-    RowSink,
-    require_callable,
-)
+from ray_syncval._metrics.base import Accumulator, Build, Metric, NoData, require_callable
 from ray_syncval._metrics.changes import Reach, changed, is_count_of_calls, only_appends_to
 from ray_syncval._metrics.objects import (
     accumulates_error,
@@ -30,7 +23,7 @@ from ray_syncval._metrics.objects import (
     on_empty_copy,
     own_result,
 )
-from ray_syncval._metrics.totals import RatioAccumulator, SumAccumulator, Total, as_numbers
+from ray_syncval._metrics.totals import Total, Totals, as_numbers
 from ray_syncval._tensors.batches import count_rows, leaves
 
 Function = Callable[..., Any]
@@ -68,7 +61,7 @@ class Mean(Metric):
         require_callable("Mean", fn=self.fn, weight=self.weight)
 
     def _accumulator(self, build: Build) -> Accumulator:
-        return _Watched(self.fn, lambda fn: MeanAccumulator(fn, self.weight))
+        return FunctionTotals(self.fn, self.weight, is_mean=True)
 
 
 @dataclass(frozen=True)
@@ -86,28 +79,36 @@ class Sum(Metric):
         require_callable("Sum", fn=self.fn)
 
     def _accumulator(self, build: Build) -> Accumulator:
-        return _Watched(self.fn, SumAccumulator)
+        return FunctionTotals(self.fn, None, is_mean=False)
 
 
-class _Parts:
-    """What each batch adds to a mean and to its divisor, and what was odd about that."""
+class FunctionTotals(Totals):
+    """State: two warning flags, a doubt about the function, and then the terms."""
 
-    def __init__(self, fn: Callable[..., Any], weight: Callable[..., Any] | None) -> None:
-        self._fn = fn
-        self._weight = weight
+    def __init__(self, fn: Function, weight: Function | None, *, is_mean: bool) -> None:
+        super().__init__(is_mean=is_mean)
+        self._fn = _Watched(fn)
+        self._weigh = weight
         # Whether every batch's values had the shape of one row, as from `.mean(0)`. A mask can
         # give that shape by chance, so one batch says little.
-        self.rowless: bool | None = None
-        self.negative: Tensor | bool = False  # It stays on the device until the pass is over.
+        self._rowless: bool | None = None
+        self._negative: Tensor | bool = False  # It stays on the device until the pass is over.
 
-    def of_batch(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
-        values = as_numbers(self._fn(*args, **kwargs))
-        if self._weight is not None:
-            given = as_numbers(self._weight(*args, **kwargs))
+    def _parts(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        try:
+            values = self._fn.values(args, kwargs)
+            return self._for_mean(values, args, kwargs) if self._is_mean else (values, 0)
+        except (SetupError, TypeError) as error:
+            self._fn.refuse_if_cause_of(error)
+            raise
+
+    def _for_mean(self, values: Tensor, args: Any, kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        if self._weigh is not None:
+            given = as_numbers(self._weigh(*args, **kwargs))
             total, weights = _weighted(values, given)
             if given.dtype != torch.bool:
                 below = weights < 0
-                self.negative = self.negative | (below if type(below) is bool else below.any())
+                self._negative = self._negative | (below if type(below) is bool else below.any())
             return total, weights
         if values.ndim == 0:
             raise SetupError(
@@ -115,26 +116,20 @@ class _Parts:
                 f"is not the mean of the data. {_FOR_ONE_NUMBER}"
             )
         count = values.numel()
-        if self.rowless is not False and args and isinstance(args[0], Tensor):
+        if self._rowless is not False and args and isinstance(args[0], Tensor):
             shape = args[0].shape
             # One row tells nothing. With as many rows as columns, only a lone value does.
             if shape[:1] > (1,) and (count == 1 or shape[:1] != shape[1:2]):
-                self.rowless = count == 1 or values.shape in (shape[1:], (1, *shape[1:]))
+                self._rowless = count == 1 or values.shape in (shape[1:], (1, *shape[1:]))
         return values, count
 
-
-class MeanAccumulator(RatioAccumulator):
-    """State: two warning flags, then the terms of the sum and of the weight."""
-
-    def __init__(self, fn: Callable[..., Any], weight: Callable[..., Any] | None) -> None:
-        self._seen = _Parts(fn, weight)
-        super().__init__(self._seen.of_batch)
-
     def state(self) -> tuple[Any, ...]:
-        return self._seen.rowless, bool(self._seen.negative), *super().state()
+        terms = super().state()
+        doubt = self._fn.doubt(partial(super().compute, [terms]))
+        return self._rowless, bool(self._negative), doubt, *terms
 
     def compute(self, states: Sequence[tuple[Any, ...]]) -> float:
-        return super().compute([state[2:] for state in states])
+        return super().compute([state[3:] for state in states])
 
     def caveats(self, states: Sequence[tuple[Any, ...]]) -> Iterator[Caveat]:
         if {state[0] for state in states} - {None} == {True}:
@@ -149,6 +144,8 @@ class MeanAccumulator(RatioAccumulator):
                 "Its `weight` gave a negative number, so the score may lie outside the values. "
                 "To leave a value out, give it the weight 0.",
             )
+        if doubt := next((state[2] for state in states if state[2]), None):
+            yield Caveat("accumulating-metric", doubt)
 
 
 def _weighted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -164,31 +161,36 @@ def _weighted(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | float]:
     return torch.where(weights == 0, 0.0, values.double() * weights), weights
 
 
-class _Calls:
-    """Calls a function once for each batch, and notes what those calls change in it."""
+class _Watched:
+    """Calls the function of a `Mean` or `Sum`, which must be one of the batch alone.
+
+    An object with a result of its own is copied, and refused unless that result agrees with the
+    values that it returned. Any other function is the user's own, so it is only watched.
+    """
 
     def __init__(self, fn: Function) -> None:
-        self._fn = on_empty_copy(fn)
-        # Our own copy of the metric object behind the function.
-        self.object = None if self._fn is fn else metric_object_behind(self._fn)
-        self.count = 0
-        self.by_row = False
-        self.total, self.values = Total(), 0  # To compare with the object's own result.
+        self._given, self._fn = fn, on_empty_copy(fn)
+        # The metric object behind the function, and our own copy of it.
+        self._owner = metric_object_behind(fn)
+        self._copy = None if self._fn is fn else metric_object_behind(self._fn)
+        self._calls = 0
+        self._by_row = False
+        self._total, self._count = Total(), 0  # Of the values, to compare with the copy's result.
         self._left: Reach | None = None
-        self._owners: dict[Any, Any] = {}  # For each variable that a call changed, its object.
+        self._changed: dict[Any, Any] = {}  # For each variable that a call changed, its object.
         self._again: set[Any] = set()  # Those that a call changed after the first.
         self._shared: set[Any] = set()  # Those that others change, such as `step` or a thread.
         self._is_still = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.count += 1
-        if self.count in _WATCHED and not self._is_still:
+    def values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        self._calls += 1
+        if self._calls in _WATCHED and not self._is_still:
             values = self._watch(args, kwargs)
         else:
-            values, self._left = self._fn(*args, **kwargs), None
-        if self.object is not None:
-            self.total.add(values := as_numbers(values))
-            self.values += values.numel()
+            values, self._left = as_numbers(self._fn(*args, **kwargs)), None
+        if self._copy is not None:
+            self._total.add(values)
+            self._count += values.numel()
         return values
 
     def _watch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -206,92 +208,61 @@ class _Calls:
                 continue
             is_count = is_count_of_calls(before.marks.get(key), now)
             if not (is_count or only_appends_to(holder, key[1], now)):
-                self._owners[key] = after.owners[key[0]]
-                self._again.update([key] if self.count > 1 else ())
-        self._is_still = not (changes or self._owners) and (self.count > 1 or not after.marks)
+                self._changed[key] = after.owners[key[0]]
+                self._again.update([key] if self._calls > 1 else ())
+        self._is_still = not (changes or self._changed) and (self._calls > 1 or not after.marks)
         values = as_numbers(given)
-        self.by_row = values.shape[:1] == (count_rows(*args[::-1], *kwargs.values()),)
+        self._by_row = values.shape[:1] == (count_rows(*args[::-1], *kwargs.values()),)
         return values
 
-    def accumulating(self) -> list[Any]:
+    def refuse_if_cause_of(self, error: SetupError | TypeError) -> None:
+        """Raise a better error for a batch, if the function seems to accumulate."""
+        if isinstance(error, TypeError):
+            if self._owner is not None and not callable(self._owner):
+                raise accumulates_error(self._owner) from error  # A method with other arguments.
+        elif self._has_result():
+            raise accumulates_error(self._copy) from None
+        elif self._owner is not None or self._accumulating():
+            advice = advice_for(self._owner)
+            raise SetupError(f"{error} Does it accumulate across calls? {advice}") from None
+
+    def doubt(self, score: Callable[[], float]) -> str:
+        """Why this rank's `score()` may not be what the user meant, if there is a reason."""
+        if not self._calls:
+            return ""
+        if self._copy is not None and self._agrees(score):
+            # Numbers for whole batches may agree on each rank, and still not over all ranks.
+            return "" if self._by_row else _doubt_about(self._copy)
+        if self._has_result():
+            raise accumulates_error(self._copy)
+        if self._copy is None and self._owner is not None:
+            return _doubt_about(self._owner)
+        return next(map(_doubt_about, self._accumulating()), "")
+
+    def _accumulating(self) -> list[Any]:
         """The objects and functions that keep something of their batches."""
         # Values for each row are no running score, and what only the first call changes is a cache.
-        keys = self._again if self.by_row and self.count > 1 else self._owners.keys()
-        found = [self._owners[key] for key in keys if key not in self._shared]
-        return [owner for owner in self._owners.values() if is_metric_object(owner)] + found
-
-
-class _Watched(Accumulator):
-    """A `Mean` or `Sum`, whose function must be one of the batch alone.
-
-    An object with a result of its own is copied, and refused unless that result agrees with the
-    values that it returned. Any other function is the user's own, so it is only watched.
-    """
-
-    def __init__(self, fn: Function, make: Callable[[Function], Accumulator]) -> None:
-        self._given = fn
-        self._calls = _Calls(fn)
-        self._inner = make(self._calls)
-
-    def observe_rows(self, sink: RowSink) -> bool:
-        return self._inner.observe_rows(sink)
-
-    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            self._inner.update(position, *args, **kwargs)
-        except SetupError as error:
-            calls, owner = self._calls, metric_object_behind(self._given)
-            if calls.object is not None and self._has_result():
-                raise accumulates_error(calls.object) from None
-            if owner is None and not calls.accumulating():
-                raise
-            advice = advice_for(owner)
-            raise SetupError(f"{error} Does it accumulate across calls? {advice}") from None
-        except TypeError as error:
-            owner = metric_object_behind(self._given)
-            if owner is None or callable(owner):
-                raise
-            raise accumulates_error(owner) from error  # A method that takes other arguments.
-
-    def state(self) -> tuple[Any, str]:
-        state = self._inner.state()
-        return state, self._doubt(state) if self._calls.count else ""
-
-    def _doubt(self, state: Any) -> str:
-        calls = self._calls
-        if calls.object is not None and self._agrees(state):
-            # Numbers for whole batches may agree on each rank, and still not over all ranks.
-            return "" if calls.by_row else _doubt_about(calls.object)
-        if calls.object is not None and self._has_result():
-            raise accumulates_error(calls.object)
-        if calls.object is None and (uncopied := metric_object_behind(self._given)) is not None:
-            return _doubt_about(uncopied)
-        return next(map(_doubt_about, calls.accumulating()), "")
+        keys = self._again if self._by_row and self._calls > 1 else self._changed.keys()
+        found = [self._changed[key] for key in keys if key not in self._shared]
+        return [owner for owner in self._changed.values() if is_metric_object(owner)] + found
 
     def _has_result(self) -> bool:
-        """Whether the calls have given the object a result that it did not have."""
+        """Whether the calls have given our copy a result that it did not have."""
+        if self._copy is None:
+            return False
         empty = metric_object_behind(on_empty_copy(self._given))
-        return repr(own_result(self._calls.object)) != repr(own_result(empty))
+        return repr(own_result(self._copy)) != repr(own_result(empty))
 
-    def _agrees(self, state: Any) -> bool:
-        """Whether the object's own result is the mean or the sum of the values that it returned."""
-        calls = self._calls
-        total = math.fsum(calls.total.terms())
+    def _agrees(self, score: Callable[[], float]) -> bool:
+        """Whether the copy's own result is the mean or the sum of the values that it returned."""
+        total = math.fsum(self._total.terms())
         try:
-            scores = [total, total / max(calls.values, 1), self._inner.compute([state])]
-            parts = [as_numbers(leaf).double().cpu() for leaf in leaves(own_result(calls.object))]
+            scores = [total, total / max(self._count, 1), score()]
+            parts = [as_numbers(leaf).double().cpu() for leaf in leaves(own_result(self._copy))]
         except SetupError as error:
             return isinstance(error, NoData)
         own = float(as_numbers(parts).mean())
-        return any(math.isclose(own, score, rel_tol=1e-4, abs_tol=1e-7) for score in scores)
-
-    def compute(self, states: Sequence[tuple[Any, str]]) -> Any:
-        return self._inner.compute([inner for inner, _ in states])
-
-    def caveats(self, states: Sequence[tuple[Any, str]]) -> Iterator[Caveat]:
-        yield from self._inner.caveats([inner for inner, _ in states])
-        if doubt := next((doubt for _, doubt in states if doubt), None):
-            yield Caveat("accumulating-metric", doubt)
+        return any(math.isclose(own, each, rel_tol=1e-4, abs_tol=1e-7) for each in scores)
 
 
 def _doubt_about(value: Any) -> str:

@@ -1,6 +1,7 @@
 """All the metrics of one pass: from whatever a user passes to accumulators, by name."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from ray_syncval._metrics.objects import (
     is_monai_metric,
     is_supported,
 )
-from ray_syncval._metrics.totals import is_torch_loss, loss_accumulator
+from ray_syncval._metrics.totals import LossTotals, is_torch_loss
 from ray_syncval._tensors.batches import widened
 
 
@@ -109,7 +110,7 @@ def accumulator_for(given: Any, device: torch.device | None) -> Accumulator:
     if pick is not None:
         return PickedAccumulator(accumulator_for(metric, device), pick)
     if is_torch_loss(metric):
-        return loss_accumulator(metric, device)
+        return LossTotals(metric, device)
     if is_instance(metric, "torchmetrics", "Metric", "MetricCollection", "MetricTracker"):
         from ray_syncval._metrics.torchmetric import TorchMetricAccumulator
 
@@ -130,6 +131,14 @@ def _blame(name: str, error: Exception, hint: str = "") -> SyncValError:
     return kind_of(error)(f"Metric {name!r}: {describe(error)}{hint}")
 
 
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _blame(name, error) from error
+
+
 class Scorer:
     """All ranks know of the same caveats, so `warns` is true on rank 0 alone."""
 
@@ -140,10 +149,8 @@ class Scorer:
         self._picked = {name for name, (_, pick) in named.items() if pick is not None}
         self._accumulators: dict[str, Accumulator] = {}
         for name, pair in named.items():
-            try:
+            with _blaming(name):
                 self._accumulators[name] = accumulator_for(pair, device)
-            except Exception as error:
-                raise _blame(name, error) from error
         self.follows_rows = any(each.follows_rows for each in self._accumulators.values())
 
     def names(self) -> list[str]:
@@ -193,23 +200,17 @@ class Scorer:
         states = {}
         for name, accumulator in self._accumulators.items():
             if accumulator.at_root == at_root:
-                try:
+                with _blaming(name):
                     states[name] = accumulator.state()
-                except Exception as error:
-                    raise _blame(name, error) from error
         return states
 
     def compute(self, states: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """The results of the metrics in `states`, which has one entry a rank."""
-        return {name: self.result(name, [own[name] for own in states]) for name in states[0]}
-
-    def result(self, name: str, states: Sequence[Any]) -> Any:
-        """One metric's result, from its state on each rank."""
-        accumulator = self._accumulators[name]
-        try:
-            result = accumulator.compute(states)
-        except Exception as error:
-            raise _blame(name, error) from error
-        for each in accumulator.caveats(states) if self._warns else ():
-            warn(f"Metric {name!r}: {each.message}", each.name)
-        return result
+        results = {}
+        for name in states[0]:
+            accumulator, column = self._accumulators[name], [own[name] for own in states]
+            with _blaming(name):
+                results[name] = accumulator.compute(column)
+            for each in accumulator.caveats(column) if self._warns else ():
+                warn(f"Metric {name!r}: {each.message}", each.name)
+        return results

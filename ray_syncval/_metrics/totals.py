@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -82,66 +83,44 @@ def as_numbers(values: Any) -> Tensor:
     return values
 
 
-class SumAccumulator(Accumulator):
-    def __init__(self, fn: Callable[..., Any], settings: Callable[[], str] = str) -> None:
-        self._fn = fn
-        self._settings = settings
-        self._total = Total()
+class Totals(Accumulator):
+    """A sum, or else a mean: the sum of one thing over that of another, divided once at the end."""
 
-    def settings(self) -> str:
-        return self._settings()
-
-    def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
-        self._total.add(as_numbers(self._fn(*args, **kwargs)))
-
-    def state(self) -> tuple[float, ...]:
-        return tuple(self._total.terms())
-
-    def compute(self, states: Sequence[tuple[float, ...]]) -> float:
-        return exact_sum(list(chain.from_iterable(states)))
-
-
-class RatioAccumulator(Accumulator):
-    """The sum of one thing over the sum of another, divided once at the end."""
-
-    def __init__(
-        self, parts: Callable[..., tuple[Tensor, Tensor | float]], settings: Callable[[], str] = str
-    ) -> None:
-        self._parts = parts
-        self._settings = settings
+    def __init__(self, *, is_mean: bool) -> None:
+        self._is_mean = is_mean
         self._total = Total()
         self._weight = Total()
         self._sinks: list[RowSink] = []
 
+    @abstractmethod
+    def _parts(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        """A batch's values, and what they add to the divisor of a mean."""
+
     def observe_rows(self, sink: RowSink) -> bool:
         self._sinks.append(sink)
-        return True
-
-    def settings(self) -> str:
-        return self._settings()
+        return self._is_mean
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         total, weight = self._parts(*args, **kwargs)
         self._total.add(total)
-        self._weight.add(weight)
-        if self._sinks:
-            by_row = _by_row(total, weight)
+        if self._is_mean:
+            self._weight.add(weight)
             for sink in self._sinks:
-                sink(*by_row)
+                sink(*_by_row(total, weight))
 
-    def state(self) -> tuple[float, ...]:
+    def state(self) -> tuple[Any, ...]:
         """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""
         pairs = zip_longest(self._total.terms(), self._weight.terms(), fillvalue=0)
         return tuple(chain.from_iterable(pairs))
 
-    def compute(self, states: Sequence[tuple[float, ...]]) -> float:
+    def compute(self, states: Sequence[tuple[Any, ...]]) -> float:
         terms = list(chain.from_iterable(states))
-        count = exact_sum(terms[1::2])
-        if count == 0:
+        total, count = exact_sum(terms[::2]), exact_sum(terms[1::2])
+        if self._is_mean and count == 0:
             raise NoData(
                 "It has no data: there was no value, or every value was ignored or had weight 0."
             )
-        return exact_sum(terms[::2]) / count
+        return total / count if self._is_mean else total
 
 
 def _by_row(values: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
@@ -174,72 +153,59 @@ def is_torch_loss(metric: Any) -> bool:
     )
 
 
-class _Loss:
-    """A copy of a loss that returns its unreduced values."""
+class LossTotals(Totals):
+    """It calls a copy of the loss that returns its unreduced values."""
 
     def __init__(self, given: Any, device: torch.device | None) -> None:
+        super().__init__(is_mean=given.reduction != "sum")
+        self._reduction = given.reduction
+        is_batchmean = given.reduction == "batchmean" and isinstance(given, nn.KLDivLoss)
+        if given.reduction not in ("mean", "sum", "none") and not is_batchmean:
+            raise SetupError(f"{given.reduction!r} is not a reduction of {type(given).__name__}.")
         has_tensors = any(True for _ in chain(given.buffers(), given.parameters()))
-        self.module: Any = copy.deepcopy(given).to(device) if has_tensors else copy.copy(given)
-        if has_tensors and any(
-            b.is_floating_point() and b.itemsize < 4 for b in self.module.buffers()
-        ):
-            self.module.float()
-        self.reduction, self.module.reduction = self.module.reduction, "none"
+        self._loss: Any = copy.deepcopy(given).to(device) if has_tensors else copy.copy(given)
+        if any(each.is_floating_point() and each.itemsize < 4 for each in self._loss.buffers()):
+            self._loss.float()
+        self._loss.reduction = "none"
         hooked = given._forward_hooks or given._forward_pre_hooks
-        self._call = self.module if hooked else self.module.forward
-        self._by_class = isinstance(given, _BY_CLASS_WEIGHT)
-        self._weight = self.module.weight if self._by_class else None
+        self._call = self._loss if hooked else self._loss.forward
+        self._by_class = self._is_mean and isinstance(given, _BY_CLASS_WEIGHT)
+        self._class_weight = self._loss.weight if self._by_class else None
         ignored = getattr(given, "ignore_index", None)
         self._ignored = -100 if ignored is None else ignored
 
     def settings(self) -> str:
         """Class weights that each rank took from its own training shard would differ."""
-        options = [(k, v) for k, v in vars(self.module).items() if isinstance(v, int | float)]
+        options = [(k, v) for k, v in vars(self._loss).items() if isinstance(v, int | float)]
         options = sorted((k, v) for k, v in options if k != "training")
-        [checksum] = checksums([(repr((self.reduction, options)), *self.module.buffers())])
+        [checksum] = checksums([(repr((self._reduction, options)), *self._loss.buffers())])
         return f"with weights and options {checksum:08x}"
 
-    def values(self, *args: Any, **kwargs: Any) -> Tensor:
-        values: Tensor = self._call(*args, **kwargs)
+    def _parts(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
+        if kwargs:
+            args = inspect.signature(self._loss.forward).bind(*args, **kwargs).args
+        values: Tensor = self._call(*args)
         if values.ndim > 1 and len(args) == 2 and values.numel() > max(map(torch.numel, args)):
             raise SetupError(
                 f"Shapes {tuple(args[0].shape)} and {tuple(args[1].shape)} broadcast to "
                 f"{tuple(values.shape)}, which scores each output against other rows' "
                 "targets. Give the output and the target the same shape."
             )
-        return values
-
-    def parts(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | float]:
-        """The values, and what they add to the divisor of the mean."""
-        loss = self.module
-        if kwargs:
-            args = inspect.signature(loss.forward).bind(*args, **kwargs).args
-        values = self.values(*args)
         if self._by_class and not args[1].is_floating_point():
             return values, self._class_weights(args[1])
-        if self.reduction == "batchmean":
+        if self._reduction == "batchmean":
             return values, len(values) if values.ndim else 1
-        if self.reduction == "mean" and isinstance(loss, nn.CTCLoss):
+        if self._reduction == "mean" and isinstance(self._loss, nn.CTCLoss):
             lengths = torch.as_tensor(args[3]).to(values.device).clamp(min=1)
             return values.double() / lengths, values.numel()
         return values, values.numel()
 
     def _class_weights(self, target: Tensor) -> Tensor | int:
         """What the targets add to the divisor of the mean."""
-        classes = few_values(target) if self._weight is None else None
+        by_class = self._class_weight
+        classes = few_values(target) if by_class is None else None
         if classes and self._ignored not in classes:
             return len(classes)
         target = target.long()
         scored: Tensor = target != self._ignored
-        return scored if self._weight is None else self._weight[target * scored] * scored
-
-
-def loss_accumulator(given: nn.Module, device: torch.device | None) -> Accumulator:
-    loss = _Loss(given, device)
-    if loss.reduction == "sum":
-        return SumAccumulator(loss.values, loss.settings)
-    if loss.reduction not in ("mean", "none") and not (
-        loss.reduction == "batchmean" and isinstance(given, nn.KLDivLoss)
-    ):
-        raise SetupError(f"{loss.reduction!r} is not a reduction of {type(given).__name__}.")
-    return RatioAccumulator(loss.parts, loss.settings)
+        return scored if by_class is None else by_class[target * scored] * scored

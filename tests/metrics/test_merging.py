@@ -25,9 +25,9 @@ def merged(metric, batches):
         for number, batch in enumerate(own):
             batch = torch.tensor(batch, dtype=torch.float64)
             scorers[rank].update(BatchPosition((rank, number)), batch, torch.zeros_like(batch))
-    root, states = scorers[0], [each.states(at_root=False)["m"] for each in scorers]
+    root, states = scorers[0], [each.states(at_root=False) for each in scorers]
     with logged() as messages:
-        return root.result("m", states), messages
+        return root.compute(states)["m"], messages
 
 
 @pytest.mark.parametrize(
