@@ -34,7 +34,10 @@ def share_of(data: Any, layout: Layout, sources: Sources, options: DataOptions) 
     data, options = _unprepared(sources.unwrapped(data), options)
     if _is_indexed(data):
         try:
-            return _indexed_share(data, layout, options)
+            if not options.presharded or splits_itself(data):
+                return DealtLoader(data, layout, options)
+            _check_max_batches(layout, options)
+            return OwnLoader(data, layout, options)
         except EndlessSampler:
             if type(data).__iter__ is DataLoader.__iter__:
                 raise  # A subclass may know where to stop, and is read as a stream.
@@ -62,9 +65,7 @@ def check_data(data: Any, layout: Layout, sources: Sources, options: DataOptions
     data, options = _unprepared(sources.unwrapped(data), options)
     if not _is_indexed(data):
         share_of(data, layout, sources, options)
-        return
-    options.check()
-    if options.presharded and layout.dp_size > 1 and not splits_itself(data):
+    elif options.presharded and layout.dp_size > 1 and not splits_itself(data):
         _check_max_batches(layout, options)
         if batches_rows(data.batch_sampler) and dropped_by(data.batch_sampler):
             raise drop_last_error()
@@ -95,13 +96,6 @@ def _unprepared(data: Any, options: DataOptions) -> tuple[Any, DataOptions]:
 def _is_indexed(data: Any) -> bool:
     # Not isinstance: a wrapper, such as Accelerate's, may pose as the loader that it holds.
     return issubclass(type(data), DataLoader) and not isinstance(data.dataset, IterableDataset)
-
-
-def _indexed_share(loader: DataLoader[Any], layout: Layout, options: DataOptions) -> Share:
-    if not options.presharded or splits_itself(loader):
-        return DealtLoader(loader, layout, options)
-    _check_max_batches(layout, options)
-    return OwnLoader(loader, layout, options)
 
 
 def _check_max_batches(layout: Layout, options: DataOptions) -> None:

@@ -10,14 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, MapDataPipe, Subset, TensorDataset, default_collate
 
-from ray_syncval._data.tracing import traced
-from ray_syncval._metrics.base import Trace
-
 # Where torchdata's StatefulDataLoader keeps its place. A copy starts from the beginning.
 _FRESH = {"next_iter_state": None, "_initial_iter_for_state_dict": False}
 # Copies of loaders with persistent workers, kept so that the workers do persist. The workers hold
-# the collate, so there is one for each kind.
-_kept: "weakref.WeakKeyDictionary[Any, dict[type, DataLoader[Any]]]" = weakref.WeakKeyDictionary()
+# the collate, so there is one for each function that we put around that with `partial`.
+_kept: "weakref.WeakKeyDictionary[Any, dict[Any, DataLoader[Any]]]" = weakref.WeakKeyDictionary()
 
 
 class Feed:
@@ -38,38 +35,18 @@ class Feed:
         return self.count
 
 
-class CountingCollate:
-    """Gives the number of rows beside each batch, from whichever process collates it."""
-
-    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
-        self._collate = collate
-
-    def __call__(self, rows: list[Any]) -> tuple[int, Any]:
-        return len(rows), self._collate(rows)
-
-
-class TracingCollate:
-    """Gives where its rows came from beside each batch, from whichever process collates it."""
-
-    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
-        self._collate = collate
-
-    def __call__(self, rows: list[Any]) -> tuple[Any, Trace | None]:
-        return traced(self._collate, rows)
-
-
 def yields_what_it_collates(loader: Any) -> bool:
     """Whether no code of the loader's own would see what a collate of ours adds to a batch."""
-    return type(loader).__iter__ is DataLoader.__iter__ or keeps_its_place(loader)
+    return type(loader).__iter__ is DataLoader.__iter__ or _keeps_its_place(loader)
 
 
-def keeps_its_place(loader: DataLoader[Any]) -> bool:
+def _keeps_its_place(loader: DataLoader[Any]) -> bool:
     return _FRESH.keys() <= vars(loader).keys()
 
 
 def copy_of(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     own = copy.copy(loader)
-    vars(own).update(_FRESH if keeps_its_place(loader) else {}, _iterator=None, in_order=True)
+    vars(own).update(_FRESH if _keeps_its_place(loader) else {}, _iterator=None, in_order=True)
     vars(own).update(settings)
     return own
 
@@ -78,7 +55,7 @@ def lasting_copy(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     """A copy, or the last pass's with its settings if the loader's workers persist."""
     if not loader.persistent_workers:
         return copy_of(loader, **settings)
-    kept, kind = _kept.setdefault(loader, {}), type(settings.get("collate_fn"))
+    kept, kind = _kept.setdefault(loader, {}), getattr(settings.get("collate_fn"), "func", None)
     if kind not in kept:
         kept[kind] = copy_of(loader, **settings)
     return kept[kind]

@@ -189,11 +189,16 @@ def _whole_rows(batch: Any) -> list[int]:
         return []
     sums = [zlib.crc32(b"".join(map(as_bytes, loose[row::count]))) for row in range(count)]
     for tensor in tensors:
-        rows = tensor.reshape(count, -1)
-        spread = rows[:, :: rows.shape[1] // _VALUES | 1].contiguous()
-        data = np.from_dlpack(raw_bytes(spread)).reshape(count, -1)
-        sums = [zlib.crc32(row.data, start) for row, start in zip(data, sums, strict=True)]
+        sums = row_checksums(tensor, sums)
     return sums
+
+
+def row_checksums(tensor: Tensor, starts: Sequence[int]) -> list[int]:
+    """Each row's checksum, which goes on from its entry in `starts`."""
+    rows = tensor.reshape(len(starts), -1)
+    spread = rows[:, :: rows.shape[1] // _VALUES | 1].contiguous()
+    data = np.from_dlpack(raw_bytes(spread)).reshape(len(starts), -1)
+    return [zlib.crc32(row.data, start) for row, start in zip(data, starts, strict=True)]
 
 
 def warn_if_shared(samples: Sequence[list[int]]) -> None:
@@ -269,7 +274,11 @@ def _judge(
     disjoint = all_known and all(each.total == each.distinct for each in known)
     copied = any(each.copied for each in known) or (not disjoint and _ends_alike(accounts))
     if copied and (total is None or total != expected):
-        raise _copies_error(len(accounts))
+        raise SetupError(
+            "presharded=True says that each rank holds its own share, but all ranks read the same "
+            f"rows, so each would count {len(accounts)} times. Pass presharded=False. If they are "
+            "different rows with equal values, pass their total as expected_rows."
+        )
     for each in known:
         # Copies of the whole dataset, in the expected total, may be equal rows of other data.
         if each.counts_twice and (not copied or each.distinct < each.whole):
@@ -286,11 +295,3 @@ def _ends_alike(accounts: Sequence[Account]) -> bool:
     firsts, lasts = [each.first for each in accounts], [each.last for each in accounts]
     as_long = len({(each.batches, each.rows) for each in accounts}) == 1
     return firsts[0].telling and as_long and not unlike_first(firsts) and not unlike_first(lasts)
-
-
-def _copies_error(dp_size: int) -> SetupError:
-    return SetupError(
-        "presharded=True says that each rank holds its own share, but all ranks read the same "
-        f"rows, so each would count {dp_size} times. Pass presharded=False. If they are different "
-        "rows with equal values, pass their total as expected_rows."
-    )

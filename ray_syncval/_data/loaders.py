@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from ray_syncval._base.errors import SetupError, name_ranks
 from ray_syncval._base.warn import warn
@@ -14,7 +15,6 @@ from ray_syncval._data import share as counting
 from ray_syncval._data import tracing
 from ray_syncval._data.copies import (
     Feed,
-    TracingCollate,
     copy_of,
     direct_fetch,
     lasting_copy,
@@ -23,15 +23,7 @@ from ray_syncval._data.copies import (
 )
 from ray_syncval._data.coverage import Account, Draw, RowSample, verify_shares, worker_options
 from ray_syncval._data.plan import digest, has_repeats, in_order, plan_of, subsets
-from ray_syncval._data.share import (
-    SPLIT,
-    DataOptions,
-    Gather,
-    Share,
-    disagreement,
-    owned,
-    require_same,
-)
+from ray_syncval._data.share import SPLIT, DataOptions, Gather, Share, owned, require_same
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._tensors.batches import count_rows
@@ -67,9 +59,9 @@ class _LoaderShare(Share):
         """The batches of the plan that this rank loads."""
 
     def _load(self, count: int, collate: Any) -> Iterator[tuple[int, Any]]:
-        if (fetch := direct_fetch(self._loader, collate)) is None:
-            return self._load_by_copy(count, collate)
-        return ((number, fetch(self._plan[number])) for number in self._numbers())
+        if fetch := direct_fetch(self._loader, collate):
+            return ((number, fetch(self._plan[number])) for number in self._numbers())
+        return self._load_by_copy(count, collate)
 
     def _load_by_copy(self, count: int, collate: Any) -> Iterator[tuple[int, Any]]:
         loader = lasting_copy(self._loader, collate_fn=collate, **{self._slot: Feed()})
@@ -152,11 +144,9 @@ class DealtLoader(_LoaderShare):
 
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
         plan, size, loader = self._plan, self._plan.batch_size, self._loader
-        may_reorder = loader.batch_sampler is not None and not tracing.keeps_order(
-            loader.collate_fn
-        )
+        may_reorder = loader.batch_sampler is not None and loader.collate_fn is not default_collate
         is_traced = may_reorder and self.follows_rows and yields_what_it_collates(loader)
-        collate = TracingCollate(loader.collate_fn) if is_traced else loader.collate_fn
+        collate = partial(tracing.traced, loader.collate_fn) if is_traced else loader.collate_fn
         for number, loaded in self._load(len(self._borrowed) + (self.length or 0), collate):
             batch, trace = loaded if is_traced else (loaded, None)
             self._batch = batch
@@ -207,9 +197,15 @@ class DealtLoader(_LoaderShare):
             if others := unlike_first(found):
                 detail = f"on {name_ranks(others)} it holds other values than on rank 0"
                 if all(alike(look, each[0]) for each in looks for look in each):
-                    raise disagreement(f"the rows of {name}", detail, others)
+                    raise counting.disagreement(f"the rows of {name}", detail, others)
                 if self._dp_rank == 0:
-                    _warn_of_changing_batch(detail)
+                    warn(
+                        f"A validation batch changes each time it is loaded, and {detail} even "
+                        "with the same seed. Unless a random transform is the only cause, the "
+                        "ranks hold different rows and the score is wrong. Seed the split and the "
+                        "transforms.",
+                        name="changing-batches",
+                    )
         if self._dp_rank == 0 and not probe:
             warn_if_blind(found[0])
 
@@ -268,12 +264,3 @@ class OwnLoader(_LoaderShare):
 
 def _length(dataset: Any) -> str:
     return str(len(dataset)) if hasattr(dataset, "__len__") else "none"
-
-
-def _warn_of_changing_batch(detail: str) -> None:
-    warn(
-        f"A validation batch changes each time it is loaded, and {detail} even with the "
-        "same seed. Unless a random transform is the only cause, the ranks hold different rows "
-        "and the score is wrong. Seed the split and the transforms.",
-        name="changing-batches",
-    )

@@ -17,10 +17,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import replaced
-from ray_syncval._base.warn import warn
-from ray_syncval._data.coverage import Draw, worker_options
+from ray_syncval._data.coverage import Draw, row_checksums, worker_options
 from ray_syncval._data.plan import (
     batches_rows,
     dropped_by,
@@ -28,10 +26,9 @@ from ray_syncval._data.plan import (
     has_repeats,
     place_kept,
     replaces,
-    samplers_in,
 )
 from ray_syncval._data.share import total_of
-from ray_syncval._tensors.batches import UNREAD, contents, count_rows, plain, raw_bytes
+from ray_syncval._tensors.batches import UNREAD, contents, count_rows, plain
 from ray_syncval._tensors.checksums import Sketch, alike, as_bytes, sketch
 
 
@@ -86,13 +83,8 @@ def left_alone(*, lossless: bool = False) -> Iterator[None]:
         blocks_left_alone.pop()
 
 
-# So many values of each row are read: enough to tell rows apart, and quick for large ones.
-_HEAD = 2048
+# So many different rows do not add up alike by chance.
 _VARIETY = 64
-_FIX = (
-    "Split the IterableDataset with torch.utils.data.get_worker_info(), or set num_workers to 0 "
-    "or 1."
-)
 
 
 class Replays:
@@ -139,27 +131,8 @@ def _row_checksums(batch: Any) -> list[int]:
             loose += [] if value is UNREAD else [zlib.crc32(as_bytes(value))]
         elif value.is_cpu and value.numel():
             count = len(value) if value.ndim else 1
-            heads = raw_bytes(value.reshape(count, -1)[:, :_HEAD]).numpy().reshape(count, -1)
-            before = by_length.get(count, [0] * count)
-            by_length[count] = [
-                zlib.crc32(head.data, start) for head, start in zip(heads, before, strict=True)
-            ]
+            by_length[count] = row_checksums(value, by_length.get(count, [0] * count))
     return loose + [checksum for rows in by_length.values() for checksum in rows]
-
-
-def replay_error(workers: int) -> SetupError:
-    return SetupError(
-        f"The loader's {workers} workers each yield the same rows, so each row would count more "
-        f"than once. {_FIX}"
-    )
-
-
-def warn_of_replays(total: int | None, stated: int | None) -> None:
-    warn(
-        f"The loader's workers gave {total} rows from a dataset whose length is {stated}, so rows "
-        f"may count more than once. {_FIX}",
-        name="repeated-rows",
-    )
 
 
 # A stream that opens one loader after another is not followed further, or all would stay in memory.
@@ -176,11 +149,6 @@ class LoaderFacts(NamedTuple):
     replaying_workers: int = 0
     repeats: bool = False
     last_rows: int | None = None  # Of the last batch, as its loader gave it.
-
-
-def was_padded(drawn: int | None, room: int, scored: int | None) -> bool:
-    """Whether a wrapper seems to have filled up short batches, past its loader's count."""
-    return drawn is not None and scored is not None and drawn < scored <= room
 
 
 class Read:
@@ -249,12 +217,6 @@ class Read:
         """Whether workers replay, and a stream of so many batches keeps more than one's."""
         return self.replays.found(self.ended) and batches * self.replays.workers != self.batches
 
-    def dropped(self) -> int | None:
-        """How many rows drop_last has cost. None if it is set and nothing tells."""
-        if not any(getattr(each, "drop_last", None) is True for each in samplers_in(self.sampler)):
-            return 0
-        return dropped_by(self.sampler) if self.indexed else None
-
 
 class InnerLoaders:
     """The reads made for a stream: in this thread while `inside` is set, and in new threads."""
@@ -278,7 +240,7 @@ class InnerLoaders:
         suspects = sources or self.reads
         most = batches if cut else None
         replaying = [read.replays.workers for read in suspects if read.replays_reach(batches)]
-        dropped = total_of(read.dropped() for read in suspects if read.ended)
+        dropped = total_of(dropped_by(read.sampler) for read in suspects if read.ended)
         repeats = any(read.repeats(most) for read in suspects)
         found = LoaderFacts((), None, 0, dropped, max(replaying, default=0), repeats)
         draws = [draw for read in sources if (draw := read.draw(most))]

@@ -2,33 +2,19 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import SetupError, by_rank, name_ranks, odd_ranks
+from ray_syncval._base.warn import warn
 from ray_syncval._data import share as counting
-from ray_syncval._data.copies import CountingCollate, lasting_copy, yields_what_it_collates
+from ray_syncval._data.copies import lasting_copy, yields_what_it_collates
 from ray_syncval._data.coverage import Account, RowSample, verify_shares
-from ray_syncval._data.observer import (
-    InnerLoaders,
-    LoaderFacts,
-    replay_error,
-    warn_of_replays,
-    was_padded,
-)
-from ray_syncval._data.share import (
-    SPLIT,
-    DataOptions,
-    Gather,
-    Origin,
-    Share,
-    Sources,
-    disagreement,
-    owned,
-    owner,
-)
+from ray_syncval._data.observer import InnerLoaders, LoaderFacts
+from ray_syncval._data.share import SPLIT, DataOptions, Gather, Origin, Share, Sources, owned, owner
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._tensors.batches import count_rows
@@ -39,6 +25,10 @@ from ray_syncval._tensors.checksums import Sketch, Sketcher, sketch, unlike_firs
 Mode = Literal["dealt", "own", "root"]
 _MODES = {"dealt": "a whole stream", "own": "presharded", "root": "a whole Ray Dataset"}
 _END = object()
+_SPLIT_WORKERS = (
+    "Split the IterableDataset with torch.utils.data.get_worker_info(), or set num_workers to 0 "
+    "or 1."
+)
 # A batch, after the number of its rows if its loader tells it.
 _Counted = tuple[int | None, Any]
 
@@ -108,22 +98,19 @@ class StreamShare(Share):
     def __iter__(self) -> Iterator[tuple[BatchPosition, Any]]:
         if self._mode == "root" and self._layout.dp_rank:
             return
-        with closing(self._read()) as batches:
-            yield from self._mine(batches)
-
-    def _mine(self, batches: Iterator[_Counted]) -> Iterator[tuple[BatchPosition, Any]]:
         lane = 0 if self._is_dealt else self._layout.dp_rank
-        for number, (rows, batch) in enumerate(batches):
-            self._count, self._batch, self._collated = number + 1, batch, rows
-            if self._is_dealt or (self._is_split and number == 0):
-                self._values.add(batch)
-            self._sample.add(batch)
-            if not self._scores(number):
-                continue
-            if batch is not None:
-                yield BatchPosition((lane, number)), batch
-            elif self._rows is not None:
-                self._rows += rows or 0
+        with closing(self._read()) as batches:
+            for number, (rows, batch) in enumerate(batches):
+                self._count, self._batch, self._collated = number + 1, batch, rows
+                if self._is_dealt or (self._is_split and number == 0):
+                    self._values.add(batch)
+                self._sample.add(batch)
+                if not self._scores(number):
+                    continue
+                if batch is not None:
+                    yield BatchPosition((lane, number)), batch
+                elif self._rows is not None:
+                    self._rows += rows or 0
 
     def _read(self) -> Generator[_Counted, None, None]:
         batches, watch = self._readable(), self._watch
@@ -156,7 +143,7 @@ class StreamShare(Share):
         if loader.batch_sampler is None:
             return lasting_copy(loader)
         self._counted_by_loader = True
-        return lasting_copy(loader, collate_fn=CountingCollate(loader.collate_fn))
+        return lasting_copy(loader, collate_fn=partial(_counted, loader.collate_fn))
 
     def count(self, target: Any) -> None:
         rows = self._collated
@@ -170,13 +157,16 @@ class StreamShare(Share):
         own_rows = None if self._is_dealt else self._rows
         behind = self._behind = self._watch.behind(self._count, own_rows, cut)
         if behind.replaying_workers:
-            raise replay_error(behind.replaying_workers)
+            raise SetupError(
+                f"The loader's {behind.replaying_workers} workers each yield the same rows, so "
+                f"each row would count more than once. {_SPLIT_WORKERS}"
+            )
         if self._mode != "own":
             values = self._values.result()
             return _Reading(values, self._count, self._rows, behind.rows, behind.room)
         if self._is_split and behind.dropped:
             raise counting.drop_last_error()
-        if was_padded(behind.rows, behind.room, self._rows):
+        if _was_padded(behind.rows, behind.room, self._rows):
             behind = self._behind = LoaderFacts()
         return Account(
             self._values.result(),
@@ -236,30 +226,38 @@ class StreamShare(Share):
         total = counting.total_of(each.rows for each in readings)
         # Rank 0's count, so that all ranks come to the same verdict.
         root = readings[0]
-        if root.loader_rows is not None and not was_padded(root.loader_rows, root.room, total):
+        if root.loader_rows is not None and not _was_padded(root.loader_rows, root.room, total):
             total = root.loader_rows
         counting.check_total(total, None, self._options, dp_rank)
         if dp_rank == 0 and behind.repeats:
             counting.warn_of_repeats()
-        elif dp_rank == 0 and self._overran(total):
-            warn_of_replays(total, self._stated_rows())
+        elif dp_rank == 0 and getattr(self._batches, "num_workers", 0) > 1:
+            stated = self._stated_rows()
+            if stated is not None and total is not None and total > stated:
+                warn(
+                    f"The loader's workers gave {total} rows from a dataset whose length is "
+                    f"{stated}, so rows may count more than once. {_SPLIT_WORKERS}",
+                    name="repeated-rows",
+                )
 
-    def _overran(self, total: int | None) -> bool:
-        """Whether several workers gave more rows than their dataset says that it has."""
-        if not self._counted_by_loader or getattr(self._batches, "num_workers", 0) < 2:
-            return False
-        stated = self._stated_rows()
-        return stated is not None and total is not None and total > stated
+
+def _was_padded(drawn: int | None, room: int, scored: int | None) -> bool:
+    """Whether a wrapper seems to have filled up short batches, past its loader's count."""
+    return drawn is not None and scored is not None and drawn < scored <= room
+
+
+def _counted(collate: Callable[[list[Any]], Any], rows: list[Any]) -> _Counted:
+    return len(rows), collate(rows)
 
 
 def _require_same_batches(readings: Sequence[_Reading]) -> None:
     topic = "the batches that they read"
     counts = [f"{each.batches} batches" for each in readings]
     if others := odd_ranks(counts):
-        raise disagreement(topic, by_rank(counts), others)
+        raise counting.disagreement(topic, by_rank(counts), others)
     if others := unlike_first([each.values for each in readings]):
         detail = f"on {name_ranks(others)} they hold other values than on rank 0, or another order"
-        raise disagreement(topic, detail, others)
+        raise counting.disagreement(topic, detail, others)
 
 
 def _refuse_loss(origin: Origin, size: int) -> None:

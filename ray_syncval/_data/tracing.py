@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import default_collate
 from torch.utils.dlpack import to_dlpack
 
 from ray_syncval._metrics.base import BatchPosition, StepTrace, Trace
@@ -41,10 +40,6 @@ _NUMBERS = int | float | np.number
 _FEWEST_DISTINCT = 4
 # With this many in their places, a step does not sort.
 _SAMPLE = 16
-
-
-def keeps_order(collate: Callable[[Any], Any]) -> bool:
-    return collate is default_collate
 
 
 def traced(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, Trace | None]:
