@@ -5,6 +5,7 @@ starts the next one after another has failed.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,7 +31,7 @@ from ray_syncval._checkpoints.settings import Config, Resume, built_with
 from ray_syncval._checkpoints.wrappers import is_engine, layers
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import Path as KeyPath
-from ray_syncval._tensors.checksums import is_dense
+from ray_syncval._tensors.checksums import is_dense, is_large
 from ray_syncval._validation.model import is_partitioned
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) ->
     objects = {name: each for name, each in named.items() if has_state(each)}
     holders: dict[str, Holder] = {}
     made: list[Pending] = []
+    later: list[Callable[[], None]] = []  # Rank 0's large files, which are written side by side.
 
     def begin() -> list[str]:
         if bad := [name for name in objects if not name.isidentifier() or name in _OPTIONS]:
@@ -53,17 +55,22 @@ def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) ->
         made.append(Pending(named.get("model")))
         return sorted(holders.keys() - {VALUES})
 
+    def end() -> None:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda write: write(), later))
+        manifest.write(directory)
+
     try:
         _require_same_names(exchange.all_gather(begin))
         directory = made[0].directory
-        entries = {n: _save_one(exchange, n, holders[n], directory) for n in sorted(holders)}
+        entries = {n: _save_one(exchange, n, holders[n], directory, later) for n in sorted(holders)}
         for name, engine in _engines(objects).items():
             _step(exchange, name, partial(engines.save, engine, directory, name))
             entries[name].notes["engine"] = True
         # Every rank notes what its objects were built with, for a later load into them.
         built = built_with(_with_engines_own(objects), config)
         manifest = Manifest(entries, exchange.size, built)
-        exchange.from_root(lambda: manifest.write(directory))
+        exchange.from_root(end)
     except BaseException:
         for pending in made:
             pending.discard()
@@ -73,7 +80,9 @@ def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) ->
     return made[0]
 
 
-def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) -> SavedItem:
+def _save_one(
+    exchange: Exchange, name: str, holder: Holder, directory: Path, later: list[Callable[[], None]]
+) -> SavedItem:
     rank = exchange.rank
     state: Any = None
     tensors: dict[KeyPath, Tensor] = {}
@@ -89,8 +98,12 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
         if rank == 0:  # Its file is the same whatever the others hold.
             sharded = any(map(is_shard, tensors.values()))
             outlines = {key: files.outline(t) for key, t in tensors.items()} if sharded else {}
-            outlined = files.replace(state, outlines)
-            files.write_state(directory / files.file_of(name, sharded), outlined)
+            file = directory / files.file_of(name, sharded)
+            write = partial(files.write_state, file, files.replace(state, outlines))
+            if exchange.size > 1 and _is_large_on_host(tensors.values()):
+                later.append(partial(_named, name, write))
+            else:
+                write()
         if exchange.size == 1:  # There is nothing to compare it with.
             return per_rank.Marks({}, {}, {p: {} for p, t in tensors.items() if is_shard(t)})
         return per_rank.marks_of(state, tensors, holder.in_step())
@@ -111,6 +124,11 @@ def _save_one(exchange: Exchange, name: str, holder: Holder, directory: Path) ->
         mine = {path: t for path, t in tensors.items() if rank == 0 or is_shard(t)}
         files.write_shards(mine, directory / name, rank, partial(_step, exchange, name))
     return SavedItem(holder.kind, sharded, notes, own_files, keys, pieces)
+
+
+def _is_large_on_host(tensors: Collection[Tensor]) -> bool:
+    """State on a device is written at once, so that the host holds a copy of one at a time."""
+    return any(map(is_large, tensors)) and all(is_dense(each) and each.is_cpu for each in tensors)
 
 
 def _require_values(tensors: Mapping[KeyPath, Tensor], *, is_gathered: bool) -> None:
@@ -294,11 +312,12 @@ def _require_same_names(names: list[list[str]]) -> None:
 
 
 def _step(exchange: Exchange, name: str, work: Callable[[], T]) -> list[T]:
-    def named() -> T:
-        try:
-            return work()
-        except Exception as error:
-            where = "" if name == VALUES else f"In {name!r}: "
-            raise kind_of(error)(where + describe(error)) from error
+    return exchange.all_gather(partial(_named, name, work))
 
-    return exchange.all_gather(named)
+
+def _named(name: str, work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except Exception as error:
+        where = "" if name == VALUES else f"In {name!r}: "
+        raise kind_of(error)(where + describe(error)) from error

@@ -207,6 +207,26 @@ def test_a_tensor_is_stored_once_and_never_sent(ranks, tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) // 2**18 == 4
 
 
+def test_large_objects_resume_and_a_failure_to_write_one_raises_on_all(ranks, tmp_path):
+    def build(seed, rank):
+        model = network(nn.Linear(8, 2**14), nn.Linear(2**14, 8), seed=seed)
+        own = Box({"rows": torch.full((2**17,), seed + rank)})
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "own": own}
+
+    def job(rank):
+        first, second = build(0, rank), build(5, rank)
+        trained(first["model"], first["optimizer"], 1)
+        save(tmp_path, **first)
+        load_checkpoint(tmp_path, **second)
+        assert set(second.pop("own").state["rows"].tolist()) == {rank}
+        assert trained(*second.values(), 2) == trained(first["model"], first["optimizer"], 2)
+
+    ranks.run(2, job)
+    odd = {"rows": torch.zeros(2**17), "span": range(3)}
+    message = ranks.refusal(2, lambda rank: save(tmp_path, **build(0, rank), odd=Box(odd)))
+    assert "rank 0: In 'odd': 'span' is of type range" in message
+
+
 def test_a_rank_reads_only_its_shards_from_remote_storage(ranks, tmp_path):
     def wide(seed):
         torch.manual_seed(seed)
