@@ -3,7 +3,8 @@
 import copy
 import inspect
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -22,6 +23,9 @@ _FOLD_EVERY = 4096
 _MOST_TERMS = 128
 # Up to this many values are read into Python, which is quicker than any array operation.
 _FEW = 128
+# A cross-entropy copies its logits, so it takes this many at a time: what fits in a CPU's cache,
+# and what keeps another device busy.
+_LOGITS_ON_HOST, _LOGITS_ON_DEVICE = 2**18, 2**24
 
 
 def few_values(values: Tensor) -> list[Any] | None:
@@ -153,6 +157,16 @@ def is_torch_loss(metric: Any) -> bool:
     )
 
 
+def _in_blocks(loss: Callable[..., Tensor], logits: Any, target: Any) -> Tensor:
+    """Each row's loss. A language model's logits can be larger than the memory that is left."""
+    if type(logits) is Tensor and logits.numel() > _LOGITS_ON_HOST and logits.ndim > 1:
+        most = _LOGITS_ON_HOST if logits.is_cpu else _LOGITS_ON_DEVICE
+        rows = max(most * len(logits) // logits.numel(), 1)
+        if type(target) is Tensor and target.shape[:1] == logits.shape[:1]:
+            return torch.cat([*map(loss, logits.split(rows), target.split(rows))])
+    return loss(logits, target)
+
+
 class LossTotals(Totals):
     """It calls a copy of the loss that returns its unreduced values."""
 
@@ -169,6 +183,8 @@ class LossTotals(Totals):
         self._loss.reduction = "none"
         hooked = given._forward_hooks or given._forward_pre_hooks
         self._call = self._loss if hooked else self._loss.forward
+        if isinstance(given, nn.CrossEntropyLoss) and not hooked:
+            self._call = partial(_in_blocks, self._call)
         self._by_class = self._is_mean and isinstance(given, _BY_CLASS_WEIGHT)
         self._class_weight = self._loss.weight if self._by_class else None
         ignored = getattr(given, "ignore_index", None)

@@ -1,5 +1,6 @@
 """A pass with the model on a device, in one process."""
 
+import math
 from contextlib import ExitStack
 
 import pytest
@@ -212,3 +213,13 @@ def test_a_pass_adds_at_most_256_mib_on_the_device(devices):
         return 2**26 < added(model, device, 4) <= 2**28
 
     assert devices.agreed(2, job)
+
+
+def test_a_cross_entropy_does_not_copy_all_of_its_logits(devices):
+    def job(rank, device):
+        logits, scores = torch.zeros(3 * 2**8, 2**16, device=device), {}
+        batches = [(logits, torch.zeros(len(logits), dtype=torch.long, device=device))]
+        peak = peak_bytes(device, lambda: scores.update(validate(nn.Identity(), batches, LOSS)))
+        return peak < logits.nbytes / 2 and scores["loss"] == pytest.approx(math.log(2**16))
+
+    assert devices.agreed(1, job)

@@ -69,6 +69,17 @@ def test_ctc_divides_each_row_by_its_target_s_length():
     assert in_batches(nn.CTCLoss(), columns, pick) == pytest.approx(expected, rel=1e-13)
 
 
+@pytest.mark.parametrize("shape", [(ROWS, 100_000), (ROWS, 300_000), (ROWS, 500, 200)])
+def test_logits_of_a_large_vocabulary(shape):
+    logits = torch.randn(shape, generator=_random, dtype=torch.float64)
+    target = torch.randint(3, (ROWS, *shape[2:]), generator=_random)
+    weight = torch.rand(shape[1], generator=_random, dtype=torch.float64)
+    loss = nn.CrossEntropyLoss(weight, ignore_index=1, label_smoothing=0.1)
+    assert in_batches(loss, (logits, target)) == pytest.approx(loss(logits, target).item(), 1e-13)
+    with pytest.raises(SyncValError, match=r"batch.size"):
+        in_batches(loss, (logits, target), lambda both, _: (both[0], both[1][:2]))
+
+
 def test_arguments_by_keyword():
     loss = nn.CrossEntropyLoss(WEIGHT)
     found = in_batches(loss, (A, LABEL), lambda both, _: {"target": both[1], "input": both[0]})
