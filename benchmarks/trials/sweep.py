@@ -1,5 +1,6 @@
-"""A whole sweep of short trials, on fresh processes and with `reuse_actors=True`."""
+"""A whole sweep of short trials, on fresh workers and with `reuse_actors=True`."""
 
+from benchmarks.harness.answers import require
 from benchmarks.harness.findings import OURS, Findings, Target, duration, ratio
 from benchmarks.trials.experiment import FLOOR, RECIPE, V1, Experiment, in_rounds, laps_of
 
@@ -11,6 +12,9 @@ def run(quick: bool) -> Findings:
     experiments = {name: Experiment(name, trials, reports) for name in (OURS, V1, RECIPE, FLOOR)}
     experiments[_WARM] = Experiment(OURS, trials, reports, reuse_actors=True)
     outcomes = in_rounds(experiments, quick)
+    for outcome in outcomes[OURS]:
+        processes = {each["pid"] for each in outcome.noted("ready")}
+        require(len(processes) == trials, "A loop ran in an earlier trial's process.")
     sweeps = laps_of(outcomes, lambda outcome: outcome.end - outcome.start)
     latency = laps_of(outcomes, lambda outcome: outcome.median_seconds("reported")).medians()
     return Findings(

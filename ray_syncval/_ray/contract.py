@@ -91,6 +91,7 @@ _TRAINABLE = "ray.tune.trainable:FunctionTrainable"
 # What we import, or recognise by its name.
 IMPORTED: Table = {
     "ray._private.ray_logging": ("stderr_deduplicator", "stdout_deduplicator"),
+    "ray._private.state": ("state",),
     "ray._private.worker": ("print_worker_logs",),
     "ray.data.iterator": ("_IterableFromIterator",),
     f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult"),
@@ -147,6 +148,7 @@ OVERRIDDEN: Table = {
         "cleanup",
         "default_resource_request",
         "load_checkpoint",
+        "reset",
         "reset_config",
         "setup",
         "step",
@@ -187,6 +189,7 @@ PATCHED: Table = {
         "train_run_context",
     ),
     _TRAIN_CHECKPOINTS: ("_latest_checkpoint_result", "_write_state_to_storage"),
+    _TUNE: ("_reuse_actors",),
     _TUNE_CHECKPOINTS: ("_checkpoint_config", "_checkpoint_results", "_latest_checkpoint_result"),
     "ray._private.worker:Worker": ("should_capture_child_tasks_in_placement_group",),
     "ray.air.execution._internal.actor_manager:RayActorManager": (
@@ -228,6 +231,7 @@ READ: Table = {
         "_actor_manager",
         "_callbacks",
         "_checkpoint_manager",
+        "_cleanup_cached_actors",
         "_mark_trial_to_checkpoint",
         "_resetting_trials",
         "_set_trial_status",
@@ -282,6 +286,7 @@ MEMBERS: Table = {
         "search_alg",
     ),
     f"{_TRANSFORMERS}._transformers_utils:RayTorchIterableDataset": ("data_iterable",),
+    "ray._private.state:state": ("get_draining_nodes",),
     "ray.tune.impl.tuner_internal:TunerInternal": ("get_run_config",),
     "ray.data.block:BlockAccessor": ("for_block", "num_rows", "slice"),
     "ray.data._internal.execution.interfaces:RefBundle": ("block_refs", "metadata", "size_bytes"),
@@ -319,7 +324,10 @@ OPTIONAL = ("_active_epoch", "_checkpointer")
 PREPARE_MODEL = Frame("ray.train.torch:prepare_model", ("model",))
 TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self", "trial"))
 TUNE_BINDS = Frame("ray.tune:with_parameters", ("kwargs",))
-TUNE_RUNS = Frame("ray.tune.tune:run", ("metric", "mode", "raise_on_failed_trial", "runner"))
+TUNE_RUNS = Frame(
+    "ray.tune.tune:run",
+    ("metric", "mode", "raise_on_failed_trial", "reuse_actors", "experiments", "runner"),
+)
 FRAMES = [value for value in globals().values() if isinstance(value, Frame)]
 
 # The oldest Ray that we support lacks these, and then we have no use for them.

@@ -39,6 +39,7 @@ class Label(TypedDict, total=False):
     metric: str | None  # The Tuner's own.
     mode: str | None
     ranked_by: tuple[str, ...]  # The metrics of the Tuner, scheduler, searcher and callbacks.
+    warm: bool  # Whether the trial may take the workers of the one before it.
 
 
 def label_of(where: StorageContext | None) -> Label:

@@ -1,4 +1,4 @@
-"""Checks a trainer's trials before Tune starts them, and keeps a CPU free for Ray Data."""
+"""Checks a trainer's trials before Tune starts them, and decides where and when they start."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import ray
+from ray._private.state import state
 from ray.tune import PlacementGroupFactory
 from ray.tune.schedulers import PopulationBasedTraining, ResourceChangingScheduler, TrialScheduler
 
@@ -21,6 +22,7 @@ from ray_syncval._ray.scaling import placement_of, resource_warnings
 if TYPE_CHECKING:
     from ray.air import AcquiredResources, ResourceRequest
     from ray.air.execution import ResourceManager
+    from ray.tune.execution.tune_controller import TuneController
     from ray.util.placement_group import PlacementGroup
 
 
@@ -54,6 +56,25 @@ class Admission:
                 "PBT copies a config to another trial without resizing that trial, so it "
                 "cannot search over `scaling_config`. Use one for the whole population."
             )
+
+
+class Handover:
+    """Has Tune pass a trial's actor on to the next trial, which saves it the imports.
+
+    That actor runs no training loop. Its workers are new unless the user has set `reuse_actors`.
+    """
+
+    def __init__(self, controller: TuneController, *, is_asked_for: bool) -> None:
+        self._controller, self._is_asked_for = controller, is_asked_for
+        controller._reuse_actors = True
+
+    def end_unwanted(self, *, are_new: bool) -> None:
+        """After each of Tune's steps. An idle actor holds GPUs, so it waits one step for a trial.
+
+        It does not wait while a node is being drained, as that may be one of its own.
+        """
+        if state.get_draining_nodes() if are_new else not self._is_asked_for:
+            self._controller._cleanup_cached_actors(force_all=True)
 
 
 # Nothing tells a driver whether its cluster can grow. So trials are held back by the size that it

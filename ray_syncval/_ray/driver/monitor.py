@@ -2,7 +2,7 @@
 
 import posixpath
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.console import point_to_log, repeat_causes
 from ray_syncval._ray.contract import callers
 from ray_syncval._ray.driver import repairs
-from ray_syncval._ray.driver.admission import Admission, SpareCpu
+from ray_syncval._ray.driver.admission import Admission, Handover, SpareCpu
 from ray_syncval._ray.driver.checkpoint_index import (
     TuneCheckpointIndex,
     checkpoints_of,
@@ -53,6 +53,8 @@ class RunOptions(NamedTuple):
     metric: str | None = None
     mode: str | None = None
     raise_on_failed_trial: bool = True
+    reuse_actors: bool = False
+    experiments: Sequence[object] = ()
 
 
 class GoalCallback(Callback):
@@ -80,6 +82,7 @@ class SweepMonitor(Callback):
         self._pbt = PbtRounds(controller, scheduler) if is_pbt else None
         self._admission = Admission(scheduler, self.warnings)
         self._spare_cpu: SpareCpu | None = None
+        self._handover: Handover | None = None
         self._markers: set[str] = set()
         self._started: set[Trial] = set()
         self._running: set[Trial] = set()
@@ -137,12 +140,14 @@ class SweepMonitor(Callback):
             storage.write_marker(self._fs, posixpath.join(self._experiment, marker))
             self._markers.add(marker)
             self._wrap_trackers(summary)
+            if len(self.options.experiments) == 1:  # Tune would mix up two trainables' actors.
+                self._handover = Handover(self._controller, is_asked_for=self.options.reuse_actors)
         if summary.has_datasets and self._spare_cpu is None:
             actors: Any = self._controller._actor_manager
             self._spare_cpu = SpareCpu(actors._resource_manager, self.warnings)
             actors._resource_manager = self._spare_cpu
         if trial is not None:
-            add_to_label(trial, {"ranked_by": self.ranked_by})
+            add_to_label(trial, {"ranked_by": self.ranked_by, "warm": self.options.reuse_actors})
 
     def _wrap_trackers(self, summary: TrainerSummary) -> None:
         tunes = self._controller._callbacks
@@ -251,6 +256,8 @@ class SweepMonitor(Callback):
                 self._has_saved = False
                 self._retention.evict()
             self._retention.delete_evicted()
+        if self._handover is not None:
+            self._handover.end_unwanted(are_new=bool(resting))
         if self._spare_cpu is not None:
             self._spare_cpu.pass_on()
         if self._pbt:
@@ -309,7 +316,7 @@ class SweepMonitor(Callback):
                 self._explain_failures(trials)
 
     def _warn_if_winner_is_unsaved(self, trials: list[Trial]) -> None:
-        metric, mode, _ = self.options
+        metric, mode = self.options.metric, self.options.mode
         if not (metric and mode):
             return
         goal = Goal(metric, mode)

@@ -22,7 +22,7 @@ from ray.tune.trainable import FunctionTrainable
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError, describe
 from ray_syncval._base.warn import Warnings
-from ray_syncval._ray.messages import Reported, TrainerSummary, TrialFacts
+from ray_syncval._ray.messages import Reported, TrainerSummary, TrialFacts, label_of
 from ray_syncval._ray.scaling import placement_of, trial_scaling
 from ray_syncval._ray.trial.controller import TrialController
 from ray_syncval._ray.trial.workers import WarmWorkers, start_workers
@@ -110,15 +110,20 @@ class TrialActor(FunctionTrainable):
     def load_checkpoint(self, checkpoint_result: _TrainingResult) -> None:  # type: ignore[override]
         self._resume_from = checkpoint_result.checkpoint
 
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
+    def reset(self, *args: Any, **kwargs: Any) -> bool:
+        """The last trial ends while the storage and the log files are still its own."""
         self._end_run()
+        return super().reset(*args, **kwargs)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._last_result = self._last_training_result = None
+        if not label_of(self._storage).get("warm"):
+            self._warm.clear()
         return True
 
     def cleanup(self) -> None:
         self._end_run()
         self._warm.clear()
-        self._trial_storage.persist_artifacts(force=True)
 
     @property
     def _trial_storage(self) -> StorageContext:
@@ -139,6 +144,7 @@ class TrialActor(FunctionTrainable):
         run, self._run, self._resume_from, self._reported = self._run, None, None, []
         if run is not None:
             run.close()
+        self._trial_storage.persist_artifacts(force=True)
 
     def _start_run(self) -> TrialController:
         scaling = trial_scaling(self.summary.scaling, self.config)

@@ -195,3 +195,40 @@ def test_storage_that_a_node_does_not_share_is_refused_before_training(unshared)
     for message in (str(results[0].error), str(lone.value)):
         assert "does not share the storage path" in message
         assert "RunConfig(storage_path=" in message and "training began" not in message
+
+
+class DrainsAtTheFirstResult(tune.Callback):
+    def __init__(self, nodes):
+        self.nodes, self.drained = nodes, nodes.add_node(**SMALL)
+
+    def __getstate__(self):
+        return {}
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        if len(self.nodes.worker_nodes) == 1:
+            self.nodes.add_node(**SMALL)
+            reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
+            client, deadline_ms = self.drained.get_gcs_client(), int(1000 * (time.time() + 120))
+            assert client.drain_node(self.drained.node_id, reason, "a test", deadline_ms)[0]
+            eventually(ray._private.state.state.get_draining_nodes)
+
+
+def report_node(config):
+    ray.train.report({"score": 1, f"node{rank()}": ray.get_runtime_context().get_node_id()})
+
+
+@pytest.mark.slow
+def test_the_next_trial_does_not_start_on_a_node_that_is_being_drained(nodes, tmp_path):
+    drains = DrainsAtTheFirstResult(nodes)
+    results = sweep(
+        tmp_path,
+        report_node,
+        {},
+        trainer={"scaling_config": SPREAD},
+        tuning={"num_samples": 2, "reuse_actors": False},
+        run={"callbacks": [drains]},
+    ).fit()
+    used = [drains.drained.node_id in result.metrics.values() for result in results]
+    for node in list(nodes.worker_nodes):
+        nodes.remove_node(node)
+    assert not results.errors and used == [True, False]

@@ -226,7 +226,65 @@ def test_a_sweep_larger_than_the_cluster_queues(tmp_path, pids):
     assert [result.metrics["score"] for result in results] == [1, 2, 3]
     assert [len(scripted.on_disk(result)) for result in results] == [1, 1, 1]
     assert len(os.listdir(pids)) == 6  # Without reuse_actors, every trial gets fresh processes.
+    assert len({result.metrics["pid"] for result in results}) == 1  # But for its controller.
     assert_nothing_left(pids)
+
+
+def leaves_an_artifact():
+    try:
+        scripted.report({"score": 1})
+    finally:
+        Path(f"rank{rank()}.txt").write_text(session.get_trial_id())
+
+
+def test_a_stopped_trial_s_artifacts_are_stored_before_its_actor_is_passed_on(tmp_path):
+    run = {"stop": {"training_iteration": 1}, "sync_config": tune.SyncConfig(sync_artifacts=True)}
+    first, _ = sweep(tmp_path, leaves_an_artifact, {}, tuning={"num_samples": 2}, run=run).fit()
+    assert Path(first.path, "rank0.txt").read_text() == first.metrics["trial_id"]
+
+
+class TwoAndThenWaits(tune.search.Searcher):
+    def __init__(self):
+        super().__init__()
+        self.left, self.ended = [{"waits": True}, {"waits": False}], 0
+
+    def suggest(self, trial_id):
+        return self.left.pop() if self.left else self.FINISHED if self.ended == 2 else None
+
+    def on_trial_complete(self, trial_id, result=None, error=False):
+        self.ended += 1
+
+
+def outlives_the_other_trial(config):
+    note_process(config)
+    eventually(lambda: len(os.listdir(config["pids"])) == 4)
+    if config["waits"]:
+        eventually(lambda: ray.available_resources().get("CPU") == 2, 30)
+    scripted.report({"score": 1})
+
+
+def test_an_actor_that_no_trial_waits_for_gives_its_resources_back(tmp_path, pids):
+    results = sweep(
+        tmp_path,
+        outlives_the_other_trial,
+        {"pids": pids},
+        trainer={"scaling_config": scripted.TWO_AT_A_TIME},
+        tuning={"reuse_actors": False, "search_alg": TwoAndThenWaits(), "num_samples": 3},
+    ).fit()
+    assert [result.metrics.get("score") for result in results] == [1, 1]
+
+
+def test_an_actor_is_not_passed_to_another_trainable(tmp_path):
+    scaling = scripted.ONE_AT_A_TIME
+    trainer = SyncValTrainer(lambda: ray.train.report({"score": 1}), scaling_config=scaling)
+    same_shape = tune.PlacementGroupFactory([{}, *[{"CPU": 1, "slot": 1}] * 2])
+    other = tune.with_resources(lambda config: {"score": 2}, same_shape)
+    experiments = [
+        tune.Experiment(name, each, storage_path=str(tmp_path))
+        for name, each in (("trainer", trainer), ("other", other))
+    ]
+    trials = tune.run_experiments(experiments, verbose=0)
+    assert [trial.last_result["score"] for trial in trials] == [1, 2]
 
 
 def double_in_a_task(value):
