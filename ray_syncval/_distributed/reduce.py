@@ -33,8 +33,7 @@ def reduce_over(
     def message() -> tuple[dict[str, Any], str, Ranks | None, T]:
         report = _as_report(values)
         own.update(flatten_rules(rules))
-        in_words = str(dict(sorted(own.items())))  # Text is quicker to decode than the rules.
-        return report, in_words, given_ranks(data_parallel, run_layout), extra()
+        return report, _in_words(own), given_ranks(data_parallel, run_layout), extra()
 
     sent = exchange.all_gather(message, lambda sent: sent[0])
     reports, all_rules, groups, extras = zip(*sent, strict=True)
@@ -55,6 +54,12 @@ def reduce_over(
     if exchange.rank == 0:
         _tell(merge)
     return reduced, list(extras), merge.used_rules
+
+
+def _in_words(rules: Mapping[str, Rule]) -> str:
+    """For the ranks to compare. Text is quicker to send and to decode than the rules."""
+    each = (f"{at} by {r if isinstance(r, str) else 'weight ' + r.key}" for at, r in rules.items())
+    return ", ".join(sorted(each)) or "none"
 
 
 def _as_report(values: Mapping[str, Any]) -> dict[str, Any]:
