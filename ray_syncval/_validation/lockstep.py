@@ -1,7 +1,9 @@
 """Runs a model that communicates: all ranks take each step together."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,14 +12,16 @@ from torch.distributed import ReduceOp
 from ray_syncval._base.errors import RankError, SetupError, describe, name_ranks
 from ray_syncval._distributed.groups import Ranks, largest_in
 from ray_syncval._metrics.base import BatchPosition
-from ray_syncval._tensors.batches import leaves
-from ray_syncval._tensors.checksums import alike, sketch
+from ray_syncval._tensors.batches import leaves, map_tensors
+from ray_syncval._tensors.checksums import Sketch, Sketcher, alike, sketch, unlike_first
 from ray_syncval._validation.collective_guard import STEP_FIX, Call, CallSite, Done
 from ray_syncval._validation.loop import Batches, Loop, default_step
 from ray_syncval._validation.model import ranks_of
 
 _SUMS = ("allreduce", "all_reduce")
 _GATHERS = ("allgather", "all_gather", "_allgather")
+# In steps. The rounding that a sketch tolerates grows with what it has taken.
+_COMPARE_EVERY = 64
 
 
 class _Ready(NamedTuple):
@@ -39,14 +43,18 @@ class Lockstep:
         self._scores = self._announced = True
         # It waits for the next exchange, since other ranks may be inside the model until then.
         self._refusal: SetupError | None = None
+        # Where ranks share batches: what those held on a device, and the results by who had one.
+        self._placed, self._results = Sketcher(), defaultdict[Ranks, Sketcher](Sketcher)
         self.mixing: str | None = None  # The first collective between batches that carried values.
 
     def run(self, batches: Batches) -> None:
-        while True:
+        for steps in count():
             ready = self._exchange.all_gather(lambda: self._advance(batches))
+            busy = [each.busy for each in ready]
             if self._layout.shared:
                 self._require_same_batches(ready)
-            busy = [each.busy for each in ready]
+                if not any(busy):
+                    self._require_same_values()
             if not any(busy):
                 return
             # A metric may run a sharded model if every rank comes to that metric.
@@ -57,6 +65,8 @@ class Lockstep:
             self._result = self._step()
             if self._layout.shared:
                 self._choose_scorer()
+                if steps % _COMPARE_EVERY == 0:
+                    self._require_same_values()
 
     def _advance(self, batches: Batches) -> _Ready:
         loop = self._loop
@@ -71,7 +81,7 @@ class Lockstep:
         if (item := next(batches, None)) is None:
             return _Ready(False, self._batch is not None, None)
         self._position, self._batch = item[0], loop.placed(item[1])
-        return _Ready(True, True, sketch(item[1]) if self._layout.shared else None)
+        return _Ready(True, True, self._sketch_on_host(item[1]) if self._layout.shared else None)
 
     def _raise_refusal(self) -> None:
         if self._refusal is not None:
@@ -140,6 +150,17 @@ class Lockstep:
         by_dtensor = site.module.startswith("torch.distributed.tensor")
         return by_dtensor and "experimental" not in site.module and set(ranks) in self._wrapped
 
+    def _sketch_on_host(self, batch: Any) -> Sketch:
+        """Of what lies on a device it takes the shapes, and leaves the values for later."""
+
+        def shape_if_placed(tensor: Tensor) -> Any:
+            if tensor.is_cpu:
+                return tensor
+            self._placed.add(tensor)
+            return tuple(tensor.shape)
+
+        return sketch(map_tensors(batch, shape_if_placed))
+
     def _require_same_batches(self, ready: Sequence[_Ready]) -> None:
         for ranks in self._layout.members:
             first = ready[ranks[0]]
@@ -148,32 +169,48 @@ class Lockstep:
                 or (first.busy and not alike(ready[rank].batch, first.batch))
                 for rank in ranks
             ):
-                raise SetupError(
-                    f"The batches differ between {name_ranks(ranks)}, which share one copy of the "
-                    "model. Give them the same data, and the same seed for random transforms. "
-                    "Split presharded data by the place on the data-parallel axis, not by rank.",
-                    ranks=ranks,
-                )
+                raise _other_batches(ranks)
 
     def _choose_scorer(self) -> None:
-        """A shared batch is scored by its first rank that has a result. All results must agree."""
+        """A shared batch is scored by its first rank that has a result."""
 
-        def look() -> Any:
+        def has_result() -> bool:
             self._raise_refusal()
-            return None if self._position is None or self._result is None else sketch(self._result)
+            return self._position is not None and self._result is not None
 
-        results = self._exchange.all_gather(look)
-        for dp_rank, ranks in enumerate(self._layout.members):
-            have = [rank for rank in ranks if results[rank] is not None]
-            if any(not alike(results[rank], results[have[0]]) for rank in have):
+        rank, found = self._exchange.rank, self._exchange.all_gather(has_result)
+        have = tuple(each for each in self._layout.members[self._layout.dp_rank] if found[each])
+        self._scores = not have or have[0] == rank
+        if rank in have and len(have) > 1:
+            self._results[have].add(self._result)
+
+    def _require_same_values(self) -> None:
+        """Compare the batches and results since the last call. That waits for the device."""
+        sent = self._exchange.all_gather(
+            lambda: (self._placed.result(), {k: v.result() for k, v in self._results.items()})
+        )
+        self._placed, self._results = Sketcher(), defaultdict(Sketcher)
+        placed, results = zip(*sent, strict=True)
+        for ranks in self._layout.members:
+            if unlike_first([placed[rank] for rank in ranks]):
+                raise _other_batches(ranks)
+        for have in sorted(set().union(*results)):
+            if unlike_first([results[rank][have] for rank in have]):
                 raise SetupError(
                     f"`step` returned different results on {name_ranks(have)}, which share one "
                     "batch. It must return the whole output or None on each. Gather a split "
                     "output, or leave it a DTensor, as use_local_output=False does.",
                     ranks=have,
                 )
-            if dp_rank == self._layout.dp_rank:
-                self._scores = not have or have[0] == self._exchange.rank
+
+
+def _other_batches(ranks: Sequence[int]) -> SetupError:
+    return SetupError(
+        f"The batches differ between {name_ranks(ranks)}, which share one copy of the model. Give "
+        "them the same data, and the same seed for random transforms. Split presharded data by "
+        "the place on the data-parallel axis, not by rank.",
+        ranks=ranks,
+    )
 
 
 def _carries_values(call: Call) -> bool:

@@ -17,7 +17,7 @@ from ray_syncval._distributed.exchange import Exchange, too_large
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._tensors.batches import to_device
+from ray_syncval._tensors.batches import leaves, to_device
 from ray_syncval._validation.collective_guard import Guard
 from ray_syncval._validation.model import Model
 
@@ -149,6 +149,7 @@ class ScoringLoop(Loop):
     scorer: Scorer
     observers: Sequence[PassObserver]
     progress: Progress
+    torch_pins: bool  # Whether a DataLoader pins the batches, each in memory of its own.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,7 +164,13 @@ class ScoringLoop(Loop):
         self._tracer = StepTracer(to_the_end=self.scorer.follows_rows) if may_sort else None
 
     def placed(self, batch: Any) -> Any:
-        return batch if self.model.device is None else to_device(batch, self.model.device)
+        if (device := self.model.device) is None:
+            return batch
+        moved = to_device(batch, device)
+        # A copy from pinned memory waits its turn, and the loader may fill that memory again.
+        if device.type == "cuda" and not self.torch_pins and any(map(_is_pinned, leaves(batch))):
+            torch.cuda.current_stream(device).synchronize()
+        return moved
 
     def call(self, position: BatchPosition | None, batch: Any) -> Any:
         if self._tracer and position:
@@ -202,6 +209,10 @@ class ScoringLoop(Loop):
         if self.exchange.size > 1 and sum(held.values()) > limit:
             raise too_large(held, "max_exchange_bytes", limit)
         return True
+
+
+def _is_pinned(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and value.is_pinned()
 
 
 class FrameworkLoop(Loop):

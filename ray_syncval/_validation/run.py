@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import (
     RankError,
@@ -207,7 +208,7 @@ class _Pass(ExitStack):
     ) -> None:
         super().__init__()
         self._exchange = exchange
-        self._data = data
+        self._data, self._sources = data, sources
         self._make_share = partial(share_of, data, sources=sources, options=options)
         self._guard = Guard()
         self.layout = Layout(exchange.rank, exchange.size)
@@ -354,7 +355,9 @@ class _ScoringPass(_Pass):
 
         progress = Progress(self._share.length, options.progress and exchange.rank == 0)
         step = options.step or default_step
-        loop = ScoringLoop(*self.loop_parts(), step, scorer, self._observers, progress)
+        loader = self._sources.unwrapped(self._data)
+        pins = isinstance(loader, DataLoader) and loader.pin_memory
+        loop = ScoringLoop(*self.loop_parts(), step, scorer, self._observers, progress, pins)
         self.callback(lambda: progress.close(loop.scored + loop.skipped))
         closings = self.run_batches(loop, partial(alone, results), parts)
         if exchange.rank == 0:

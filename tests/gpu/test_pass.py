@@ -5,13 +5,14 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError, PearsonCorrCoef
 from torchmetrics.classification import MulticlassAccuracy
 
-from ray_syncval import ByGroup, Collect, Mean, Sum, Whole, validate
+from ray_syncval import ByGroup, Collect, Mean, SetupError, Sum, Whole, validate
 from ray_syncval._tensors.checksums import checksums, is_large
 from tests.gpu.conftest import peak_bytes, refusing_to_wait
 from tests.helpers import LOSS, class_loader, cross_entropy, labelled, loss_of, network
@@ -67,8 +68,8 @@ def test_a_model_that_lies_on_two_devices(devices):
 
 
 @pytest.mark.parametrize("placed", [False, True], ids=["from the host", "already there"])
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_pass_over_means_does_not_wait_for_the_device_in_each_batch(devices, size, placed):
+@pytest.mark.parametrize(("size", "share"), [(1, False), (2, False), (2, True)])
+def test_a_pass_over_means_does_not_wait_for_the_device_in_each_batch(devices, size, share, placed):
     def job(rank, device):
         metrics = {
             "loss": nn.CrossEntropyLoss(WEIGHT, ignore_index=1),
@@ -88,10 +89,47 @@ def test_a_pass_over_means_does_not_wait_for_the_device_in_each_batch(devices, s
             with refusing_to_wait(device):
                 yield from batches[4:]
 
-        found = validate(network().to(device), watched(), metrics, presharded=False)
+        options = {
+            "presharded": False,
+            "data_parallel": dist.new_subgroups(1)[0] if share else None,
+        }
+        found = validate(network().to(device), watched(), metrics, **options)
         return found["sum"], len(found["rows"])
 
     assert devices.agreed(size, job) == (labelled(48).tensors[1].sum().item(), 48)
+
+
+@pytest.mark.parametrize("odd", ["batches differ", "different results"])
+def test_ranks_that_share_batches_are_refused_for_one_late_difference(devices, odd):
+    def job(rank, device):
+        batches = [[each.to(device) for each in batch] for batch in class_loader(48)]
+        last = batches[-1][1]
+        batches[-1][0] += rank * (odd == "batches differ")
+
+        def step(model, batch):
+            return model(batch[0]) + rank * (batch[1] is last), batch[1]
+
+        options = {"presharded": True, "data_parallel": dist.new_subgroups(1)[0], "step": step}
+        with pytest.raises(SetupError) as refusal:
+            validate(network().to(device), batches, LOSS, **options)
+        return odd in str(refusal.value)
+
+    assert devices.agreed(2, job)
+
+
+@pytest.mark.gpu
+def test_a_loader_that_refills_one_pinned_buffer(cuda):
+    def job(rank, device):
+        def batches():
+            buffer = torch.empty(8, pin_memory=True)
+            for number in range(20):
+                torch.cuda._sleep(10**7)  # The host gets ahead of the device.
+                yield buffer.fill_(number), None
+
+        model = nn.PReLU().to(device)
+        return validate(model, batches(), {"sum": Sum(lambda output, _: output)}, presharded=False)
+
+    assert cuda.agreed(1, job) == {"sum": 8 * sum(range(20))}
 
 
 def test_a_trial_does_not_wait_in_each_batch_whose_target_the_step_copies(devices):
