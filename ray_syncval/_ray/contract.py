@@ -2,33 +2,17 @@
 
 import dis
 import inspect
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from operator import attrgetter
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import Any, TypeVar
 
 from ray_syncval._base.errors import SetupError
 
-
-class Frame(NamedTuple):
-    """A function of Ray's that we recognise on the stack, and the variables that we read there."""
-
-    home: str  # As "module:Class.method".
-    variables: tuple[str, ...]
-
-    def code(self) -> CodeType | None:
-        """None if its module has not been imported, as it cannot be running then."""
-        if module_of(self.home) not in sys.modules:
-            return None
-        return _code(find(self.home))
-
-
-def module_of(home: str) -> str:
-    return home.partition(":")[0]
+T = TypeVar("T")
 
 
 def find(home: str) -> object:
@@ -96,17 +80,15 @@ IMPORTED: Table = {
     "ray.data.iterator": ("_IterableFromIterator",),
     f"{_V1}.session": ("_FutureTrainingResult", "_TrainingResult"),
     f"{_TRANSFORMERS}._transformers_utils": ("RayTorchIterableDataset",),
-    "ray.data.block": ("BlockAccessor",),
     "ray.train.torch.train_loop_utils": ("_WrappedDataLoader",),
-    f"{_V2}.callbacks": ("DatasetsCallback", "WorkingDirectorySetupCallback"),
+    f"{_V2}.callbacks": ("DatasetsCallback",),
     f"{_V2}.callbacks.placement_group_callback": ("PlacementGroupCleanerCallback",),
     f"{_V2}.callbacks.preemption_callback": ("PreemptionCallback",),
-    f"{_V2}.constants": ("CHECKPOINT_MANAGER_SNAPSHOT_FILENAME", "get_env_vars_to_propagate"),
-    f"{_V2}.util": ("ObjectRefWrapper", "construct_user_exception_with_traceback"),
-    f"{_RUN}.callback": ("ReportCallback", "WorkerGroupCallback"),
-    f"{_RUN}.context": ("get_train_context", "set_train_context"),
+    f"{_V2}.callbacks.user_callback": ("UserCallbackHandler",),
+    f"{_V2}.constants": ("CHECKPOINT_MANAGER_SNAPSHOT_FILENAME",),
+    f"{_V2}.util": ("construct_user_exception_with_traceback",),
+    f"{_RUN}.context": ("get_train_context",),
     f"{_RUN}.controller": ("TrainController",),
-    f"{_RUN}.controller.state": ("FinishedState", "ShuttingDownState"),
     f"{_RUN}.failure_handling": ("create_failure_policy",),
     f"{_RUN}.preemption": ("PreemptionWatcher",),
     f"{_RUN}.scaling_policy": ("FixedScalingPolicy",),
@@ -134,7 +116,7 @@ OVERRIDDEN: Table = {
         "_initialize_and_run_controller",
         "fit",
     ),
-    _CONTROLLER: ("_build_result", "_poll_workers", "_start_worker_group", "worker_group_cls"),
+    _CONTROLLER: ("_poll_workers", "_start_worker_group", "get_result", "worker_group_cls"),
     _GROUP: (
         "_create_placement_group",
         "_create_workers",
@@ -154,11 +136,6 @@ OVERRIDDEN: Table = {
         "step",
     ),
     f"{_V2}.callbacks:DatasetsCallback": ("before_init_train_context",),
-    f"{_RUN}.callback:ReportCallback": ("after_report",),
-    f"{_RUN}.callback:WorkerGroupCallback": (
-        "after_worker_group_start",
-        "before_worker_group_shutdown",
-    ),
     f"{_RUN}.scaling_policy:FixedScalingPolicy": (
         "_cancel_resource_request",
         "_maybe_send_resource_request",
@@ -167,7 +144,6 @@ OVERRIDDEN: Table = {
     f"{_RUN}.train_fn_utils:DistributedTrainFnUtils": (
         "get_all_reported_checkpoints",
         "get_checkpoint",
-        "get_context",
         "get_dataset_shard",
         "report",
     ),
@@ -177,7 +153,6 @@ OVERRIDDEN: Table = {
 
 # What we set on Ray's objects, and count on Ray to read.
 PATCHED: Table = {
-    _CONTROLLER: ("_train_fn_ref",),
     _SNAPSHOTS: ("_storage", "_sync_every_n_trial_checkpoints", "sync_up_experiment_state"),
     f"{_TRANSFORMERS}:RayTrainReportCallback": ("on_save",),
     _TRAINABLE: ("_last_result", "_last_training_result"),
@@ -188,7 +163,7 @@ PATCHED: Table = {
         "train_loop_config",
         "train_run_context",
     ),
-    _TRAIN_CHECKPOINTS: ("_latest_checkpoint_result", "_write_state_to_storage"),
+    _TRAIN_CHECKPOINTS: ("_write_state_to_storage",),
     _TUNE: ("_reuse_actors",),
     _TUNE_CHECKPOINTS: ("_checkpoint_config", "_checkpoint_results", "_latest_checkpoint_result"),
     "ray._private.worker:Worker": ("should_capture_child_tasks_in_placement_group",),
@@ -200,12 +175,12 @@ PATCHED: Table = {
     "ray.data._internal.block_batching.iter_batches:BatchIterator": ("_prefetch_blocks",),
     "ray.train.torch": ("prepare_model",),
     "ray.train.torch.train_loop_utils:_WrappedDataLoader": ("_prefetch_next_batch", "next_batch"),
-    "ray.data.iterator:_IterableFromIterator": ("iterator_gen",),
+    "ray.train.v2.api.data_parallel_trainer": ("TrainController",),
     "ray.train:DataConfig": ("_datasets_to_split",),
     f"{_V1}.session": ("_session",),
     f"{_V1}.storage:_FilesystemSyncer": ("_sync_up_command",),
     f"{_V1}.storage:StorageContext": ("current_checkpoint_index", "syncer"),
-    f"{_RUN}.context:TrainContext": ("_sync_checkpoint_dir_name_across_ranks", "checkpoint"),
+    f"{_RUN}.context:TrainContext": ("_sync_checkpoint_dir_name_across_ranks",),
     f"{_RUN}.worker_group.state": ("_shutdown_sync_actor", "_shutdown_workers"),
     f"{_RUN}.worker_group.worker_group": ("SynchronizationActor",),
     "ray.tune.callback:CallbackList": ("_callbacks",),
@@ -218,13 +193,10 @@ READ: Table = {
     _CONTROLLER: (
         "_checkpoint_manager",
         "_health_check_interval_s",
-        "_run_control_loop_iteration",
-        "_set_state",
         "_worker_group_callbacks_to_propagate",
     ),
     _GROUP: ("_world_rank_to_ongoing_poll",),
     _TRAINABLE: ("_storage",),
-    _TRAINER: ("_register_sigint_handler",),
     _TRAIN_CHECKPOINTS: ("_current_report_index",),
     "ray.tune.schedulers:ResourceChangingScheduler": ("_resources_allocation_function",),
     _TUNE: (
@@ -235,8 +207,6 @@ READ: Table = {
         "_mark_trial_to_checkpoint",
         "_resetting_trials",
         "_set_trial_status",
-        "_storage",
-        "_trial_checkpoint_config",
     ),
     "ray.data:DataContext": ("_set_current",),
     "ray.data:DataIterator._iter_batches": ("batch_size", "drop_last", "local_shuffle_buffer_size"),
@@ -267,17 +237,10 @@ READ: Table = {
 
 # What we also read or call on Ray's internal classes, under names that look public.
 MEMBERS: Table = {
-    _CONTROLLER: ("get_result", "get_state", "get_worker_group"),
-    _GROUP: (
-        "execute",
-        "execute_single",
-        "execute_single_async",
-        "get_workers",
-        "poll_status",
-    ),
+    _CONTROLLER: ("get_worker_group",),
+    _GROUP: ("execute", "get_workers", "has_started", "poll_status"),
     _TRAINER: ("backend_config", "datasets", "train_loop_per_worker", "validation_config"),
     _TUNE: (
-        "add_trial",
         "experiment_state_path",
         "get_live_trials",
         "get_trials",
@@ -288,7 +251,7 @@ MEMBERS: Table = {
     f"{_TRANSFORMERS}._transformers_utils:RayTorchIterableDataset": ("data_iterable",),
     "ray._private.state:state": ("get_draining_nodes",),
     "ray.tune.impl.tuner_internal:TunerInternal": ("get_run_config",),
-    "ray.data.block:BlockAccessor": ("for_block", "num_rows", "slice"),
+    "ray.data.block:BlockMetadata": ("num_rows",),
     "ray.data._internal.execution.interfaces:RefBundle": ("block_refs", "metadata", "size_bytes"),
     f"{_V1}.session:_FutureTrainingResult": ("future",),
     f"{_V1}.storage:StorageContext": (
@@ -296,21 +259,15 @@ MEMBERS: Table = {
         "experiment_fs_path",
         "persist_artifacts",
         "storage_filesystem",
-        "trial_dir_name",
         "trial_fs_path",
         "trial_working_directory",
     ),
-    f"{_RUN}.context:ExecutionContext": ("training_thread_runner",),
-    f"{_RUN}.context:TrainContext": (
-        "execution_context",
-        "get_result_queue",
-    ),
+    f"{_RUN}.context:TrainContext": ("get_result_queue",),
     # `Barriers` stands in for this actor.
     f"{_RUN}.checkpoint.sync_actor:SynchronizationActor": ("broadcast_from_rank_zero",),
-    f"{_RUN}.controller.state:FinishedState": ("is_terminal",),
     f"{_RUN}.worker_group.poll:WorkerGroupPollStatus": ("errors", "finished", "worker_statuses"),
     f"{_RUN}.worker_group.poll:WorkerStatus": ("error", "running", "training_report"),
-    f"{_RUN}.worker_group.thread_runner:ThreadRunner": ("get_exception_queue",),
+    f"{_RUN}.worker_group.worker:ActorMetadata": ("node_id",),
     f"{_RUN}.worker_group.worker:Worker": ("actor",),
 }
 
@@ -321,14 +278,10 @@ IN_CORE = ("_ray_system", "__ray_call__")
 # We clear these on our copy of a dataset's shard, which does no harm where Ray has none.
 OPTIONAL = ("_active_epoch", "_checkpointer")
 
-PREPARE_MODEL = Frame("ray.train.torch:prepare_model", ("model",))
-TUNE_ADDS_TRIAL = Frame(f"{_TUNE}.add_trial", ("self", "trial"))
-TUNE_BINDS = Frame("ray.tune:with_parameters", ("kwargs",))
-TUNE_RUNS = Frame(
-    "ray.tune.tune:run",
-    ("metric", "mode", "raise_on_failed_trial", "reuse_actors", "experiments", "runner"),
-)
-FRAMES = [value for value in globals().values() if isinstance(value, Frame)]
+# Variables of `tune.run`, which Tune passes on to no trainable or callback, so we read its frame.
+ARGUMENTS: Table = {
+    "ray.tune.tune:run": ("metric", "mode", "raise_on_failed_trial", "reuse_actors", "experiments")
+}
 
 # The oldest Ray that we support lacks these, and then we have no use for them.
 _NEWER = (f"{_V2}.callbacks.preemption_callback", f"{_RUN}.preemption")
@@ -338,12 +291,12 @@ _NEWER = (f"{_V2}.callbacks.preemption_callback", f"{_RUN}.preemption")
 def missing_names(*, in_integration: bool = False) -> list[str]:
     """What this Ray lacks."""
     missing = []
-    for home, names in [*(entry for table in TABLES for entry in table.items()), *FRAMES]:
+    for home, names in (entry for table in (*TABLES, ARGUMENTS) for entry in table.items()):
         if home.startswith(INTEGRATIONS) != in_integration:
             continue
         if (owner := find(home)) is not None:
             missing += [f"{home}.{name}" for name in names if not has(owner, name)]
-        elif module_of(home) not in _NEWER:
+        elif home.partition(":")[0] not in _NEWER:
             missing.append(home)
     return missing
 
@@ -378,8 +331,23 @@ def checked_imports() -> Iterator[None]:
         raise _unsupported(str(error)) from error
 
 
-def callers(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """The frames above `frame`, innermost first. By default they begin with the present one."""
-    frame = frame or inspect.currentframe()
+def callers() -> Iterator[FrameType]:
+    """The present frame and those above it, innermost first."""
+    frame = inspect.currentframe()
     while frame is not None and (frame := frame.f_back) is not None:
         yield frame
+
+
+def calling(kind: type[T]) -> T | None:
+    """The object of this class of Ray's, if one of its methods is on the stack."""
+    frames = (each for each in callers() if each.f_globals.get("__name__") == kind.__module__)
+    selves = (frame.f_locals.get("self") for frame in frames)
+    return next((each for each in selves if isinstance(each, kind)), None)
+
+
+def copy_function(function: Any, **names: object) -> Any:
+    """A copy of one of Ray's, which finds `names` in the place of its module's."""
+    seen = {**function.__globals__, **names}
+    copy = FunctionType(function.__code__, seen, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+import ray
 from ray.train import Checkpoint
 from ray.tune import PlacementGroupFactory
 
@@ -104,6 +105,21 @@ class WorkerSettings:
     # None for a lone `fit()`.
     trial: TrialFacts | None = None
     reported: tuple[Reported, ...] = ()  # The trial's checkpoints from before these workers.
+    latest: Checkpoint | None = None  # The one that they resume from.
+
+
+@dataclass
+class TrialLoop:
+    """A trial's loop, with its checkpoints so far. Each start of the workers sends it anew."""
+
+    loop: Any  # An ObjectRef.
+    reported: list[Reported]
+    latest: Checkpoint | None
+
+    def get(self) -> Any:
+        loop = ray.get(self.loop)
+        settings = replace(loop.settings, reported=tuple(self.reported), latest=self.latest)
+        return replace(loop, settings=settings)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ PUBLIC = {
 PUBLIC_FIELDS = {"num_to_keep", "num_workers"}
 # Of the standard library and the frameworks, whose names Ray's source also has.
 STANDARD = {
+    "__code__",
     "__float__",
     "__init__",
     "__iter__",
@@ -53,6 +54,7 @@ STANDARD = {
     "msg",
     "reducer_override",
     "remainder",
+    "self",
 }
 # Internal classes have these too, but we use them on public ones, of Ray's or of others.
 ALSO_PUBLIC = {
@@ -61,6 +63,7 @@ ALSO_PUBLIC = {
     "current",
     "experiment_path",
     "get",
+    "get_context",
     "get_experiment_name",
     "get_local_rank",
     "get_local_world_size",

@@ -24,10 +24,7 @@ pytestmark = pytest.mark.contract
 ROOT = Path(ray_syncval._ray.__file__).parent
 SOURCES = sorted(ROOT.rglob("*.py"))
 LISTED = {name for table in TABLES for names in table.values() for name in names}
-LISTED |= {name for frame in contract.FRAMES for name in frame.variables} | {
-    *contract.IN_CORE,
-    *contract.OPTIONAL,
-}
+LISTED |= {*contract.IN_CORE, *contract.OPTIONAL}
 # Beside the frameworks' own names, these files can reach only what is in Ray's modules for them.
 INTEGRATIONS = "train/lightning/*.py", "train/huggingface/**/*.py"
 
@@ -112,13 +109,13 @@ class Bare:
         ("ray.tune.execution.experiment_state", "_ExperimentCheckpointManager", "_sync_every_n"),
         ("ray.tune.schedulers.pbt", "_PBTTrialState", "last_checkpoint"),
         ("ray.train", "DataConfig", "_datasets_to_split"),
-        ("ray.train.torch", "prepare_model", "prepare_model.model"),
+        ("ray.tune.tune", "run", "run.mode"),
     ],
 )
 def test_a_lost_attribute_of_instances_or_variable_of_a_frame_is_noticed(
     monkeypatch, home, name, lost
 ):
-    stand_in = (lambda module: module) if name == "prepare_model" else Bare
+    stand_in = (lambda metric: metric) if name == "run" else Bare
     monkeypatch.setattr(importlib.import_module(home), name, stand_in)
     assert any(lost in each for each in contract.missing_names.__wrapped__())
 
@@ -144,7 +141,7 @@ def run_python(code):
     [
         "from ray.train.v2._internal.execution import controller as m; "
         "del m.TrainController._poll_workers",
-        "import ray.train.torch, ray.train.v2._internal.util as m; del m.ObjectRefWrapper",
+        "import ray.train.torch, ray.train.v2._internal.callbacks as m; del m.DatasetsCallback",
     ],
     ids=["attribute", "import"],
 )

@@ -93,16 +93,19 @@ def best_by_last_score(trials: list[Trial], goal: Goal) -> tuple[float, Trial] |
 
 
 class TuneCheckpointIndex:
-    def __init__(self, controller: TuneController, fs: FileSystem) -> None:
+    def __init__(self, controller: TuneController, fs: FileSystem, experiment: str) -> None:
         self._controller = controller
         self._fs = fs
+        self._experiment = experiment
         self._latest: dict[Trial, str | None] = {}
         self._snapshot_time: float | None = None
-        self.limit: int | None = controller._trial_checkpoint_config.num_to_keep
+        # Tune forces a snapshot after every `num_to_keep` checkpoints. The retention needs fewer.
+        snapshots = controller._checkpoint_manager
+        self.limit: int | None = snapshots._sync_every_n_trial_checkpoints
+        snapshots._sync_every_n_trial_checkpoints = None
 
     def take_over(self, trial: Trial) -> None:
         """Stop Tune from deleting this trial's checkpoints, or hiding those beyond the limit."""
-        self._controller._checkpoint_manager._sync_every_n_trial_checkpoints = None
         put_back(checkpoints_of(trial))
         manager = _manager(trial)
         if manager._checkpoint_config.num_to_keep is not None:
@@ -215,10 +218,8 @@ class TuneCheckpointIndex:
 
     def snapshot_is_stored(self) -> bool:
         """Tune only logs a failed upload, so look."""
-        controller = self._controller
-        assert controller._storage is not None
-        local = Path(controller.experiment_state_path)
-        stored = posixpath.join(controller._storage.experiment_fs_path, local.name)
+        local = Path(self._controller.experiment_state_path)
+        stored = posixpath.join(self._experiment, local.name)
         try:
             return storage.read(self._fs, stored) == local.read_bytes()
         except Exception:  # Nothing is deleted then.

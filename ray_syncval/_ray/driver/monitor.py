@@ -20,7 +20,7 @@ from ray_syncval._base import storage
 from ray_syncval._base.errors import describe
 from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.console import point_to_log, repeat_causes
-from ray_syncval._ray.contract import callers
+from ray_syncval._ray.contract import callers, calling
 from ray_syncval._ray.driver import repairs
 from ray_syncval._ray.driver.admission import Admission, Handover, SpareCpu
 from ray_syncval._ray.driver.checkpoint_index import (
@@ -69,12 +69,13 @@ class SweepMonitor(Callback):
     def __init__(self, controller: TuneController, options: RunOptions) -> None:
         self._controller = controller
         self.options = options
-        assert controller._storage is not None
-        self._fs = controller._storage.storage_filesystem
-        self._experiment: str = controller._storage.experiment_fs_path
-        self._began = str(controller._storage._timestamp)
+        where = controller._checkpoint_manager._storage
+        assert where is not None
+        self._fs = where.storage_filesystem
+        self._experiment: str = where.experiment_fs_path
+        self._began = str(where._timestamp)
         self.warnings = Warnings()
-        self._index = TuneCheckpointIndex(controller, self._fs)
+        self._index = TuneCheckpointIndex(controller, self._fs, self._experiment)
         self._retention = CheckpointRetention(self._index, self._fs, self._index.limit)
         self._bests: list[BestCheckpoint] = []
         scheduler = controller.scheduler_alg
@@ -353,15 +354,13 @@ class SweepMonitor(Callback):
 # Tune gives neither a trainable nor a callback its controller, so that is found on the stack.
 def attach() -> SweepMonitor | None:
     """The calling sweep's monitor, or None if no sweep is calling."""
-    adding = _variables(TuneController.add_trial)
-    controller = adding.get("self") or _variables(ray.tune.run).get("runner")
-    if controller is None:
+    if (controller := calling(TuneController)) is None:
         return None
     callbacks = controller._callbacks._callbacks
     for callback in callbacks:
         if isinstance(callback, SweepMonitor):
             return callback
-    given = _variables(ray.tune.run)
+    given = next((each.f_locals for each in callers() if each.f_code is ray.tune.run.__code__), {})
     options = RunOptions(**{name: given[name] for name in RunOptions._fields if name in given})
     monitor = SweepMonitor(controller, options)
     # Last, so that the user's callbacks see a checkpoint before it is evicted.
@@ -370,10 +369,4 @@ def attach() -> SweepMonitor | None:
 
 
 def trial_being_added() -> Trial | None:
-    trial: Trial | None = _variables(TuneController.add_trial).get("trial")
-    return trial
-
-
-def _variables(function: Any) -> dict[str, Any]:
-    """Those of one of Tune's functions, if it is calling."""
-    return next((dict(f.f_locals) for f in callers() if f.f_code is function.__code__), {})
+    return calling(Trial)

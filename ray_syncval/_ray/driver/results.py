@@ -65,6 +65,7 @@ def _from_path(uri: str, filesystem: FileSystem | None) -> Results:
 
 def read_trials(trials: list[Trial], logs: Mapping[str, pd.DataFrame] = {}) -> Results:
     """`logs` are the histories that Ray has read already, by trial id."""
+    started = [trial for trial in trials if trial.relative_logdir]
     found = [
         TrialResults(
             str(trial.path),
@@ -74,8 +75,8 @@ def read_trials(trials: list[Trial], logs: Mapping[str, pd.DataFrame] = {}) -> R
             trial.trial_id,
             trial.config,
         )
-        for trial in trials
-        if trial.storage and trial.storage.trial_dir_name
+        for trial in started
+        if trial.storage
     ]
     return Results(found, ADDED_KEYS)
 

@@ -128,7 +128,8 @@ class PbtRounds:
         controller, pbt = self._controller, self._pbt
         if not pbt._synch:
             return
-        awaited: set[Trial] = controller.get_live_trials()  # Tune's own set keeps failed trials.
+        # This changes Tune's own set, by which PBT goes, and which keeps failed trials.
+        awaited: set[Trial] = controller.get_live_trials()
         awaited -= {trial for trial in awaited if trial.is_finished()}
         times = {trial: pbt._trial_state[trial].last_train_time for trial in awaited}
         if pbt._next_perturbation_sync != self._round_ends_at:

@@ -10,7 +10,6 @@ import dataclasses
 import inspect
 import operator
 import posixpath
-import threading
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from itertools import islice
@@ -20,18 +19,16 @@ import ray
 import ray.tune
 from ray.data import DataContext
 from ray.train import CheckpointConfig, RunConfig, WorkerGroupError
-from ray.train.v2._internal.callbacks import DatasetsCallback, WorkingDirectorySetupCallback
+from ray.train.v2._internal.callbacks import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.tune.impl.tuner_internal import TunerInternal
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.console import cause_of, print_late_lines
-from ray_syncval._ray.contract import callers
+from ray_syncval._ray.contract import callers, calling, copy_function
 from ray_syncval._ray.driver.trainable import SyncValTrial
 from ray_syncval._ray.messages import (
     Result,
@@ -97,14 +94,13 @@ class SyncValMixin(DataParallelTrainer):
         return WrappedLoop(super()._get_train_func(), self._settings, self.train_loop_config or {})
 
     def _create_default_callbacks(self) -> list[RayTrainCallback]:
-        # Tune owns a trial's placement group and working directory.
-        tunes = (PlacementGroupCleanerCallback, WorkingDirectorySetupCallback)
+        # Tune owns a trial's placement group.
         return [
             NoDatasets(self.train_run_context, {})
             if isinstance(callback, DatasetsCallback) and not self.datasets
             else callback
             for callback in super()._create_default_callbacks()
-            if not (self._settings.trial and isinstance(callback, tunes))
+            if not (self._settings.trial and isinstance(callback, PlacementGroupCleanerCallback))
         ]
 
     # Without Tune.
@@ -135,24 +131,8 @@ class SyncValMixin(DataParallelTrainer):
     def _initialize_and_run_controller(self, **options: object) -> Result:
         for warning in resource_warnings(self.scaling_config, bool(self.datasets)):
             Warnings().warn(warning)
-        here = ray.get_runtime_context().get_node_id()
-        remote: Any = ray.remote
-        actor_class = remote(
-            num_cpus=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(here, soft=False),
-            runtime_env={
-                "env_vars": {
-                    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
-                    **get_env_vars_to_propagate(),
-                }
-            },
-        )(LoneController)
-        controller = actor_class.remote(**options)
-        if threading.current_thread() is threading.main_thread():
-            self._register_sigint_handler(controller)
-        ray.get(controller.run.remote())
-        result: Result = ray.get(controller.get_result.remote())
-        return result
+        rays = DataParallelTrainer._initialize_and_run_controller
+        return cast(Result, copy_function(rays, TrainController=LoneController)(self, **options))
 
     # As Tune's trainable.
 
@@ -200,7 +180,13 @@ class SyncValMixin(DataParallelTrainer):
 
     @property
     def __mixins__(self) -> tuple[type]:
-        _refuse_parameters()
+        # It copies these, so its own function would never be called.
+        if any(frame.f_code is ray.tune.with_parameters.__code__ for frame in callers()):
+            raise SetupError(
+                "tune.with_parameters cannot pass arguments to a trainer's loop. Put them in its "
+                "`train_loop_config`, which goes through the object store too, and pass the "
+                "trainer itself to the Tuner."
+            )
         if "_resources" in vars(self):
             raise SetupError(
                 "Set a trial's resources in `scaling_config`, not tune.with_resources."
@@ -235,8 +221,7 @@ class SyncValMixin(DataParallelTrainer):
         )
 
     def _ignored_by_tune_run(self) -> str | None:
-        is_tuner = any(frame.f_code is TunerInternal.fit.__code__ for frame in callers())
-        if is_tuner or not (names := ", ".join(self._own_settings())):
+        if calling(TunerInternal) or not (names := ", ".join(self._own_settings())):
             return None
         return (
             f"The trainer's RunConfig sets {names}, which tune.run ignores. Pass them to tune.run, "
@@ -256,10 +241,11 @@ class SyncValMixin(DataParallelTrainer):
         """Take on a trial's config and storage. Each trial has a copy of the trainer to itself."""
         self.train_loop_config = loop_config(self.train_loop_config, sample)
         self.scaling_config = scaling
+        parent, name = posixpath.split(where.trial_fs_path)
         self.run_config = dataclasses.replace(
             self.run_config,
-            name=where.trial_dir_name,
-            storage_path=where.experiment_fs_path,
+            name=name,
+            storage_path=parent,
             storage_filesystem=where.storage_filesystem,
             checkpoint_config=None,
         )
@@ -275,17 +261,6 @@ class SyncValMixin(DataParallelTrainer):
     def _workers_can_stay_warm(self) -> bool:
         # The threads of health probes never end.
         return getattr(self.run_config, "health_config", None) is None
-
-
-def _refuse_parameters() -> None:
-    """`tune.with_parameters` copies our `__mixins__`, so its own function would never be called."""
-    for frame in callers():
-        if frame.f_code is ray.tune.with_parameters.__code__ and frame.f_locals["kwargs"]:
-            raise SetupError(
-                f"tune.with_parameters cannot pass {sorted(frame.f_locals['kwargs'])} to a "
-                "trainer's loop. Put them in its `train_loop_config`, which goes through the "
-                "object store too, and pass the trainer itself to the Tuner."
-            )
 
 
 def _takes_config(loop: Callable[..., object]) -> bool:

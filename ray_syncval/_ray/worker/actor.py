@@ -51,13 +51,14 @@ class SyncValWorker(RayTrainWorker):
 
     def run_train_fn(self, train_fn_ref: Any) -> None:
         context = get_train_context()
-        errors = context.execution_context.training_thread_runner.get_exception_queue()
+        self._failures: list[Exception] = []
+        failures = self._failures  # A late failure of this run must not reach the next.
 
         def fail_run(error: Exception) -> None:
             try:
                 raise error
             except Exception:  # Ray takes the text from the exception that is being handled.
-                errors.put(construct_user_exception_with_traceback(error))
+                failures.append(construct_user_exception_with_traceback(error))
 
         self._gate = ReportGate(context.get_result_queue(), fail_run)
 
@@ -76,7 +77,10 @@ class SyncValWorker(RayTrainWorker):
         self._gate.admit(decided)
         if not self._gate.await_news(patience) and self._gate.ended:
             self._gate.join(1.0)  # Ray reads the outcome from the thread, once that is over.
-        return self.poll_status()
+        status = self.poll_status()
+        if self._failures:
+            status.error = self._failures[0]
+        return status
 
     def stop_loop(self, timeout: float) -> LoopEnd:
         """Unwind the loop from its report, or from its next if it has run ahead."""

@@ -1,19 +1,19 @@
 """The pass that the trainer runs itself at each report."""
 
-from collections.abc import Iterator, Mapping
-from itertools import islice
+import inspect
+from collections.abc import Iterator, Mapping, MutableSet
+from contextlib import contextmanager
 from math import isclose
-from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
-import ray.train
+import ray.train.torch
 from torch import nn
 
 from ray_syncval._base.errors import SetupError, name_ranks
 from ray_syncval._base.warn import Caveat
 from ray_syncval._ray.context import RankContext
-from ray_syncval._ray.contract import PREPARE_MODEL, callers
+from ray_syncval._ray.contract import copy_function
 from ray_syncval._ray.messages import Validation
 from ray_syncval._results.caveats import REPLACED
 from ray_syncval._results.selection import flatten
@@ -21,40 +21,36 @@ from ray_syncval._tensors.batches import plain
 from ray_syncval._validation.model import preserved_randomness
 from ray_syncval._validation.run import run_validation
 
-# `prepare_model` reaches our `get_context` through Ray's frames, and is among this many.
-_DEPTH = 6
-
 
 class PreparedModels:
-    """`prepare_model` asks for the context, however it was imported, and so shows its frame.
-
-    Once it has returned, the frame's `model` is the wrapped model that the user got.
-    """
+    """Those that Ray's `prepare_model` has returned to the loop."""
 
     def __init__(self, *, keeps: bool) -> None:
         """Unless it `keeps` them, a model that the loop lets go of is freed."""
-        self._frames: list[FrameType] = []
-        self._models: WeakSet[nn.Module] = WeakSet()
-        self._kept: set[nn.Module] | None = set() if keeps else None
+        self.all: MutableSet[nn.Module] = set() if keeps else WeakSet()
 
-    def notice(self) -> None:
-        code = PREPARE_MODEL.code()
-        for frame in islice(callers(), _DEPTH):
-            if frame.f_code is code and frame not in self._frames:
-                self.all()  # The earlier call has returned, and its frame holds its model.
-                self._frames.append(frame)
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Users import the function before the run, so the wrapper replaces its body."""
+        function = inspect.unwrap(ray.train.torch.prepare_model)
+        original = copy_function(function)
 
-    def all(self) -> list[nn.Module]:
-        for frame in self._frames:
-            if isinstance(model := frame.f_locals["model"], nn.Module):
-                self._models.add(model)
-        if self._kept is not None:
-            self._kept.update(self._models)
-        self._frames.clear()
-        return list(self._models)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(model := original(*args, **kwargs), nn.Module):
+                self.all.add(model)
+            return model
+
+        def prepare_model(*args: Any, wrapper: Any, **kwargs: Any) -> Any:
+            return wrapper(*args, **kwargs)  # A body brings no closure along, so it is a default.
+
+        function.__code__, function.__kwdefaults__ = prepare_model.__code__, {"wrapper": noting}
+        try:
+            yield
+        finally:
+            function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
 
     def only(self) -> nn.Module:
-        if len(models := self.all()) == 1:
+        if len(models := [*self.all]) == 1:
             return models[0]
         fix = (
             "report the checkpoint from ray_syncval.save_checkpoint(model=...). Or drop `val_data` "

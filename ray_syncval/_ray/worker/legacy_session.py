@@ -1,6 +1,7 @@
 """Makes `ray.air.session`, `ray.tune.report` and `ray.tune.get_context` true in a worker."""
 
 import os
+from contextlib import AbstractContextManager
 from typing import Any
 
 import ray.train
@@ -9,6 +10,7 @@ from ray.train._internal import session
 from ray.train.v2._internal.execution.context import get_train_context
 from ray.tune import PlacementGroupFactory
 
+from ray_syncval._base.libraries import replaced
 from ray_syncval._ray.messages import TrialFacts
 
 
@@ -49,9 +51,5 @@ class _Session:
         return ray.train.get_dataset_shard(dataset_name)
 
 
-def install_legacy_session(trial: TrialFacts | None) -> None:
-    session._session = _Session(trial)  # type: ignore[assignment]
-
-
-def remove_legacy_session() -> None:
-    session._session = None
+def legacy_session(trial: TrialFacts | None) -> AbstractContextManager[None]:
+    return replaced(session, _session=_Session(trial))

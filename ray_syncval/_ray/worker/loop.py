@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from ray.train.v2._internal.execution.context import set_train_context
 from ray.train.v2._internal.execution.train_fn_utils import set_train_fn_utils
 
 from ray_syncval._base.errors import describe
@@ -20,7 +19,6 @@ from ray_syncval._distributed.groups import RunLayout
 from ray_syncval._ray.context import RankContext, set_context
 from ray_syncval._ray.messages import WorkerSettings
 from ray_syncval._ray.worker.gate import ReportGate, TrialStopped
-from ray_syncval._ray.worker.legacy_session import remove_legacy_session
 from ray_syncval._ray.worker.session import Session
 from ray_syncval._ray.worker.together import ADVICE, RETURNED
 
@@ -41,9 +39,7 @@ def release_trial() -> None:
     set_context(RankContext())
     if dist.is_initialized():  # Ray leaves a group of one worker alive.
         dist.destroy_process_group()
-    remove_legacy_session()
     set_train_fn_utils(None)
-    set_train_context(None)
     if "torch._dynamo" in sys.modules:  # Its caches hold models, and count towards a limit.
         torch.compiler.reset()
     if groups := sys.modules.get("deepspeed.utils.groups"):  # It keeps the destroyed ones.

@@ -19,6 +19,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import ray.train
 import torch
 from ray.data import DataIterator
+from ray.data.iterator import _IterableFromIterator
 from ray.train.torch.train_loop_utils import _WrappedDataLoader
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -110,7 +111,7 @@ class OwnReads:
 
     def __init__(
         self,
-        models: Callable[[], Iterable[nn.Module]],
+        models: Iterable[nn.Module],
         sources: RaySources,
         on_read: Callable[[int, int, nn.Module | None], None],
         *,
@@ -176,7 +177,7 @@ class OwnReads:
         return not (use.trains and (self._has_other_data or torch.is_grad_enabled()))
 
     def _start(self, use: _Use, split: Split, *, is_named: bool = False) -> _Reading:
-        models = self._known_models()
+        models = [*self._models, *self._accelerates_models]
         modes = [m.training for model in models for m in model.modules() if _is_trainable(m)]
         in_eval_mode = bool(modes) and not any(modes)
         is_early = not (self._steps or is_named or (in_eval_mode and use.looks_held_out))
@@ -201,9 +202,6 @@ class OwnReads:
             self._listen(reading)
         self._latest = reading
         return reading
-
-    def _known_models(self) -> list[nn.Module]:
-        return [*self._models(), *self._accelerates_models]
 
     def _has_validated(self, reading: _Reading, *, is_over: bool = False) -> bool:
         """Whether the batches so far show that a read validates, which its start did not."""
@@ -394,9 +392,9 @@ class OwnReads:
                 origin = replace(origin, drop_last=bool(options.get("drop_last")))
                 context = ray.train.get_context()
                 place = context.get_world_rank(), context.get_world_size()
-                calls = batches.iterator_gen, original
+                calls = batches.__iter__, original
                 new = partial(ShardSplit, self._shards[origin.name][0], options, *calls, *place)
-                batches.iterator_gen = lambda: self._read_shard(origin, new())
+                batches = _IterableFromIterator(lambda: self._read_shard(origin, new()))
                 setattr(batches, ORIGIN_MARK, origin)
             return batches
 

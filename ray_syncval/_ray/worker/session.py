@@ -39,7 +39,7 @@ from ray_syncval._ray.worker.auto_validation import (
 )
 from ray_syncval._ray.worker.frameworks import frameworks_in_worker
 from ray_syncval._ray.worker.gate import ReportGate
-from ray_syncval._ray.worker.legacy_session import install_legacy_session
+from ray_syncval._ray.worker.legacy_session import legacy_session
 from ray_syncval._ray.worker.log import StepLog
 from ray_syncval._ray.worker.own_scores import OwnScores
 from ray_syncval._ray.worker.reads import OwnReads, Read, split_faults
@@ -76,7 +76,6 @@ class Session(DistributedTrainFnUtils):
             settings.validation, config, self._models
         )
         set_train_fn_utils(self)
-        install_legacy_session(settings.trial)
         # Our report's exchange has agreed on the name, and is the barrier too.
         train: Any = get_train_context()
         train._sync_checkpoint_dir_name_across_ranks = str
@@ -103,6 +102,8 @@ class Session(DistributedTrainFnUtils):
         """Around the loop. Whatever is changed in other packages for it is put back."""
         exact, timeout = self._settings.exact_validation, self._settings.limits.timeout
         with ExitStack() as undo:
+            undo.enter_context(legacy_session(self._settings.trial))
+            undo.enter_context(self._models.watching())
             undo.enter_context(self._reads.watching())
             undo.enter_context(noting_groups())
             undo.enter_context(frameworks_in_worker(exact=exact))
@@ -198,7 +199,7 @@ class Session(DistributedTrainFnUtils):
         if upload.in_background:
             reduced = copy.deepcopy(reduced)
         arguments = checkpoint, parts[0].name, mode, upload.delete, upload.function, validation
-        to_ray = super().report
+        to_ray, rays_latest = super().report, super().get_checkpoint
 
         def send() -> None:
             try:
@@ -206,7 +207,7 @@ class Session(DistributedTrainFnUtils):
             finally:
                 self._uploads.discard_staged()
             if in_trial:
-                self._uploads.note(parts, reduced)
+                self._uploads.note(parts, reduced, rays_latest())
 
         self._gate.deliver(send, to_tune=in_trial, in_background=upload.in_background)
 
@@ -223,7 +224,6 @@ class Session(DistributedTrainFnUtils):
             caveats = process_warnings.take_caveats()
             return _Brought(describe(), caveats, self._log.has_sent, reads)
 
-        self._models.all()  # Lets go of `prepare_model`'s frame.
         reads = self._reads.take()
         self._log.before_report()
         reduced, brought, used = self._own_scores.reduce(
@@ -244,11 +244,7 @@ class Session(DistributedTrainFnUtils):
 
     def get_checkpoint(self) -> Checkpoint | None:
         self._gate.await_background()
-        return cast(Checkpoint | None, super().get_checkpoint())
-
-    def get_context(self) -> Any:
-        self._models.notice()
-        return super().get_context()
+        return self._uploads.latest or cast(Checkpoint | None, super().get_checkpoint())
 
     def get_dataset_shard(self, dataset_info: Any) -> DataIterator:
         origin = self._settings.shards.get(dataset_info.dataset_name)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+import pandas as pd
 import ray
-from ray.data.block import BlockAccessor
 
 from ray_syncval._data.share import Origin
 from ray_syncval._ray.context import DATASET_MARK
@@ -149,7 +149,9 @@ class ShardSplit(Split):
             if end - first == rows > 0:
                 yield reference
             elif first < end:
-                yield ray.put(BlockAccessor.for_block(ray.get(reference)).slice(first, end, True))
+                piece: Any = ray.get(reference)[first:end]  # Of an Arrow table, or a DataFrame.
+                is_pandas = isinstance(piece, pd.DataFrame)
+                yield ray.put(piece.reset_index(drop=True) if is_pandas else piece)
             start, stop = start - rows, stop - rows
 
     def fault(self) -> str | None:

@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import ray
+import ray.train
 import torch.distributed as dist
 from ray.train.backend import Backend
 from ray.train.tensorflow import TensorflowConfig
@@ -41,14 +41,18 @@ def hold_port() -> None:
             holder.bind(("", int(address.rpartition(":")[2])))
 
 
-def open_store() -> tuple[str, int]:
+def open_store() -> tuple[str, int] | None:
+    if ray.train.get_context().get_world_rank():
+        return None
     host = ray.util.get_node_ip_address()
     store = dist.TCPStore(host, 0, is_master=True, timeout=_CONNECT, wait_for_workers=False)
     _held["store"] = store
     return host, store.port
 
 
-def join(host: str, port: int, rank: int, size: int) -> None:
+def join(host: str, port: int) -> None:
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
     store = dist.TCPStore(host, port, timeout=_CONNECT) if rank else _held["store"]
     if _BACKEND not in dist.Backend.backend_list:
         dist.Backend.register_backend(_BACKEND, _gloo, devices=["cpu"])
@@ -89,11 +93,7 @@ class _AlsoGloo(Backend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         super().on_start(worker_group, backend_config.given)
         worker_group.execute(hold_port)
-        host, port = worker_group.execute_single(0, open_store)
-        size = len(worker_group)
-        ray.get(
-            [worker_group.execute_single_async(r, join, host, port, r, size) for r in range(size)]
-        )
+        worker_group.execute(join, *worker_group.execute(open_store)[0])
 
     def on_training_start(self, worker_group: Any, backend_config: Any) -> None:
         super().on_training_start(worker_group, backend_config.given)

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import ray.train
 from pyarrow.fs import FileSystem, LocalFileSystem
 from ray.train import Checkpoint, CheckpointUploadMode, ReportedCheckpoint
-from ray.train.v2._internal.execution.context import get_train_context
 
 from ray_syncval._base import storage
 from ray_syncval._base.errors import RankTimeoutError, SyncValError
@@ -126,13 +125,13 @@ class Uploads:
         await_readers: Callable[[], None],
     ) -> None:
         self._await_readers = await_readers  # Of the reported directory, which Ray may delete.
-        self._context = get_train_context()
         self._storage = ray.train.get_context().get_storage()
         self._fs = self._storage.storage_filesystem
         self._rank = exchange.rank
         self._in_trial = settings.trial is not None
         self._limit = partial(upload_limit, self._rank, settings.limits.timeout, fail)
         self._reported = list(settings.reported)
+        self.latest = settings.latest  # In a trial, the last that any rank has brought.
         self._staged: str | None = None  # The files of the upload in the background.
         self._next_index = exchange.all_gather(
             lambda: self._check_storage(settings.storage_marker)
@@ -272,17 +271,16 @@ class Uploads:
         self._await_readers()
         return stored
 
-    def note(self, brought: Sequence[RankCheckpoint], metrics: dict[str, Any]) -> None:
-        """After a trial's report, make its checkpoint this rank's latest, whoever brought it."""
+    def note(self, brought: Sequence[RankCheckpoint], metrics: dict[str, Any], own: Any) -> None:
+        """After a trial's report. `own` is the last checkpoint that this rank has stored."""
         if all(each.files is None for each in brought):
             return
         self._next_index += 1
         if brought[self._rank].files is None:
             path = next((each.stored_at for each in brought if each.stored_at), None)
-            named = self._named(brought[0].name)
-            self._context.checkpoint = Checkpoint(path, self._fs) if path else named
-        assert self._context.checkpoint is not None
-        self._reported.append((self._context.checkpoint, metrics))
+            own = Checkpoint(path, self._fs) if path else self._named(brought[0].name)
+        self.latest = own
+        self._reported.append((own, metrics))
 
     def still_stored(self) -> list[ReportedCheckpoint]:
         """The trial's checkpoints, also from before a resume, unless Tune has deleted them."""

@@ -93,7 +93,7 @@ def test_resources_belong_in_the_scaling_config(tmp_path):
 
 
 def test_parameters_that_would_not_reach_the_loop():
-    with pytest.raises(SyncValError, match=r"cannot pass \['table'\].*`train_loop_config`"):
+    with pytest.raises(SyncValError, match=r"cannot pass arguments.*`train_loop_config`"):
         tune.with_parameters(SyncValTrainer(scripted_loop), table=[1])
 
 

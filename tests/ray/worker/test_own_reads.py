@@ -1,6 +1,7 @@
 """Which of a loop's reads are split evenly, and how. These need no cluster."""
 
 import gc
+import inspect
 import sys
 import weakref
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from ray.train.torch import prepare_model
 from ray.train.torch.train_loop_utils import _WrappedDataLoader
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
@@ -20,6 +22,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ray_syncval import validate
 from ray_syncval._data.observer import left_alone
 from ray_syncval._ray.context import RaySources
+from ray_syncval._ray.worker.auto_validation import PreparedModels
 from ray_syncval._ray.worker.reads import OwnReads, split_faults
 from tests.helpers import LOSS, labelled, logged, network, train_step
 
@@ -38,7 +41,7 @@ def prepared(*arguments, **options):
 @contextmanager
 def watched(*models, exact=True):
     noted = []
-    reads = OwnReads(lambda: models, RaySources(), lambda *read: noted.append(read), exact=exact)
+    reads = OwnReads(models, RaySources(), lambda *read: noted.append(read), exact=exact)
     with reads.watching():
         yield SimpleNamespace(take=reads.take, noted=noted)
 
@@ -528,3 +531,14 @@ def test_a_gather_does_not_wait_for_a_read_that_one_rank_made_alone(ranks, alone
         return sum(parts).tolist()
 
     assert ranks.agreed(2, job) == [2] * 98
+
+
+def test_prepare_model_is_wrapped_wherever_it_was_imported_and_then_put_back(monkeypatch):
+    context = SimpleNamespace(get_local_rank=lambda: 0, get_world_size=lambda: 1)
+    monkeypatch.setattr("ray.train.get_context", lambda: context)
+    models, before = PreparedModels(keeps=False), inspect.signature(prepare_model)
+    with models.watching():
+        inside = prepare_model(network(), torch.device("cpu"), parallel_strategy=None)
+    after = prepare_model(network(), torch.device("cpu"))
+    assert [*models.all] == [inside] != [after]
+    assert inspect.signature(prepare_model) == before

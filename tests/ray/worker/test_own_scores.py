@@ -180,7 +180,7 @@ def test_a_read_with_gradients_on_counts_for_the_scores_that_follow_it(ranks):
 
     def job(rank):
         model, sources = network(), current_context().sources
-        reads = OwnReads(lambda: [model], sources, lambda n, *_: own.note_read(n), exact=True)
+        reads = OwnReads([model], sources, lambda n, *_: own.note_read(n), exact=True)
         own = OwnScores(settle=reads.settle)
         with reads.watching(), own.watching():
             train_step(model, torch.optim.SGD(model.parameters(), 0), inputs, target)
@@ -202,7 +202,7 @@ def test_a_mean_of_batch_means_is_the_mean_over_rows(ranks, size, batch, is_late
 
     def job(rank):
         model, sources = network().eval(), current_context().sources
-        reads = OwnReads(lambda: [model], sources, lambda n, *_: own.note_read(n), exact=True)
+        reads = OwnReads([model], sources, lambda n, *_: own.note_read(n), exact=True)
         own, losses, accuracy = OwnScores(settle=reads.settle), [], 0
         loader = DataLoader(rows, batch, sampler=DistributedSampler(rows, shuffle=False))
         with reads.watching(), torch.set_grad_enabled(is_late):

@@ -1,8 +1,11 @@
 """`validate` inside Ray: prepared loaders, the trainer's own pass, and Ray Data."""
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import ray.data
 import ray.train
@@ -25,6 +28,7 @@ from ray_syncval import (
     save_checkpoint,
     validate,
 )
+from ray_syncval._ray.worker.shards import ShardSplit
 from tests.support.scripted import error_of, rank, sweep
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
@@ -243,3 +247,14 @@ def test_the_trainer_scores_the_saved_model_on_several_sets(tmp_path):
     assert results[0].metrics["val"] == pytest.approx({"own": 1, "loss": val}, rel=1e-6)
     assert results[0].metrics["ood"] == pytest.approx({"loss": ood}, rel=1e-6)
     assert results[0].metrics_dataframe["share/loss"].tolist() == pytest.approx([share] * 2)
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pa.table])
+def test_a_ranks_rows_are_cut_from_either_kind_of_block(table):
+    iterator = ray.data.from_blocks([table({"id": range(11)})]).iterator()
+    blocks = [(ray.put(table({"id": range(11)})), 11)]
+    shard = SimpleNamespace(iterator=iterator, blocks=lambda ranks: blocks)
+    options = {"batch_size": 8, "batch_format": "pandas"}
+    split = ShardSplit(shard, options, None, type(iterator)._iter_batches, 1, 2)
+    assert split.make_even(0)
+    assert [batch["id"].to_dict() for batch in split.read()] == [dict(enumerate(range(6, 11)))]
