@@ -5,6 +5,7 @@ Where that cannot give one device's values either, Lightning's own evaluation ru
 """
 
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -18,31 +19,32 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
-from ray_syncval._base.code import collectives_among, names_in, names_in_callers
+from ray_syncval._base.code import WORLD_SIZE, Reading, collectives_among, read
 from ray_syncval._base.errors import LimitError, RankError, SetupError, SyncValError
 from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn
 from ray_syncval._data.observer import left_alone
 from ray_syncval._data.plan import plan_of, splits_itself
-from ray_syncval._data.share import DataOptions, Sources
+from ray_syncval._data.share import DataOptions
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.frameworks import random_states
 from ray_syncval._tensors.batches import count_rows, to_host
-from ray_syncval._validation.collective_guard import noting, refused_call
+from ray_syncval._validation.collective_guard import refused_call
+from ray_syncval._validation.hooks import NEEDLESS, Hooks, watching_gathers
+from ray_syncval._validation.kept import Kept, Path, attribute_of, name_of, named, run_all
 from ray_syncval._validation.model import preserved_randomness
 from ray_syncval._validation.run import run_steps
-from ray_syncval.lightning._kept import Kept, Path, attribute_of, holders, name_of
 from ray_syncval.lightning._logs import HookLogs, StepLogs, forget_logs
-from ray_syncval.lightning._metrics import LiveMetrics
+from ray_syncval.lightning._metrics import LiveMetrics, holders, monai_rows
 from ray_syncval.lightning._sums import LoggedSums
 
 _CALL = "Lightning's evaluation"
 _LOGGING = {"log", "log_dict", "log_metrics", "callback_metrics", "report"}
 _RANKS = re.compile(r"\w*(world_size|devices|device_count|gpus|ranks)|torch\.distributed\..*")
-_SCALES = re.compile(r"\w*(world_size|num_devices|device_count|gpus) \*")
-_NEEDLESS = "Remove that call: every rank gets all rows in its lists, metrics and logged values"
+_CLOCKS = {"time", "time_ns", "perf_counter", "monotonic", "now", "max_memory_allocated"}
+_TIMING = re.compile(r"(?<!sen)time|(?<!inter)sec|dur|elapsed|latency|speed|throughput|mem|_m?s$")
 _ASK = "ray_syncval.lightning.with_exact_validation(trainer)"
 _HIDDEN = (
     "an epoch-end hook works with its own rank's rows; keep them in a list or a torchmetrics "
@@ -93,6 +95,7 @@ class ExactLoop:
     # While it runs.
     _sums: LoggedSums
     _until_the_end: ExitStack
+    _hooks: Hooks
 
     def __init__(self, loop: Any, options: Options, metrics: LiveMetrics) -> None:
         self._loop, self._options, self._metrics = loop, options, metrics
@@ -100,7 +103,7 @@ class ExactLoop:
         self._runs_all = False  # Whether every rank runs every batch.
         # Whether it does so for rows that are kept out of our sight. False if that did not help.
         self._is_hidden: bool | None = None
-        self._names: dict[str, set[str]] = {}
+        self._code: dict[str, Reading] = {}
         self._last_read: Any = None
         loop.setup_data, loop.run = self.setup_data, self.run
         loop._combined_loader = None  # An earlier run may have left loaders that are split.
@@ -111,7 +114,7 @@ class ExactLoop:
         if loop._combined_loader is None:
             if self._is_left:
                 loop._results.clear()  # Lightning refuses a key that comes with other options.
-            self._is_left, self._runs_all, self._is_hidden, self._names = False, False, None, {}
+            self._is_left, self._runs_all, self._is_hidden, self._code = False, False, None, {}
         if self._is_left or loop.trainer.world_size == 1:
             type(loop).setup_data(loop)
             return
@@ -132,6 +135,7 @@ class ExactLoop:
             if loop.trainer.world_size > 1 and (not self._is_left or loop._combined_loader is None):
                 ours = {"reset": self._reset, "on_run_start": self._start}
                 ours["_on_evaluation_epoch_end"] = self._end_epoch
+                stack.enter_context(watching_gathers())
             elif sums and not (dist.is_initialized() and dist.get_world_size() > 1):
                 ours = {"_evaluation_step": sums.step_alone}
                 ours["_on_evaluation_epoch_end"] = self._end_epoch_alone
@@ -159,12 +163,13 @@ class ExactLoop:
         loop, exchange = self._loop, current_context().exchange(_CALL)
         type(loop).on_run_start(loop)
         try:
-            try:
-                self._score(exchange)
-            except _Chained:
-                self._runs_all = True
-                self._forget()
-                self._score(exchange)
+            with monai_rows(loop.trainer) as self._has_monai:
+                try:
+                    self._score(exchange)
+                except _Chained:
+                    self._runs_all = True
+                    self._forget()
+                    self._score(exchange)
         except _Inexact as reason:
             if exchange.size == loop.trainer.world_size:
                 exchange.all_gather(bool)  # Raises if the cause was a rank that is lost.
@@ -173,6 +178,25 @@ class ExactLoop:
             loop.batch_progress.is_last_batch = True
             _draw_as_lightning(loop, is_new=loop._combined_loader is not self._last_read)
             self._last_read = loop._combined_loader
+
+    def _read_hooks(self) -> None:
+        trainer = self._loop.trainer
+        if not self._code:
+            stage, held = "test" if trainer.testing else "validation", holders(trainer)
+            steps = f"on_{stage}_batch_start", f"{stage}_step", f"on_{stage}_batch_end"
+            self._hooks = Hooks(held, trainer.lightning_module, steps)
+            # The guard stops a step's collective in time, but must let a sharded model's pass.
+            has = self._has_strategy
+            is_ddp = has("DDPStrategy") and not has("DeepSpeedStrategy")
+            names = {
+                "step": () if is_ddp else steps,
+                "end": (f"on_{stage}_epoch_end", f"on_{stage}_end"),
+                "training": ("on_train_epoch_end",),
+            }
+            # `monai_rows` leaves such a metric nothing to gather.
+            enters = partial(operator.ne, "monai.metrics.metric") if self._has_monai else bool
+            self._code = {k: read(held.values(), *v, enters=enters) for k, v in names.items()}
+        self._hooks.begin(warns=trainer.is_global_zero and not trainer.sanity_checking)
 
     def _forget(self) -> None:
         forget_logs(self._loop._results)
@@ -204,6 +228,8 @@ class ExactLoop:
             undo.callback(progress.load_state_dict, progress.state_dict())
             self._score_loaders(exchange, undo)
             undo.pop_all()
+        self._hooks.whole = {attribute_of(path) for kept in self._kept for path in kept.merged}
+        self._hooks.whole |= {path.split(".")[1] for path in self._metrics.merged}
         self._runs_all = bool(self._links)  # A step may only have filled a cache.
         if self._links and exchange.rank == 0 and not self._loop.trainer.sanity_checking:
             links = "; ".join(sorted(self._links))
@@ -222,9 +248,9 @@ class ExactLoop:
             if position:
                 loop._store_dataloader_outputs()
             self._score_loader(exchange, number, data, options, undo)
-        if collectives_among(self._names["end"]):
+        if collectives_among(end := self._code["end"].names):
             apart = set[Path]().union(*(kept.apart for kept in self._kept))
-            if not self._has_all or _named(apart, self._names["end"]):
+            if not self._has_all or named(apart, end):
                 raise _Inexact(
                     "an epoch-end hook gathers what is in no list of the module or a callback. "
                     "Append each batch's values to such a list"
@@ -250,35 +276,26 @@ class ExactLoop:
     def _obstacle(self) -> str | None:
         """What shows before any batch has run."""
         loop, trainer = self._loop, self._loop.trainer
-        stage = "test" if trainer.testing else "validation"
+        self._read_hooks()
         if type(loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher":
             return "the step takes `dataloader_iter`. Have it take `batch`"
         if not loop._is_sequential and self._options.presharded is None:
             for loader in loop._combined_loader.flattened:
                 if not _is_indexed(loader) or splits_itself(loader):
                     return "a CombinedLoader in this mode must hold whole, map-style DataLoaders"
-        if not self._names:
-            roots = holders(trainer).values()
-            ends = f"on_{stage}_epoch_end", f"on_{stage}_end"
-            self._names["end"] = names_in(roots, *ends, uses=True)
-            self._names["training"] = names_in(roots, "on_train_epoch_end")
-            # The guard stops a step's collective in time, but must let a sharded model's pass.
-            is_ddp = self._has_strategy("DDPStrategy") and not self._has_strategy(
-                "DeepSpeedStrategy"
-            )
-            self._names["step"] = set() if is_ddp else names_in(roots, *self._step_hooks())
-        end, size = self._names["end"], trainer.world_size
+        end, size = self._code["end"].names, trainer.world_size
+        numbers = {number for _, number in self._code["end"].numbers}
         # `self.all_gather` can do as on one rank, unless the hook counts on a part for each.
         if collectives_among(end) == ["all_gather"] and not any(map(_RANKS.fullmatch, end)):
-            if end & {str(float(size)), str(1 / size)} and not self._options.is_asked_for:
+            if numbers & {size, 1 / size} and not self._options.is_asked_for:
                 return (
                     f"an epoch-end hook gathers, and may take {size} for the number of ranks. "
-                    f"{_NEEDLESS}. If it does not, call {_ASK}"
+                    f"{NEEDLESS}. If it does not, call {_ASK}"
                 )
             end = set()
-        if calls := collectives_among(end | self._names["step"]):
-            return f"a step or an epoch-end hook uses `{calls[0]}`. {_NEEDLESS}"
-        return None
+        if calls := collectives_among(end | self._code["step"].names):
+            return f"a step or an epoch-end hook uses `{calls[0]}`. {NEEDLESS}"
+        return self._hooks.gathered
 
     def _has_strategy(self, name: str) -> bool:
         return any(kind.__name__ == name for kind in type(self._loop.trainer.strategy).__mro__)
@@ -314,7 +331,7 @@ class ExactLoop:
         runs_all = is_whole and self._runs_all
         is_copy = runs_all and exchange.rank > 0  # Then only rank 0's logs and metrics count.
         metrics.split(exchange.rank)
-        kept, logs = Kept(trainer), StepLogs(loop._results, metrics)
+        kept, logs = Kept(self._hooks), StepLogs(loop._results, metrics)
         undo.callback(kept.restore)
         undo.callback(restore_metrics := metrics.saved())
         self._kept.append(kept)
@@ -344,7 +361,7 @@ class ExactLoop:
         model = strategy.model
         # DDP's forward would wait for all ranks, to share the buffers.
         inner = trainer.lightning_module if isinstance(model, DistributedDataParallel) else model
-        run = _run_all if runs_all else partial(run_steps, trial=trial)
+        run = run_all if runs_all else partial(run_steps, trial=trial)
         try:
             with (
                 logs.recording(),
@@ -355,7 +372,7 @@ class ExactLoop:
                 mixing = run(exchange, sources, model, data, options, step)
         except (RankError, SetupError) as error:
             if call := refused_call(error):
-                raise _Inexact(f"a step calls {call}. {_NEEDLESS}") from error
+                raise _Inexact(f"a step calls {call}. {NEEDLESS}") from error
             if _DRAWS in str(error):
                 raise _Inexact(_DRAWS) from error
             error.args = (str(error).replace("max_batches", self._limit),)
@@ -367,12 +384,12 @@ class ExactLoop:
         if is_copy:
             restore_metrics()
         with _giving_up():
-            kept.compare(exchange, self._uses, is_idle=not has_run)
+            kept.compare(exchange, is_idle=not has_run)
             links = metrics.merge(exchange) | logs.merge(exchange, strategy.root_device)
             if names := self._read_apart() | {*map(name_of, kept.carried)}:
                 links.add(
-                    f"the steps update {', '.join(sorted(names))} from earlier batches; append to "
-                    "a list, count with `+=` alone or update a torchmetrics object instead"
+                    f"the steps update {', '.join(sorted(names))} from earlier batches; instead "
+                    "only append to a list, count with `+=` or update a torchmetrics object"
                 )
             if runs_all:
                 links.update([_HIDDEN] if self._is_hidden else [])
@@ -382,55 +399,42 @@ class ExactLoop:
             elif kept.merged:
                 kept.merge(exchange, strategy.root_device)
             if kept.merged:
-                _agree_on(exchange, lambda: self._counts_on_shares(kept))
+                _agree_on(exchange, lambda: self._counts_on_shares(kept, data))
         (self._links if runs_all else self._doubts).update(links)
         if mixing:
             self._doubts.add(f"a step calls {mixing}, though the ranks run different batches")
 
-    def _uses(self) -> set[str]:
-        """Reading the steps this closely takes time, so it waits until they change something."""
-        if "uses" not in self._names:
-            roots = holders(self._loop.trainer).values()
-            self._names["uses"] = names_in(roots, *self._step_hooks(), uses=True)
-        return self._names["uses"]
-
-    def _step_hooks(self) -> list[str]:
-        stage = "test" if self._loop.trainer.testing else "validation"
-        return [f"{stage}_step", f"on_{stage}_batch_start", f"on_{stage}_batch_end"]
-
     def _replay(self, batch: Any, number: int, *, has_run: bool) -> None:
         """Run a batch that counts elsewhere. A rank's only step leaves it attributes for hooks."""
-        loop, kept, restore_metrics = self._loop, Kept(self._loop.trainer), self._metrics.saved()
+        loop, kept, restore_metrics = self._loop, Kept(self._hooks), self._metrics.saved()
         with replaced(loop.trainer._logger_connector, update_eval_step_metrics=bool):
             loop._evaluation_step(batch, 0, number, None)
         kept.restore(attributes=has_run)
         restore_metrics()
 
-    def _counts_on_shares(self, kept: Kept) -> str | None:
+    def _counts_on_shares(self, kept: Kept, data: Any) -> str | None:
         """Code that takes what is now whole for one rank's part."""
-        end = self._names["end"]
-        scales = [*filter(_SCALES.fullmatch, end | self._uses() if kept.sums else end)]
-        if scales and _named(kept.merged, end) and not self._options.is_asked_for:
-            return (
-                f"a step or an epoch-end hook computes with `{min(scales).split()[0]}`, though "
-                f"every rank gets all rows. If no score depends on that, call {_ASK}"
-            )
-        if "script" not in self._names:
-            self._names["script"] = names_in_callers(*holders(self._loop.trainer).values())
-        for where, who in (("training", "`on_train_epoch_end`"), ("script", "the script")):
-            # A script may define the module, whose own gather is dealt with.
-            own = collectives_among(end) if where == "script" else ()
-            names = self._names[where].difference(own)
-            joins = collectives_among(names) or (where == "training" and "reduce_fx" in names)
-            if joins and (joined := _named(kept.merged, names)):
-                return f"{who} gathers {min(joined)} from the ranks. {_NEEDLESS}"
+        end, training = self._code["end"], self._code["training"]
+        codes = [code for code in (end, training) if named(kept.merged, code.names)]
+        codes = [] if self._options.is_asked_for else codes
+        scaling = self._hooks.scaling(codes, data, self._rows, has_counters=bool(kept.sums))
+        for is_sure, reason in scaling.items():
+            self._doubts.add(reason := f"{reason}. If no score depends on that, call {_ASK}")
+            if is_sure:
+                return reason
+        # A script may define the module, whose own gather is dealt with.
+        script = self._hooks.callers().names.difference(collectives_among(end.names))
+        for who, names in (("`on_train_epoch_end`", training.names), ("the script", script)):
+            joins = collectives_among(names) or (names is not script and "reduce_fx" in names)
+            if joins and (joined := named(kept.merged, names)):
+                return f"{who} gathers {min(joined)} from the ranks. {NEEDLESS}"
         return None
 
     def _read_apart(self) -> set[str]:
         """What each rank has of its own rows only, and a hook that logs reads."""
         apart = set[Path]().union(*(kept.apart for kept in self._kept))
-        hooks = self._names["end"], self._names["training"]
-        return set().union(*(_named(apart, names) for names in hooks if names & _LOGGING))
+        hooks = self._code["end"].names, self._code["training"].names
+        return set().union(*(named(apart, names) for names in hooks if names & _LOGGING))
 
     def _end_epoch(self) -> None:
         loop = self._loop
@@ -438,23 +442,23 @@ class ExactLoop:
             type(loop)._on_evaluation_epoch_end(loop)
             return
         logs, are_apart = HookLogs(loop), bool(self._read_apart())
-        has_all = self._has_all
         alone = nullcontext() if are_apart else self._metrics.as_one_process()
-        with logs.recording(), alone, noting() as calls:
+        has_all, end = self._has_all, self._code["end"]
+        with logs.recording(), alone:
             type(loop)._on_evaluation_epoch_end(loop)
         exchange = current_context().exchange(_CALL)
-        if names := logs.merge(exchange, self._rows, are_apart=are_apart, has_all=has_all):
+        names = logs.merge(exchange, self._rows, are_apart=are_apart, has_all=has_all)
+        if end.names & _CLOCKS:
+            names = [name for name in names if not _TIMING.search(name.lower())]
+        if names:
             self._doubts.add(f"{names} may be one rank's, as {_HIDDEN}")
             is_untried = self._is_hidden is None and not self._links
-            self._is_hidden = is_untried and not any(map(_SCALES.fullmatch, self._names["end"]))
+            self._is_hidden = is_untried and not any(map(WORLD_SIZE.fullmatch, end.values))
             self._runs_all = self._is_hidden or bool(self._links - {_HIDDEN})
-        for call in calls if has_all else ():
-            if ("gather" in call or "reduce" in call) and "torchmetrics" not in call:
-                self._doubts.add(f"an epoch-end hook calls {call}, though it has all ranks' rows")
         self._sums.finish(exchange)
         if self._doubts and not loop.trainer.sanity_checking:
-            doubts = "; ".join(sorted(self._doubts))
-            self._warn(f"Some of Lightning's values may not be those of one device: {doubts}.")
+            reasons = "; ".join(sorted(self._doubts))
+            self._warn(f"Some of Lightning's values may not be those of one device: {reasons}.")
 
     def _end_epoch_alone(self) -> None:
         type(self._loop)._on_evaluation_epoch_end(self._loop)
@@ -474,26 +478,9 @@ def _giving_up() -> Iterator[None]:
         raise _Inexact(error) from error
 
 
-def _run_all(
-    exchange: Exchange, sources: Sources, model: Any, data: Any, options: DataOptions, step: Any
-) -> str | None:
-    """A pass in which each rank's only step is the whole pass of a process that is alone."""
-
-    def whole(*_: Any) -> None:
-        with process_warnings.muted():  # The data has had its warnings.
-            run_steps(Exchange(_CALL, None, exchange.limits), sources, model, data, options, step)
-
-    one_each = DataOptions(presharded=True, expected_rows=exchange.size)
-    return run_steps(exchange, sources, model, [torch.tensor([[exchange.rank]])], one_each, whole)
-
-
 def _agree_on(exchange: Exchange, obstacle: Callable[[], str | None]) -> None:
     if reason := next(filter(None, exchange.all_gather(obstacle)), None):
         raise _Inexact(reason)
-
-
-def _named(paths: set[Path], names: set[str]) -> set[str]:
-    return {name_of(path) for path in paths if attribute_of(path) in names}
 
 
 def _is_indexed(loader: Any) -> bool:

@@ -6,10 +6,11 @@ A metric's own sync would hang on a rank that has no batch, and puts rows in the
 import copy
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 import torchmetrics.metric
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
@@ -19,12 +20,13 @@ from ray_syncval._base.code import is_frameworks
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import is_instance, replaced
 from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._metrics.objects import is_monai_metric
 from ray_syncval._metrics.torchmetric import by_batch, merge_state
-from ray_syncval._tensors.batches import map_tensors, to_host
-from ray_syncval.lightning._kept import holders
+from ray_syncval._tensors.batches import leaves, map_tensors, to_host
 
 # How often a metric was updated, and its states by name.
 _Part = tuple[int, dict[str, Any]]
+_MOST_BUFFERS = 8  # Of a MONAI metric. Its own have one or two.
 
 
 class _Merged:
@@ -212,6 +214,35 @@ class LiveMetrics:
             if isinstance(whole := metric.distributed_available_fn, _Merged):
                 metric.distributed_available_fn = whole.available
             metric.distributed_available_fn = _Merged(metric)
+
+
+def holders(trainer: Any) -> dict[str, Any]:
+    """The module and the user's own callbacks, by names that are the same on every rank."""
+    found = {"self": trainer.lightning_module}
+    for callback in trainer.callbacks:
+        if not is_frameworks(type(callback).__module__):
+            name = type(callback).__name__
+            while name in found:
+                name += "'"
+            found[name] = callback
+    return found
+
+
+@contextmanager
+def monai_rows(trainer: Any) -> Iterator[bool]:
+    """Whether there are MONAI metrics. Their rows are lists in the block, and whole after it."""
+    held = [*map(vars, holders(trainer).values())] if "monai" in sys.modules else []
+    found = [*filter(is_monai_metric, leaves(held))]
+    for metric in found:  # It would make its lists at the first batch, and fills those it needs.
+        metric._buffers = metric._buffers or [[] for _ in range(_MOST_BUFFERS)]
+    try:
+        yield bool(found)
+    finally:
+        for metric in found:
+            metric._buffers = [rows for rows in metric._buffers or () if rows] or None
+    for metric in (each for each in found if each._buffers):
+        with suppress(RuntimeError):  # MONAI itself refuses rows of different shapes.
+            metric._synced_tensors, metric._synced = [*map(torch.stack, metric._buffers)], True
 
 
 def _unless(in_hook: list[bool], available: Callable[[], bool]) -> bool:

@@ -144,7 +144,7 @@ class LoggedSums:
         observer, batches = self._observer, self._batches.pop(number, [])
         assert observer is not None
         sent = exchange.all_gather(partial(self._summary, number, batches))
-        scores, hashes, means = zip(*sent, strict=True)
+        scores, hashes = zip(*sent, strict=True)
         if not (scores := scores[0]):
             return
         scorer: Any = _Sinks({name: self._metric(each) for name, each in scores.items()})
@@ -156,12 +156,11 @@ class LoggedSums:
         observer.start(scorer, share, {name: fed.get(each.source) for name, each in scores.items()})
         taken = {scores[name].source for name in scorer.observed}
         self._metrics.unwanted |= {path for path in fed.keys() - taken if fed[path].folded}
-        shifts = {name: _rounding(each, means) for name, each in scores.items()}
         for batch in batches:
             for name, sink in scorer.sinks.items():
-                total, weight = _summed(batch.means.get(scores[name].source, []))
-                pair = [[total + shifts[name] * weight], [weight]]
-                sink(*torch.tensor(pair, dtype=torch.float64))
+                pairs = batch.means.get(scores[name].source, [])
+                sums = [[sum(float(v) * w for v, w in pairs)], [sum(w for _, w in pairs)]]
+                sink(*torch.tensor(sums, dtype=torch.float64))
             observer.batch(batch.position, None, batch.target, batch.keys)
         nested = {n: {s.part: s.value} if s.part else s.value for n, s in scores.items()}
         observer.finish(exchange, None, nested, named=True)
@@ -174,15 +173,9 @@ class LoggedSums:
         return self._metrics.by_path.get(score.source, ...) if is_kept else ...
 
     def _summary(self, number: int, batches: list[_Batch]) -> tuple[Any, ...]:
-        """The scores, a hash of this rank's rows, and each mean's sums."""
+        """The scores, and a hash of this rank's rows."""
         rows = [row for each in batches for row in each.position.rows or ()]
-        means: dict[Any, list[tuple[Tensor, float]]] = defaultdict(list)
-        for each in batches:
-            for key, pairs in each.means.items():
-                means[key] += pairs
-        hashed = int(scrambled(np.array(rows, np.int64)).sum())
-        sums = {key: _summed(pairs) for key, pairs in means.items()}
-        return dict(self._scores(number)), hashed, sums
+        return dict(self._scores(number)), int(scrambled(np.array(rows, np.int64)).sum())
 
     def _scores(self, number: int) -> Iterator[tuple[str, _Score]]:
         results, values = (
@@ -232,17 +225,6 @@ class _Sinks:
 
     def observe_inputs(self, name: str, sink: Callable[..., None]) -> None:
         self.observed.append(name)
-
-
-def _summed(pairs: list[tuple[Tensor, float]]) -> tuple[float, float]:
-    return sum(float(value) * weight for value, weight in pairs), sum(w for _, w in pairs)
-
-
-def _rounding(score: _Score, ranks: Any) -> float:
-    """What Lightning's float32 sum has added to a mean."""
-    total, weight = np.sum([each.get(score.source, (0, 0)) for each in ranks], axis=0)
-    is_close = weight and math.isclose(score.value, total / weight, rel_tol=1e-4)
-    return float(score.value - total / weight) if is_close else 0.0
 
 
 def _target_of(batch: Any) -> Any:

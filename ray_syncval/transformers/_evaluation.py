@@ -1,7 +1,7 @@
 # mypy: allow-untyped-calls, disable-error-code="import-untyped"
 """A Trainer's evaluation on several ranks: one process's batches, each scored on one rank."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
-from ray_syncval._base.code import collectives_among, names_in, names_in_callers
+from ray_syncval._base.code import collectives_among, is_users, read
 from ray_syncval._base.errors import LimitError, SetupError
 from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings, warn
@@ -22,21 +22,15 @@ from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.frameworks import random_states, set_random_states
 from ray_syncval._ray.worker.transformers import ray_batches_in
 from ray_syncval._tensors.batches import count_rows, rough_bytes, to_device, to_host
+from ray_syncval._validation.hooks import NEEDLESS, Hooks
+from ray_syncval._validation.kept import Kept, attribute_of, name_of, named, run_all
 from ray_syncval._validation.model import Model, preserved_randomness
 from ray_syncval._validation.run import run_steps
-from ray_syncval.transformers._steps import (
-    IGNORED,
-    Loss,
-    Path,
-    RunningScores,
-    mean_of,
-    one_process,
-    watched,
-    weighed,
-)
+from ray_syncval.transformers._steps import IGNORED, Loss, mean_of, one_process, watched, weighed
 
 # What these gather goes into the trainer's attributes. Other code may put it anywhere.
 _IN_SIGHT = {"transformers", "trl"}
+_LATER = ("evaluation_loop", "evaluate", "predict", "log", "on_evaluate", "on_log")
 _HIDDEN = "Its steps gather values, and may keep them elsewhere than in the trainer's lists."
 
 
@@ -45,7 +39,6 @@ class _Scored(NamedTuple):
     rows: int
     loss: Loss | None
     kept: dict[str, Any]  # What `compute_metrics` gets, by the names of `EvalPrediction`.
-    appended: dict[Path, list[Any]]
 
 
 class _NotedBatches(BatchSampler):
@@ -62,16 +55,20 @@ class _NotedBatches(BatchSampler):
 
 
 class Evaluation:
-    def __init__(self, trainer: Any, loader: Any, loss_only: bool, ignore_keys: Any) -> None:
+    def __init__(
+        self, trainer: Any, hooks: Hooks, loader: Any, loss_only: bool, ignore_keys: Any
+    ) -> None:
         self._trainer = trainer
+        self._hooks = hooks
         self._loader = loader
         self._options = loss_only, ignore_keys
         self._model = trainer._wrap_model(trainer.model, training=False)
         self._is_sharded = Model(trainer.model_wrapped).sharded
         self._context = current_context()
         self._exchange = self._context.exchange("evaluate")
-        self._running = RunningScores(trainer)
+        self._kept = Kept(hooks)
         self._scored: list[_Scored] = []
+        self._all: list[_Scored] = []  # Of all ranks, once they have shared them.
         self._seen: set[int] = set()
         self._held = 0
         self._gathers: set[str] = set()
@@ -88,8 +85,9 @@ class Evaluation:
             else:
                 self._score_other()
         except BaseException:
-            self._running.reset()
+            self._kept.restore()
             raise
+        self._hooks.whole = {*map(attribute_of, self._kept.merged)}
 
     def _score_dealt(self, dealer: Any) -> None:
         """Accelerate deals batches in turn, and pads or drops the last round, which is made good.
@@ -111,18 +109,20 @@ class Evaluation:
             set_random_states(self._states)
             self._padding += self._dealt
             states = random_states()
-        is_hidden, numbers = self._share_results(may_repeat=not self._is_sharded), {}
+        is_hidden, links = self._share_results(may_repeat=not self._is_sharded)
         set_random_states(states)
-        if is_hidden:
-            # Values went where they cannot be merged, so each rank scores every batch.
+        if links:
+            self._start_anew(lambda: self._score_numbers(range(count), None))
+        elif is_hidden:
+            # Values went where they cannot be merged, so each rank scores the others' too.
             with process_warnings.muted():
-                self._score_numbers([n for n in range(count) if n not in self._seen], None)
+                self._score_numbers(range(count), None)
             # The ranks met the batches in different orders, and this one has ended on the last.
-            numbers = self._exchange.all_gather(self._running.changed_numbers)[count % size]
-        elif self._draws and not self._is_sharded:
-            for batch in self._padding:  # It would have drawn random numbers too.
-                self._step(None, None, batch)
-        self._running.set([each.appended for each in self._all], numbers)
+            self._merge(is_last=rank == count % size)
+        else:
+            self._merge(is_last=rank == (count - 1) % size)
+        for batch in self._padding if self._draws and not (is_hidden or self._is_sharded) else ():
+            self._step(None, None, batch)  # It would have drawn random numbers too.
         if self._batches.drop_last and rank == 0:
             rows = len(self._loader.dataset)
             if (dropped := rows - sum(map(len, self._batches.read))) > 0:
@@ -142,7 +142,7 @@ class Evaluation:
         indices, loader = self._batches.read[number], self._loader
         is_whole = dealt and len(indices) == self._batches.batch_size
         if is_whole:
-            self._step(number, len(indices), dealt.pop())
+            self._step((0, number), len(indices), dealt.pop())
         if not is_replay:
             self._states = random_states()
         if not is_whole:
@@ -151,24 +151,38 @@ class Evaluation:
                 loader.dataset, batch_sampler=[indices], collate_fn=loader.collate_fn
             )
             batch = to_device(batch, self._trainer.args.device)
-            self._step(None if is_replay else number, len(indices), batch)
+            self._step(None if is_replay else (0, number), len(indices), batch)
 
     def _score_other(self) -> None:
         def step(position: BatchPosition | None, batch: Any) -> None:
             self._step(position and position.order, count_rows(batch), batch)
 
         shard = ray_batches_in(self._loader)
-        if shard is None:
-            self._pass(self._loader, DataOptions(presharded=False), step)
+        options = DataOptions(presharded=False if shard is None else None)
+        self._pass(self._loader if shard is None else shard, options, step)
+        _, links = self._share_results(may_repeat=False)
+        if links and shard is None:
+            self._start_anew(lambda: self._pass(self._loader, options, step, run_all))
         else:
-            self._pass(shard, DataOptions(), step)
-        self._share_results(may_repeat=False)
+            self._merge(is_last=any(each.order == self._all[-1].order for each in self._scored))
+            self._warn(f"each rank's steps update {links} from its own batches" if links else "")
         iter(DataLoader([]))  # type: ignore[arg-type]  # Draws a seed, as the loader would have.
-        self._running.set([each.appended for each in self._all], {})
 
-    def _pass(self, data: Any, options: DataOptions, step: Any) -> None:
+    def _start_anew(self, score_all: Callable[[], None]) -> None:
+        """The steps build on each other, so each rank scores every batch, in order."""
+        self._kept.restore()
+        self._scored, self._seen, self._held = [], set(), 0
+        with process_warnings.muted():
+            score_all()
+        self._all = self._exchange.from_root(lambda: self._scored)
+        self._kept.merged |= self._kept.apart
+
+    def _merge(self, *, is_last: bool) -> None:
+        self._kept.merge(self._exchange, self._trainer.args.device, is_last=is_last)
+
+    def _pass(self, data: Any, options: DataOptions, step: Any, run: Any = run_steps) -> None:
         model = self._trainer.model_wrapped
-        if call := run_steps(self._exchange, self._context.sources, model, data, options, step):
+        if call := run(self._exchange, self._context.sources, model, data, options, step):
             raise SetupError(f"The steps exchange values between batches, through {call}.")
 
     def _step(self, order: Any, rows: int | None, batch: Any) -> None:
@@ -176,6 +190,7 @@ class Evaluation:
         trainer, args = self._trainer, self._trainer.args
         loss_only, ignore_keys = self._options
         before = None if self._scored else random_states()
+        replay = Kept(self._hooks) if order is None else None
         with one_process(trainer) as gathers:
             (mean, logits, labels), loss = watched(
                 trainer.prediction_step, self._model, batch, loss_only, ignore_keys=ignore_keys
@@ -184,9 +199,10 @@ class Evaluation:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)
         self._gathers |= gathers
         self._draws |= before is not None and before != random_states()
-        appended = self._running.appended()
-        if order is None:
+        if replay:
+            replay.restore(attributes=bool(self._scored or self._all))  # An idle rank keeps them.
             return
+        self._kept.note_batch(order)
         rows = rows or args.eval_batch_size
         kept = {"predictions": logits, "label_ids": labels}
         if "loss" in args.include_for_metrics and mean is not None:
@@ -197,43 +213,52 @@ class Evaluation:
         self._held += rough_bytes(kept) * self._exchange.size
         if args.batch_eval_metrics and self._held > self._exchange.limits.max_exchange_bytes:
             raise LimitError("The predictions for batch_eval_metrics exceed max_exchange_bytes.")
-        self._scored.append(_Scored(order, rows, loss, to_host(kept), appended))
+        self._scored.append(_Scored(order, rows, loss, to_host(kept)))
         trainer.control = trainer.callback_handler.on_prediction_step(
             args, trainer.state, trainer.control
         )
 
-    def _share_results(self, *, may_repeat: bool) -> bool:
-        """Get all ranks' batches. Returns whether every rank must score the others' too."""
-        sent = self._exchange.all_gather(self._results)
-        shares, gathers, draws, hidden, counters = zip(*sent, strict=True)
-        self._draws = any(draws)
+    def _share_results(self, *, may_repeat: bool) -> tuple[bool, list[str]]:
+        """Get all batches. Returns whether values went out of sight, and what links the steps."""
+        exchange, kept = self._exchange, self._kept
+        sent = exchange.all_gather(lambda: (self._scored, self._gathers, self._draws))
+        shares, gathers, draws = zip(*sent, strict=True)
+        self._draws, packages = any(draws), set().union(*gathers)
         self._all = sorted(chain(*shares), key=lambda each: each.order)
-        is_hidden = any(gathers) and (any(hidden) or not any(each.appended for each in self._all))
+        kept.compare(exchange, is_idle=not self._scored)
+        is_hidden = bool(packages - _IN_SIGHT or (packages and not kept.merged))
         if is_hidden and not may_repeat:
             raise SetupError(_HIDDEN)
-        if (counted := sorted(set().union(*counters))) and not (may_repeat or self._exchange.rank):
-            warn(
-                f"Each rank's steps update {counted} from its own batches. If a logged value "
-                "depends on that, append to a list instead.",
-                name="inexact-validation",
-            )
-        return may_repeat and (is_hidden or bool(counted))
+        links = {*map(name_of, kept.carried)}
+        if (kept.merged or kept.apart) and not is_hidden:
+            links = links.union(*exchange.all_gather(self._read_later))
+        if links and is_hidden:
+            self._warn(f"steps that gather ran twice, as they update {sorted(links)}")
+        return is_hidden, sorted(links)
 
-    def _results(self) -> tuple[Any, ...]:
-        lists = {path[0] for each in self._scored for path in each.appended}
-        numbers, names = {path[0] for path in self._running.changed_numbers()}, set()
-        if (lists or numbers) and not self._gathers:
-            later = "evaluation_loop", "evaluate", "predict", "log", "on_evaluate", "on_log"
-            roots = self._trainer, *self._trainer.callback_handler.callbacks
-            names = names_in(roots, *later, libraries=False) | names_in_callers(self._trainer)
-        if (gathered := lists & names) and collectives_among(names):
-            raise SetupError(
-                f"The script gathers `{min(gathered)}` from the ranks, though an exact "
-                "evaluation leaves all rows in it on every rank."
-            )
-        is_hidden = bool(self._gathers - _IN_SIGHT or numbers)
-        counters = set() if collectives_among(names) else numbers & names  # Or it sums them itself.
-        return self._scored, self._gathers, self._draws, is_hidden, counters
+    def _read_later(self) -> set[str]:
+        """What each rank has of its own rows only, and the user's code reads afterwards."""
+        kept, roots = self._kept, (self._trainer, *self._trainer.callback_handler.callbacks)
+        later = read(roots, *_LATER, "compute_metrics", enters=is_users)
+        both = later.names, self._hooks.callers().names
+        joined = set[str]().union(*filter(collectives_among, both))
+        # It adds these up itself. What a hook reads without a gather must be whole, though.
+        summed = joined if collectives_among(later.names) else joined - later.names
+        own = {path for path in kept.sums if attribute_of(path) in summed}
+        kept.sums, kept.merged = kept.sums - own, kept.merged - own
+        if gathered := named(kept.merged - kept.sums, joined):
+            raise SetupError(f"The script gathers {min(gathered)} from the ranks. {NEEDLESS}.")
+        codes = [later] if named(kept.sums, later.names) else []
+        rows = sum(each.rows for each in self._scored)
+        scaling = self._hooks.scaling(codes, self._loader, rows, has_counters=True)
+        if True in scaling:
+            raise SetupError(f"{scaling[True]}.")
+        self._warn(scaling.get(False))
+        return named(kept.apart, set[str]().union(*both) - summed)
+
+    def _warn(self, doubt: str | None) -> None:
+        if doubt and self._exchange.rank == 0:
+            warn(f"A logged value may not be one process's: {doubt}.", name="inexact-validation")
 
     def output(self, predicts: bool) -> tuple[Any, Any]:
         """What one process's loop would return, with no prefixes, and the weighed losses."""

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from inspect import signature
-from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,14 +15,10 @@ from accelerate.utils import operations
 from transformers import Trainer
 
 from ray_syncval._base.libraries import replaced
-from ray_syncval._tensors.batches import leaves, map_tensors
 
 IGNORED = -100
 _CROSS_ENTROPY = signature(F.cross_entropy)
-# A dict or an array that is longer holds data, such as a vocabulary, and no running score.
-_SMALL = 1000
 _PLUMBING = ("accelerate", "ray_syncval")
-Path = tuple[Any, ...]
 
 
 @contextmanager
@@ -112,87 +107,3 @@ def weighed(trainer: Any, losses: Sequence[Loss | None], rows: Sequence[int]) ->
 def mean_of(losses: Any) -> float:
     total, weight = losses.sum(axis=0)
     return float(total / weight if weight else np.nan)
-
-
-class RunningScores:
-    """The lists and numbers in a trainer's attributes, in which a subclass's steps keep scores."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._attributes = vars(trainer)
-        self._first = self._last = self._lengths()
-        self._numbers = self._small_numbers()
-
-    def _items(self, holder: dict[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-        for key, value in holder.items():
-            if isinstance(value, dict) and len(value) < _SMALL and len(path) < 3:
-                yield from self._items(value, (*path, key))
-            else:
-                yield (*path, key), value
-
-    def _lengths(self) -> dict[Path, int]:
-        return {path: len(v) for path, v in self._items(self._attributes) if isinstance(v, list)}
-
-    def _small_numbers(self) -> dict[Path, Any]:
-        return {
-            path: value if isinstance(value, Number) else value * 1
-            for path, value in self._items(self._attributes)
-            if isinstance(value, Number)
-            or (isinstance(value, torch.Tensor | np.ndarray) and _is_small(value))
-        }
-
-    def _holder(self, path: Path) -> Any:
-        holder = self._attributes
-        for key in path[:-1]:
-            holder = holder[key] if hasattr(holder, "__missing__") else holder.setdefault(key, {})
-        return holder
-
-    def appended(self) -> dict[Path, list[Any]]:
-        """What the lists have gained since the last call."""
-        before, self._last = self._last, self._lengths()
-        return {
-            path: self._holder(path)[path[-1]][before.get(path, 0) :]
-            for path, length in self._last.items()
-            if length > before.get(path, 0)
-        }
-
-    def changed_numbers(self) -> dict[Path, Any]:
-        now, before = self._small_numbers(), self._numbers
-        return {path: v for path, v in now.items() if _text(v) != _text(before.get(path))}
-
-    def set(self, appended: Sequence[dict[Path, list[Any]]], numbers: dict[Path, Any]) -> None:
-        """Make the lists hold what they did at first and then `appended`, and set `numbers`."""
-        devices = {}  # What comes from other ranks is on the CPU.
-        for path in self._lengths():
-            own, first = self._holder(path)[path[-1]], self._first.get(path, 0)
-            devices[path] = _device_of(own[first:])
-            del own[first:]
-        for step in appended:
-            for path, items in step.items():
-                own = self._holder(path).setdefault(path[-1], [])
-                own += _moved(items, devices.get(path))
-        for path, value in numbers.items():
-            holder = self._holder(path)
-            holder[path[-1]] = _moved(value, _device_of(holder.get(path[-1])))
-
-    def reset(self) -> None:
-        changed = self.changed_numbers().keys() & self._numbers.keys()
-        self.set([], {path: self._numbers[path] for path in changed})
-
-
-def _device_of(value: Any) -> torch.device | None:
-    return next((leaf.device for leaf in leaves(value) if isinstance(leaf, torch.Tensor)), None)
-
-
-def _moved(value: Any, device: torch.device | None) -> Any:
-    return map_tensors(value, lambda tensor: tensor.to(device))
-
-
-def _is_small(array: Any) -> bool:
-    return np.prod(array.shape) < _SMALL and (
-        "int" in str(array.dtype) or "float" in str(array.dtype)
-    )
-
-
-def _text(number: Any) -> str:
-    """For comparing, since NaN is not equal to itself."""
-    return repr(number.tolist() if hasattr(number, "tolist") else number)

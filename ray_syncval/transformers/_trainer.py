@@ -3,7 +3,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from ray_syncval._checkpoints.settings import Resume, built_with
 from ray_syncval._data.observer import left_alone, samplers_left_alone
 from ray_syncval._ray.context import origin_of, training_config
 from ray_syncval._ray.worker.transformers import fresh_reports, ray_batches_in
+from ray_syncval._validation.hooks import Hooks, watching_gathers
 from ray_syncval.transformers._evaluation import Evaluation
 from ray_syncval.transformers._steps import mean_of, watched, weighed
 from ray_syncval.transformers._sums import keep_sums
@@ -64,7 +65,8 @@ def in_worker(exact: bool) -> Iterator[None]:
         yield
 
 
-def _building_exact() -> AbstractContextManager[None]:
+@contextmanager
+def _building_exact() -> Iterator[None]:
     build, eval_loader = Trainer.__init__, Trainer.get_eval_dataloader
 
     @wraps(build)
@@ -82,7 +84,11 @@ def _building_exact() -> AbstractContextManager[None]:
             samplers_left_alone.discard(sampler)
         return loader
 
-    return replaced(Trainer, __init__=build_exact, get_eval_dataloader=for_any_loop)
+    with (
+        replaced(Trainer, __init__=build_exact, get_eval_dataloader=for_any_loop),
+        watching_gathers(),
+    ):
+        yield
 
 
 def _prepare_own(prepare: Any, *args: Any, **kwargs: Any) -> Any:
@@ -201,12 +207,14 @@ def _exact_loop(
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     if any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp")):
         failed[prefix] = "It uses tensor, context or sequence parallelism."
-    if not (reason := failed.get(prefix, "")):
+    hooks = _hooks_of(trainer)
+    hooks.begin(warns=trainer.args.process_index == 0)
+    if not (reason := failed.get(prefix) or hooks.gathered):
         # Given no batches, the usual loop only readies the model and the optimizer.
         with replaced(trainer, gather_function=trainer.gather_function):
             timings = usual(DataLoader([], generator=torch.Generator())).metrics  # type: ignore[arg-type]
         trainer.callback_handler.eval_dataloader = dataloader
-        evaluation = Evaluation(trainer, dataloader, prediction_loss_only, ignore_keys)
+        evaluation = Evaluation(trainer, hooks, dataloader, prediction_loss_only, ignore_keys)
         try:
             evaluation.run()
         except (SetupError, RankError, LimitError) as error:
@@ -222,6 +230,14 @@ def _exact_loop(
     output = usual(dataloader)  # If the fault was the user's, this raises it as it is.
     _doubt(trainer, reason)
     return output
+
+
+def _hooks_of(trainer: Any) -> Hooks:
+    hooks: Hooks | None = vars(trainer).get("_syncval_hooks")
+    if hooks is None or hooks.model is not trainer.model:
+        steps = "prediction_step", "preprocess_logits_for_metrics"
+        hooks = trainer._syncval_hooks = Hooks({"self": trainer}, trainer.model, steps)
+    return hooks
 
 
 @contextmanager

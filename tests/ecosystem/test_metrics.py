@@ -11,6 +11,7 @@ from monai import metrics as monai
 from monai.data import MetaTensor
 from sklearn import metrics as sklearn
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader as GraphLoader
 from torcheval import metrics as torcheval
@@ -179,3 +180,26 @@ def test_a_macro_f1_is_advised_to_use_whole_which_gives_the_reference(ranks):
 
     assert "such as an F1 or an AUROC, pass Whole(fn)" in ranks.refusal(2, lambda rank: score(f1))
     assert on_ranks(ranks, Whole(f1)) == (f1(LOGITS.numpy(), LABELS.numpy()), [])
+
+
+@pytest.mark.parametrize(("name", "size", "rows"), [("dice", 2, 23), ("auc", 3, 7)])
+def test_a_monai_metric_in_lightning_counts_each_row_once(ranks, name, size, rows):
+    from tests.lightning.modules import as_on_one_device, module_of, pl, trainer_of
+
+    make, columns = MONAI[name]
+
+    def job():
+        def end(self):
+            self.log_dict({"score": float(self.metric.aggregate()), "rows": len(self.metric)})
+            self.metric.reset()
+
+        def step(self, batch):
+            self.metric(y_pred=batch[0], y=batch[1])
+
+        module = module_of(pl, None, end, metric=make())
+        type(module).validation_step = step
+        data = DataLoader(TensorDataset(*(each[:rows] for each in columns)), 4)
+        trainer = trainer_of(pl)
+        return [trainer.validate(module, data, verbose=False)[0] for _ in range(2)]
+
+    assert as_on_one_device(ranks, size, job)[1]["rows"] == rows

@@ -1,6 +1,7 @@
 """Scripts whose values cannot all be one device's. They still run, and one warning says why."""
 
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +28,9 @@ from tests.lightning.modules import (
 
 def module_with_state(step, end):
     state = {"losses": [], "total": 0, "count": tm.SumMetric()}
-    return module_of(pl, step, end, middle=[nn.Dropout()], config={"workers": 2}, **state)
+    module = module_of(pl, step, end, middle=[nn.Dropout()], config={"workers": 2}, **state)
+    type(module).setup = note_a_share
+    return module
 
 
 def keep(self, logits, target, batch_idx):
@@ -125,6 +128,27 @@ def with_noise(rows):
     return inputs + torch.rand_like(inputs), target
 
 
+def gather_by_a_partial(self):
+    TOTAL(total := torch.cat(self.losses).sum())
+    self.log("sum", total)
+
+
+TOTAL = partial(dist.all_reduce, op=dist.ReduceOp.SUM)
+
+
+def count(self, logits, target, batch_idx):
+    self.total += len(target)
+
+
+def divide_by_a_noted_share(self):
+    self.log("part", self.total / self.share, sync_dist=True)
+    self.total = 0
+
+
+def note_a_share(self, stage):
+    self.share = -(-23 // self.trainer.world_size)
+
+
 def own_rows():
     return DataLoader(Subset(labelled(24), range(dist.get_rank(), 24, 2)), 4)
 
@@ -140,6 +164,8 @@ LEFT_TO_LIGHTNING = {
     "computes with `world_size`": (keep, divide_by_a_share, loader),
     "If no score depends on that": (count_for_all_ranks, log_the_count, loader),
     "hook uses `all_gather`": (keep, gather_through_torch, loader),
+    "hook uses `all_reduce`": (keep, gather_by_a_partial, loader),
+    "computes with `share`": (count, divide_by_a_noted_share, loader),
     "would change those of training": (draw_late, log_kept, loader),
     "To allow that": (draw_from_python, log_kept, loader),
     "draws random numbers": (draw_noise, log_kept, loader),
@@ -222,6 +248,54 @@ def test_a_list_that_the_script_gathers_afterwards_is_not_doubled(ranks):
     assert rows == 24 and "the script gathers self.losses" in message
 
 
+GATHER = "all_gather_object"  # The code does not show which function that is.
+
+
+def count_through_an_argument(module, gather):
+    gather(parts := [None, None], module.losses)
+    return sum(len(each) for part in parts for each in part)
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_epoch_end"])
+def test_once_a_hook_has_gathered_through_a_variable_lightnings_own_evaluation_runs(ranks, hook):
+    def job():
+        def gather(self):
+            counts.append(count_through_an_argument(self, getattr(dist, GATHER)))
+            self.losses.clear()
+
+        module, counts = module_with_state(keep, None), []
+        setattr(type(module), hook, gather)
+        sanity = int(hook == "on_validation_epoch_end")
+        trainer_of(pl, max_epochs=2, num_sanity_val_steps=sanity).fit(module, loader(8), loader(24))
+        return counts[1:], sanity
+
+    ((counts, sanity), messages), _ = ranks.run(2, lambda rank: by_default(job))
+    assert set(counts) == {24} and len(messages) == 2 - sanity
+    assert all("may gather ['losses']" in each for each in messages)
+
+
+def test_a_script_that_gathers_through_a_variable_is_told(ranks):
+    def job():
+        validate_in_a_helper(module := module_with_state(keep, None))
+        count_through_an_argument(module, getattr(dist, GATHER))
+
+    (_, (message,)), (_, others) = ranks.run(2, lambda rank: by_default(job))
+    assert "may gather" in message and "'losses'" in message and others == []
+
+
+@pytest.mark.parametrize(("number", "warnings"), [(12, 1), (2, 0), (3, 0)])
+def test_a_number_that_only_looks_like_a_share_costs_no_exactness(ranks, number, warnings):
+    def end(self):
+        self.log("part", self.total / self.classes)
+
+    def change(trainer, module):
+        module.classes = number
+
+    values, messages = validated(ranks, count, end, change=change)
+    assert values == pytest.approx({"part": 23 / number})
+    assert ["computes with `classes`" in each for each in messages] == [True] * warnings
+
+
 def test_a_step_that_fails_raises_its_own_error(ranks):
     def job():
         with pytest.raises(ZeroDivisionError) as caught:
@@ -300,7 +374,7 @@ def gather_by_a_hidden_name(self):
         (log_a_running_metric, None, "computes self.count from its own"),
         (log_rank_zeros_batches, None, "['first'] are logged from rank 0's batches"),
         (keep, gather_what_is_out_of_sight, "gathers values that are each rank's own"),
-        (keep, gather_by_a_hidden_name, "an epoch-end hook calls torch.distributed's all_gather"),
+        (keep, gather_by_a_hidden_name, "may gather ['losses']. Remove that call"),
     ],
 )
 def test_a_value_of_one_rank_is_told_and_the_others_are_exact(ranks, step, end, text):

@@ -1,5 +1,6 @@
 """Steps that keep more than lists and metrics. The reference is the same trainer on one device."""
 
+import time
 from collections import Counter, deque
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 import torch.distributed as dist
 import torchmetrics as tm
 from sklearn.metrics import precision_score
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 from tests.helpers import labelled, network
+from tests.layers import Attending, Recurrent, Rotary, Smoothing
 from tests.lightning.modules import (
     as_on_one_device,
     by_default,
@@ -50,7 +53,9 @@ def module_with(step, end):
 
     numbers = {"hits": 0, "chosen": 0, "worst": 0.0, "hidden": 0, "table": None}
     others = {"by_class": np.zeros(3), "meter": Meter(), "counts": Counter(), "made": []}
-    others["recent"] = deque(maxlen=99)
+    others |= {"recent": deque(maxlen=99), "val_rows": [], "by_name": {}, "totals": {"rows": 0}}
+    others |= {"recurrent": nn.Sequential(Recurrent()), "smoothing": Smoothing()}
+    others |= {"attending": Attending(), "rotary": Rotary()}
     metrics = {"every_row": tm.SumMetric(), "window": tm.RunningMean(2)}
     module = module_of(pl, full_step, full_end, outputs=[], **numbers, **others, **metrics)
     module.register_buffer("rows", torch.zeros(()))
@@ -128,6 +133,35 @@ def use_a_temporary_and_a_cache(self, logits, target, batch_idx):
     self.log("scaled", (self.hidden * self.table).mean())
 
 
+def read_the_list(self, logits, target, batch_idx):
+    self.log("so_far", torch.cat([*self.outputs, logits]).std())
+
+
+def read_the_last_batch(self, logits, target, batch_idx):
+    self.log("change", logits.mean() - (self.outputs[-1].max() if batch_idx else 0))
+
+
+def only_add(self, logits, target, batch_idx):
+    stage = "val"
+    getattr(self, f"{stage}_rows").append(logits)
+    self.by_name.setdefault(str(int(target[0])), []).append(logits)
+    self.totals["rows"] += len(target)
+    self.made.append(logits)
+    self.log("newest", self.made[-1].mean())
+
+
+def log_added(self):
+    rows = [*self.val_rows, *(each for rows in self.by_name.values() for each in rows)]
+    self.log_dict({"added": torch.cat(rows).cumsum(0).mean(), "n": float(self.totals["rows"])})
+
+
+def through(layer):
+    def step(self, logits, target, batch_idx):
+        self.log("through", getattr(self, layer)(logits[: 4 - batch_idx % 3]).mean())
+
+    return step
+
+
 def fit(step, end):
     """What is logged after three epochs, and how many rows this rank has validated in the last."""
     module, sizes = module_with(step, end), []
@@ -143,6 +177,13 @@ def fit(step, end):
     [
         (count, log_counts, 1),
         (use_a_temporary_and_a_cache, None, 1),
+        (only_add, log_added, 1),
+        (through("attending"), None, 1),
+        (through("rotary"), None, 1),
+        (through("recurrent"), None, 2),
+        (through("smoothing"), None, 2),
+        (read_the_list, None, 2),
+        (read_the_last_batch, None, 2),
         (measure, log_measures, 2),
         (carry, None, 2),
         (start_anew, log_made, 2),
@@ -170,6 +211,45 @@ def test_counters_are_added_up(ranks, size, rows):
     assert (found["precision"], found["rows"]) == pytest.approx((precision, rows))
 
 
+def test_timings_cost_neither_a_warning_nor_time(ranks):
+    began = time.perf_counter()
+
+    class Clock(pl.Callback):
+        def on_validation_batch_start(self, *_):
+            self.start = time.perf_counter()
+
+        def on_validation_batch_end(self, trainer, module, *_):
+            self.batches.append(time.perf_counter() - self.start)
+
+        def on_validation_epoch_end(self, trainer, module):
+            module.log("val_seconds", time.perf_counter() - began)
+
+    def job():
+        clock, module, sizes = Clock(), module_with(count, log_counts), []
+        clock.batches = []
+        module.net.register_forward_pre_hook(lambda net, given: sizes.append(len(given[0])))
+        trainer_of(pl, callbacks=[clock]).validate(module, loader(24), verbose=False)
+        return len(clock.batches), sum(sizes)
+
+    assert ranks.agreed(2, lambda rank: by_default(job)) == ((6, 12), [])
+
+
+def test_a_step_that_gathers_only_for_training_stays_exact(ranks):
+    def job():
+        def step(self, batch):
+            logits = self.net(batch[0])
+            if self.training:
+                return 0 * self.all_gather(logits, sync_grads=True).sum()
+            self.rows.update(len(logits))
+
+        module = module_of(pl, None, lambda self: self.log("n", self.rows), rows=tm.SumMetric())
+        type(module).training_step = type(module).validation_step = step
+        (trainer := trainer_of(pl, max_epochs=2)).fit(module, loader(8), loader())
+        return float(trainer.callback_metrics["n"])
+
+    assert as_on_one_device(ranks, 2, job) == 23
+
+
 def test_a_script_that_defines_a_module_does_not_gather_where_its_training_does(ranks):
     def job():
         class Contrastive(pl.LightningModule):
@@ -190,9 +270,10 @@ def test_a_script_that_defines_a_module_does_not_gather_where_its_training_does(
 
 
 @shards_on_the_cpu
-def test_every_rank_runs_every_batch_of_several_loaders_under_fsdp(ranks):
+@pytest.mark.parametrize("steps", [(measure, log_measures), (through("recurrent"), None)])
+def test_every_rank_runs_every_batch_of_several_loaders_under_fsdp(ranks, steps):
     def job():
-        module = module_with(measure, log_measures)
+        module = module_with(*steps)
         trainer = trainer_of(pl, fsdp_2(module) if dist.is_initialized() else None)
         return trainer.validate(module, [loader(19), loader(3)], verbose=False)
 

@@ -9,6 +9,8 @@ import torch.distributed as dist
 import transformers as hf
 
 from ray_syncval.transformers import with_exact_evaluation
+from ray_syncval.transformers._trainer import in_worker
+from tests.layers import Attending, Recurrent, Rotary
 from tests.transformers import trainers as tiny
 from tests.transformers.trainers import ROWS, of_trl, seeded, tiny_gpt, trainer_of, untimed
 
@@ -20,8 +22,8 @@ def gpt(directory, **options):
     return trainer_of(tiny_gpt(), directory, **options)
 
 
-def tagger(directory, crf, **options):
-    return trainer_of(seeded(tiny.Tagger, crf), directory, **options)
+def tagger(directory, crf, layer=torch.nn.Identity, **options):
+    return trainer_of(seeded(tiny.Tagger, crf, layer), directory, **options)
 
 
 def by_batch(directory):
@@ -51,9 +53,16 @@ AS_ONE_PROCESS = {
     "drop_last": partial(tagger, crf=False, dataloader_drop_last=True),
     "stream": partial(tagger, crf=False, rows=tiny.Stream(), options=COUNTING),
     "count": partial(tagger, crf=False, kind=tiny.Counting),
+    "count_with_an_idle_rank": partial(tagger, crf=False, kind=tiny.Counting, batch=8),
     "count_without_gather": partial(tagger, crf=False, kind=tiny.Adding),
     "list_and_object": partial(tagger, crf=False, kind=tiny.Mixing),
     "own_batches": partial(tagger, crf=False, kind=tiny.Listing),
+    "count_over_a_stream": partial(tagger, crf=False, kind=tiny.Adding, rows=tiny.Stream()),
+    "count_from_zero": partial(tagger, crf=False, kind=tiny.FromZero),
+    "count_that_it_adds_up": partial(tagger, crf=False, kind=tiny.Summing),
+    "reads_its_list": partial(tagger, crf=False, kind=tiny.Comparing),
+    "hidden_state": partial(tagger, crf=False, layer=Recurrent),
+    "hidden_state_over_a_stream": partial(tagger, crf=False, layer=Recurrent, rows=tiny.Stream()),
     "by_batch": by_batch,
     "classifier": classifier,
 }
@@ -195,6 +204,15 @@ class GatheringLater(tiny.Listing):
         logs["eval_count"] = self.accelerator.gather(torch.tensor([len(self.batches)])).sum().item()
 
 
+class Dividing(tiny.FromZero):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.share = len(ROWS) / self.args.world_size
+
+    def log(self, logs, *args):
+        logs.update(eval_length=self.tokens / self.share)
+
+
 class OwnLoop(hf.Trainer):
     def evaluation_loop(self, *args, **kwargs):
         return hf.trainer_utils.EvalLoopOutput(None, None, {"eval_loss": 1.0}, 1)
@@ -204,13 +222,14 @@ class OwnLoop(hf.Trainer):
     ("build", "reason"),
     [
         (partial(gpt, kind=Contrasting), "all_reduce"),
-        (partial(gpt, kind=GatheringLater, batch=3), "gathers `batches` from the ranks"),
+        (partial(gpt, kind=GatheringLater, batch=3), "gathers self.batches from the ranks"),
+        (partial(gpt, kind=Dividing, batch=7), "computes with `share`"),
         (partial(gpt, kind=OwnLoop), "does not call the Trainer's"),
         pytest.param(
             partial(of_trl, "GRPO", num_generations=4), "is invalid for input", marks=needs_trl
         ),
     ],
-    ids=["collective", "gathers_later", "own_loop", "groups_span_ranks"],
+    ids=["collective", "gathers_later", "divides_by_a_share", "own_loop", "groups_span_ranks"],
 )
 def test_what_cannot_be_exact_runs_as_it_did_with_a_warning(on_ranks, tmp_path, build, reason):
     def both():
@@ -221,11 +240,58 @@ def test_what_cannot_be_exact_runs_as_it_did_with_a_warning(on_ranks, tmp_path, 
     assert reason in warning
 
 
-def test_a_count_over_a_stream_is_told_and_the_loss_is_exact(on_ranks, tmp_path):
-    build = partial(tagger, crf=False, kind=tiny.Adding, rows=tiny.Stream())
-    loss, (warning,) = on_ranks(2, lambda: exact_scores(build, tmp_path)["eval_loss"])
-    assert loss == pytest.approx(build(tmp_path).evaluate()["eval_loss"], rel=1e-5)
-    assert "steps update ['tokens'] from its own batches" in warning
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(tagger, crf=False, layer=Attending),
+        partial(tagger, crf=False, layer=Rotary),
+        partial(tagger, crf=False, kind=tiny.FromZero),
+        partial(tagger, crf=False, kind=tiny.Summing),
+        partial(tagger, crf=False, kind=tiny.Listing),
+        *([TRL["SFT_lora"], TRL["DPO_full"], partial(of_trl, "GRPO", rows=4)] if TRL else []),
+    ],
+)
+def test_the_usual_steps_run_on_one_rank_each(on_ranks, tmp_path, build):
+    def steps():
+        class Counter(hf.TrainerCallback):
+            def on_prediction_step(self, *_, **__):
+                seen.append(1)
+
+        trainer, seen = with_exact_evaluation(build(tmp_path)), []
+        trainer.add_callback(Counter())
+        trainer.evaluate()
+        return len(seen)
+
+    assert on_ranks(2, steps, alike=False) == (2, [])
+
+
+def test_a_gather_through_a_variable_is_told(on_ranks, tmp_path):
+    name = "all_gather_object"
+
+    def job():
+        with in_worker(exact=True):
+            (trainer := tagger(tmp_path, False, kind=tiny.Listing)).evaluate()
+            getattr(dist, name)([None, None], trainer.batches)
+
+    _, (warning,) = on_ranks(2, job)
+    assert "may gather ['batches']" in warning
+
+
+def test_a_loader_that_is_not_prepared_counts_its_short_batch_by_its_rows(on_ranks, tmp_path):
+    """The Trainer itself takes such a batch for a full one, even in one process."""
+
+    def unprepared(directory):
+        trainer = classifier(directory)
+        loader = torch.utils.data.DataLoader(ROWS, 2, collate_fn=trainer.data_collator)
+        trainer.get_eval_dataloader = lambda _: loader
+        return trainer
+
+    scores, warnings = on_ranks(2, lambda: exact_scores(unprepared, tmp_path))
+    trainer = unprepared(tmp_path)
+    whole = trainer.model.eval()(**trainer.data_collator(ROWS)).loss.item()
+    assert (scores["eval_loss"], warnings) == (pytest.approx(whole, rel=1e-6), [])
+    assert exact_scores(unprepared, tmp_path)["eval_loss"] == pytest.approx(whole, rel=1e-6)
+    assert trainer.evaluate()["eval_loss"] != pytest.approx(whole, rel=1e-3)
 
 
 def test_a_users_error_is_raised_as_it_is(on_ranks, tmp_path):

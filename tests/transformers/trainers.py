@@ -89,10 +89,10 @@ class Stream(torch.utils.data.IterableDataset):
 class Tagger(nn.Module):
     """Its loss is a mean over rows of unequal length. Its CRF takes no label of -100."""
 
-    def __init__(self, crf):
+    def __init__(self, crf, layer=nn.Identity):
         super().__init__()
         self.crf = crf
-        self.emit = nn.Embedding(20, 20)
+        self.emit = nn.Sequential(nn.Embedding(20, 20), layer())
         self.moves = nn.Parameter(torch.randn(20, 20))
 
     def forward(self, input_ids, attention_mask, labels):
@@ -122,9 +122,7 @@ class Normed(nn.Module):
 class Counting(hf.Trainer):
     """Keeps a count of what it gathers, which is right without us."""
 
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.tokens = 0
+    tokens = 0
 
     def compute_loss(self, model, inputs, **options):
         counts = self.accelerator.gather_for_metrics(inputs["attention_mask"].sum(1))
@@ -163,6 +161,42 @@ class Listing(hf.Trainer):
         output = super().evaluation_loop(*args, **kwargs)
         output.metrics["eval_batches"] = str(self.batches)
         return output
+
+
+class Comparing(Listing):
+    """Its loss depends on the batches before."""
+
+    def compute_loss(self, model, inputs, **options):
+        loss, outputs = super().compute_loss(model, inputs, **options)
+        return loss * len(self.batches), outputs
+
+
+class FromZero(Adding):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tokens = self.rows = 0
+
+    def compute_loss(self, model, inputs, **options):
+        self.rows += len(inputs["labels"])
+        return super().compute_loss(model, inputs, **options)
+
+    def log(self, logs, *args):
+        logs.update(eval_length=self.tokens / self.rows)
+
+
+class Summing(hf.Trainer):
+    """Adds up its ranks' counts itself."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tokens = torch.zeros(())
+
+    def compute_loss(self, model, inputs, **options):
+        self.tokens += inputs["attention_mask"].sum()
+        return super().compute_loss(model, inputs, **options)
+
+    def log(self, logs, *args):
+        logs.update(eval_counted=self.accelerator.reduce(self.tokens, "sum").item())
 
 
 class Tally:

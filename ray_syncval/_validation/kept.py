@@ -1,11 +1,11 @@
-"""What steps keep on the module and its callbacks, such as a list of outputs, joined over ranks."""
+"""What a framework's steps keep in attributes, such as a list of outputs, joined over ranks."""
 
 import copy
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from itertools import islice
+from itertools import chain, islice
 from numbers import Number
 from operator import is_, itemgetter
 from threading import Thread
@@ -17,9 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from ray_syncval._base.code import is_frameworks, is_users
+from ray_syncval._base.code import is_users
+from ray_syncval._base.warn import process_warnings
+from ray_syncval._data.share import DataOptions, Sources
 from ray_syncval._distributed.exchange import Exchange
+from ray_syncval._metrics.objects import is_monai_metric
 from ray_syncval._tensors.batches import leaves, map_tensors
+from ray_syncval._validation.hooks import Hooks
+from ray_syncval._validation.run import run_steps
 
 _LIGHTNINGS = {"_current_fx_name", "_fabric", "_metric_attributes", "_trainer"}
 _NOT_THE_USERS = _LIGHTNINGS | set(vars(nn.Module())) - {"_buffers"}
@@ -42,7 +47,8 @@ class _Box(NamedTuple):
 class Kept:
     """Follows one loader's steps. What they add to lists and dicts has one order: the batches'."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
         self._boxes: dict[Path, _Box] = {}
         self._lengths: dict[Path, int] = {}  # Of lists and dicts, after the last batch.
         self._counters: dict[Path, _Box] = {}  # Small arrays, which steps may change in place.
@@ -55,7 +61,8 @@ class Kept:
         self.apart: set[Path] = set()
         self.sums: set[Path] = set()  # Of the former, the counters.
         self.carried: set[Path] = set()  # What a step may have read from an earlier one.
-        for name, holder in holders(trainer).items():
+        self._layers = hooks.layers()
+        for name, holder in (hooks.holders | self._layers).items():
             self._watch_object(holder, (name,))
 
     def _watch(self, value: Any, path: Path, *, is_object: bool = False) -> None:
@@ -71,10 +78,12 @@ class Kept:
             if is_object or len(value) <= _MOST_ITEMS:
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     if not (is_object and key in _NOT_THE_USERS):
-                        self._watch(item, (*path, key))
+                        self._watch(item, (*path, key), is_object=is_object and key == "_buffers")
         elif _is_counter(value):
             own = value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
             self._counters[path] = _Box(value, own)
+        elif is_monai_metric(value):
+            self._watch(value._buffers, path)
         elif is_own and not isinstance(value, nn.Module | Dataset | type):
             self._watch_object(value, path)
 
@@ -107,46 +116,56 @@ class Kept:
             if isinstance(live, list):
                 live[:] = before
             elif attributes or path in self._lengths:
-                for key in live.keys() - before.keys():
-                    del live[key]
-                for key in _assigned(before, live):
-                    live[key] = before[key]
+                for key in self._assigned(path, live.keys() | before.keys()):
+                    if key in before:
+                        live[key] = before[key]
+                    else:
+                        del live[key]
         for live, before in self._counters.values() if attributes else ():
             if not _same(live, before):
                 _overwrite(live, before)
 
-    def compare(self, exchange: Exchange, uses: Callable[[], set[str]], *, is_idle: bool) -> None:
+    def compare(self, exchange: Exchange, *, is_idle: bool) -> None:
         """Find what can be joined. An idle rank has run only a replay."""
         values: dict[Path, Any] = {}
         gains: dict[Path, Any] = {}
 
-        def changes() -> tuple[set[Path], ...]:
+        def changes() -> tuple[Any, ...]:
             values.update(() if is_idle else self._assignments())
-            for path in [path for path in values if self._is_sum(path, values[path], uses())]:
+            for path in [path for path in values if self._is_sum(path, values[path])]:
                 gains[path] = values.pop(path) - self._before(path)
-            unjoinable = {p for p, v in values.items() if not _is_data(v)} | self._rewritten()
+            own = {p for p, v in values.items() if p[0] in self._layers or not _is_data(v)}
+            own |= self._rewritten()
             grown = {path for _, path, _ in self._appended}
-            read = {p for p in {*values, *unjoinable} if f".{attribute_of(p)}" in uses()}
-            return grown, unjoinable, read, set(gains), set(values)
+            read = {p for p in {*values, *own, *grown} if self._is_read(p, p in grown)}
+            sent = {p: self._versions(p, v) if p in read else [None] for p, v in values.items()}
+            return grown, own, read, set(gains), sent
 
         *columns, assigned = zip(*exchange.all_gather(changes), strict=True)
-        grown, unjoinable, read, self.sums = (set[Path]().union(*each) for each in columns)
-        counts = Counter(path for each in assigned for path in each)
-        self.apart = unjoinable | {path for path, count in counts.items() if count > 1}
+        grown, own, read, self.sums = (set[Path]().union(*each) for each in columns)
+        ranks = defaultdict[Path, list[Any]](list)
+        for path, versions in (item for each in assigned for item in each.items()):
+            ranks[path].append(versions)
+        self.apart = own | {path for path in ranks if len(ranks[path]) > 1 or path in read}
         # Some steps add to a list that others start anew.
-        self.apart |= counts.keys() & {p[:end] for p in grown for end in range(2, len(p) + 1)}
+        self.apart |= ranks.keys() & {p[:end] for p in grown for end in range(2, len(p) + 1)}
         self._lists = {path for path in grown if not _under(path, self.apart)}
-        self.merged = self._lists | self.sums | counts.keys() - self.apart
-        self.carried = {p for p in read if p[0] == "self" and (p in self.apart or len(p) == 2)}
-        self._values, self._gains = values, gains
-
-    def merge(self, exchange: Exchange, device: torch.device) -> None:
-        """After `compare`, give every rank what one device would have kept."""
-        values = self._values
-        own = [entry for entry in self._appended if entry[1] in self._lists]
+        self.merged = self._lists | self.sums | ranks.keys() - self.apart
+        self.carried = read - _caches({path: [*chain(*ranks[path])] for path in read & {*ranks}})
         made = [(o, p, _emptied(self._boxes[p].live)) for p, o in self._made(values)]
         put = [(self._new_keys.get(p, (math.inf,)), p, values[p]) for p in self.merged & {*values}]
-        journal = made + put, own, self._gains
+        self._journal = made + put, [e for e in self._appended if e[1] in self._lists], gains
+
+    def merge(self, exchange: Exchange, device: torch.device, *, is_last: bool = False) -> None:
+        """After `compare`, give every rank what one device would have kept.
+
+        Of what is apart, all get the values of the rank that `is_last`, if there is one.
+        """
+        journal = self._journal
+        for path in self.apart if is_last else ():
+            holder = self._boxes.get(path[:-1], _Box({}, {})).live
+            if path[0] not in self._layers and path[-1] in holder and _is_data(holder[path[-1]]):
+                journal[0].append(((-math.inf,), path, holder[path[-1]]))
         sent = exchange.all_gather(lambda: _packed(journal, device), _as_one_part)
         journals = [_unpacked(*each, device) for each in sent]
         journals[exchange.rank] = journal
@@ -164,19 +183,55 @@ class Kept:
             return self._counters[path].before
         return self._boxes[path[:-1]].before.get(path[-1])
 
-    def _is_sum(self, path: Path, value: Any, uses: set[str]) -> bool:
+    def _versions(self, path: Path, value: Any) -> list[Any]:
+        """What `_caches` needs: a number, or a tensor and the one that it has replaced."""
+        if type(value) is not Tensor:
+            return [value if type(value) is int else None]
+        before = self._before(path)
+        return [value, before] if type(before) is Tensor and before.numel() else [value]
+
+    def _spellings(self, path: Path) -> set[str]:
+        """The last attribute in `path`, and its parts, as in `getattr(self, f"{stage}_rows")`."""
+        is_object = (n for n in range(len(path) - 1, 0, -1) if path[:n] not in self._lengths)
+        name = str(path[next(is_object)])
+        cuts = [place for place, letter in enumerate(name) if letter == "_"]
+        return {name, *(name[cut:] for cut in cuts), *(name[: cut + 1] for cut in cuts)}
+
+    def _is_read(self, path: Path, has_grown: bool) -> bool:
+        """A list that the steps reach in a way that we cannot follow may be read too."""
+        steps, spellings = self._hooks.steps, self._spellings(path)
+        is_unnamed = has_grown and not spellings & (steps.names | steps.adds)
+        # As torch's observers for quantization do, whose code we do not read.
+        counter = self._counters.get(path) if path[0] in self._layers else None
+        is_in_place = counter is not None and not _same(*counter)
+        return is_unnamed or is_in_place or bool(spellings & steps.reads)
+
+    def _is_sum(self, path: Path, value: Any) -> bool:
         """Whether the steps do nothing but add to it, so that the ranks' gains add up."""
-        name = path[-1]
+        steps, spellings = self._hooks.steps, self._spellings(path)
         return (
-            uses & {f"{name} +=", f"{name} =", f".{name}"} == {f"{name} +="}
+            bool(spellings & steps.adds and not spellings & (steps.reads | steps.stores))
+            and isinstance(self._boxes[path[:-1]].live, dict)
             and isinstance(value, _SUMMABLE)
             and isinstance(self._before(path), _SUMMABLE)
         )
 
+    def _assigned(self, path: Path, keys: Any) -> list[Any]:
+        """Those of `keys` that have been set. In a layer, what FSDP or a hook sets is left out."""
+        live, before = self._boxes[path]
+        found = [
+            key
+            for key in keys - _NOT_THE_USERS
+            if live.get(key, _ABSENT) is not before.get(key, _ABSENT)
+        ]
+        if found and path[0] in self._layers and path not in self._lengths:
+            return [*{*found} & (self._hooks.steps.stores | self._hooks.steps.adds)]
+        return found
+
     def _assignments(self) -> Iterator[tuple[Path, Any]]:
         """What the steps have set or changed, other than by adding to a list or a dict."""
-        for path, (live, before) in self._boxes.items():
-            for key in _assigned(live, before) if isinstance(live, dict) else ():
+        for path, (live, _) in self._boxes.items():
+            for key in self._assigned(path, live.keys()) if isinstance(live, dict) else ():
                 box = self._boxes.get(inner := (*path, key))
                 if (box is None or box.live is not live[key]) and not callable(live[key]):
                     yield inner, live[key]
@@ -210,7 +265,7 @@ class Kept:
         for order, path, value in sorted(puts, key=itemgetter(0)):
             if path not in done and isinstance(parent := lives.get(path[:-1]), dict):
                 done.add(path)
-                if order != (math.inf,):
+                if math.isfinite(order[0]):
                     parent.pop(path[-1], None)
                 parent[path[-1]] = lives[path] = value
         for _, path, items in sorted(appends, key=itemgetter(0)):
@@ -218,16 +273,43 @@ class Kept:
                 lives[path].extend(items)
 
 
-def holders(trainer: Any) -> dict[str, Any]:
-    """The module and the user's own callbacks, by names that are the same on every rank."""
-    found = {"self": trainer.lightning_module}
-    for callback in trainer.callbacks:
-        if not is_frameworks(type(callback).__module__):
-            name = type(callback).__name__
-            while name in found:
-                name += "'"
-            found[name] = callback
-    return found
+def _caches(versions: dict[Path, list[Any]]) -> set[Path]:
+    """The tables that depend on no batch's values, such as rotary ones, and their lengths.
+
+    Wherever two versions of such a table overlap, they agree.
+    """
+    lengths = defaultdict[str, set[int]](set)  # By holder.
+    tables = set()
+    for path, found in versions.items():
+        if len(found) > 1 and all(type(each) is Tensor and each.ndim for each in found):
+            whole = max(found, key=Tensor.numel)
+            if all(_is_corner(each, whole) for each in found):
+                tables.add(path)
+                lengths[path[0]].update(length for each in found for length in each.shape)
+    numbers = {p for p, found in versions.items() if all(type(each) is int for each in found)}
+    return tables | {path for path in numbers if lengths[path[0]].issuperset(versions[path])}
+
+
+def _is_corner(part: Tensor, whole: Tensor) -> bool:
+    return part.ndim == whole.ndim and torch.equal(part, whole[(*map(slice, part.shape),)])
+
+
+def run_all(
+    exchange: Exchange, sources: Sources, model: Any, data: Any, options: DataOptions, step: Any
+) -> str | None:
+    """A pass in which each rank's only step is the whole pass of a process that is alone."""
+
+    def whole(*_: Any) -> None:
+        with process_warnings.muted():  # The data has had its warnings.
+            run_steps(alone, sources, model, data, options, step)
+
+    alone = Exchange("evaluation", None, exchange.limits)
+    one_each = DataOptions(presharded=True, expected_rows=exchange.size)
+    return run_steps(exchange, sources, model, [torch.tensor([[exchange.rank]])], one_each, whole)
+
+
+def named(paths: set[Path], names: set[str]) -> set[str]:
+    return {name_of(path) for path in paths if attribute_of(path) in names}
 
 
 def name_of(path: Path) -> str:
@@ -240,11 +322,6 @@ def attribute_of(path: Path) -> str:
 
 def _under(path: Path, others: Any) -> bool:
     return any(path[:length] in others for length in range(2, len(path) + 1))
-
-
-def _assigned(one: Any, other: Any) -> list[Any]:
-    """The keys under which `other` does not hold what `one` does."""
-    return [k for k, v in one.items() if v is not other.get(k, _ABSENT) and k not in _NOT_THE_USERS]
 
 
 def _emptied(container: Any) -> Any:
@@ -275,8 +352,10 @@ def _is_counter(value: Any) -> bool:
 
 
 def _same(live: Any, before: Any) -> bool:
-    if isinstance(live, Tensor):
-        return live.shape == before.shape and bool(live.isclose(before, 0, 0, equal_nan=True).all())
+    if isinstance(live, Tensor):  # FSDP may have freed it since.
+        return not _is_counter(live) or (
+            live.shape == before.shape and live.allclose(before, 0, 0, equal_nan=True)
+        )
     if isinstance(live, np.ndarray):
         return bool(live.tobytes() == before.tobytes())
     return len(live) == len(before) and (isinstance(live, set) or all(map(is_, live, before)))
