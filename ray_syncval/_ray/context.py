@@ -39,7 +39,7 @@ class RaySources:
         return origin_of(data)
 
     def batches_of(self, data: Any) -> Iterable[Any]:
-        return _batches(data) if _has_rows(data) else data
+        return _batches(data) if is_instance(data, "ray.data", "DataIterator", "Dataset") else data
 
     @contextmanager
     def recording_reads(self) -> Iterator[list[Origin]]:
@@ -64,11 +64,6 @@ def origin_of(data: Any) -> Origin | None:
     if is_instance(data, "ray.data.iterator", "DataIterator", "_IterableFromIterator"):
         return Origin("given", "unknown")
     return None
-
-
-def _has_rows(data: Any) -> bool:
-    """Whether `data` has yet to be asked for batches."""
-    return is_instance(data, "ray.data", "DataIterator", "Dataset")
 
 
 def _batches(shard: Any) -> Iterator[dict[str, Any]]:

@@ -86,7 +86,7 @@ IMPORTED: Table = {
     f"{_V2}.callbacks.preemption_callback": ("PreemptionCallback",),
     f"{_V2}.callbacks.user_callback": ("UserCallbackHandler",),
     f"{_V2}.constants": ("CHECKPOINT_MANAGER_SNAPSHOT_FILENAME",),
-    f"{_V2}.util": ("construct_user_exception_with_traceback",),
+    f"{_V2}.exceptions": ("UserExceptionWithTraceback",),
     f"{_RUN}.context": ("get_train_context",),
     f"{_RUN}.controller": ("TrainController",),
     f"{_RUN}.failure_handling": ("create_failure_policy",),

@@ -9,13 +9,14 @@ import dataclasses
 import gc
 from collections.abc import Iterable
 from importlib import import_module
+from traceback import format_exception
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import ray.train
+from ray.train.v2._internal.exceptions import UserExceptionWithTraceback
 from ray.train.v2._internal.execution.context import get_train_context
 from ray.train.v2._internal.execution.worker_group.worker import RayTrainWorker
-from ray.train.v2._internal.util import construct_user_exception_with_traceback
 
 from ray_syncval._ray.console import quieten_train
 from ray_syncval._ray.messages import LoopEnd
@@ -51,16 +52,7 @@ class SyncValWorker(RayTrainWorker):
 
     def run_train_fn(self, train_fn_ref: Any) -> None:
         context = get_train_context()
-        self._failures: list[Exception] = []
-        failures = self._failures  # A late failure of this run must not reach the next.
-
-        def fail_run(error: Exception) -> None:
-            try:
-                raise error
-            except Exception:  # Ray takes the text from the exception that is being handled.
-                failures.append(construct_user_exception_with_traceback(error))
-
-        self._gate = ReportGate(context.get_result_queue(), fail_run)
+        self._gate = ReportGate(context.get_result_queue())
 
         def with_gate() -> WrappedLoop:
             loop: WrappedLoop = train_fn_ref.get()
@@ -78,8 +70,8 @@ class SyncValWorker(RayTrainWorker):
         if not self._gate.await_news(patience) and self._gate.ended:
             self._gate.join(1.0)  # Ray reads the outcome from the thread, once that is over.
         status = self.poll_status()
-        if self._failures:
-            status.error = self._failures[0]
+        if (failure := self._gate.failure) is not None:  # The loop may be stuck, or have caught it.
+            status.error = UserExceptionWithTraceback(failure, "".join(format_exception(failure)))
         return status
 
     def stop_loop(self, timeout: float) -> LoopEnd:

@@ -18,15 +18,12 @@ class ReportGate:
     So reports reach Tune in order, and nothing is being uploaded when it stops or pauses a trial.
     """
 
-    def __init__(
-        self, reports: "queue.Queue[object]", fail_run: Callable[[Exception], None]
-    ) -> None:
+    def __init__(self, reports: "queue.Queue[object]") -> None:
         self._reports = reports
-        self._fail_run = fail_run
         self._changed = threading.Condition()
         self._made = 0
         self._decided = 0
-        self._failure: Exception | None = None
+        self.failure: Exception | None = None
         self._stopped = False
         self._has_unwound = False
         self._loop: threading.Thread | None = None
@@ -59,7 +56,7 @@ class ReportGate:
         if self._loop is None:
             return False
         self._loop.join(timeout)
-        return not (self._loop.is_alive() or self._has_raised or self._failure)
+        return not (self._loop.is_alive() or self._has_raised or self.failure)
 
     # The loop's side.
 
@@ -73,9 +70,8 @@ class ReportGate:
 
     def fail(self, error: Exception) -> None:
         """Fail the run, from any thread and whatever the loop catches, so that no rank waits."""
-        self._fail_run(error)
         with self._changed:
-            self._failure = error
+            self.failure = self.failure or error
             self._changed.notify_all()
 
     def deliver(self, send: Callable[[], None], *, to_tune: bool, in_background: bool) -> None:
@@ -107,7 +103,7 @@ class ReportGate:
     def _await_decision(self) -> None:
         with self._changed:
             self._changed.wait_for(
-                lambda: self._decided >= self._made or self._stopped or self._failure is not None
+                lambda: self._decided >= self._made or self._stopped or self.failure is not None
             )
 
     def await_turn(self) -> None:
@@ -115,8 +111,8 @@ class ReportGate:
         self.await_background()
         self._background, self.is_ahead = None, False
         self._await_decision()
-        if self._failure is not None:
-            raise self._failure
+        if self.failure is not None:
+            raise self.failure
         if not self._stopped:
             return
         # A stopped loop comes back from a `finally`, or if it caught the stop.

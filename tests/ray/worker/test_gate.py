@@ -11,7 +11,7 @@ from ray_syncval._ray.worker.gate import ReportGate, TrialStopped
 @pytest.fixture
 def report():
     """The gate's part in the reports of a trial that Tune stops at the first."""
-    gate = ReportGate(queue.Queue(), pytest.fail)
+    gate = ReportGate(queue.Queue())
 
     def report():
         gate.await_turn()
