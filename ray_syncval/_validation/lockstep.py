@@ -53,7 +53,7 @@ class Lockstep:
             busy = [each.busy for each in ready]
             if self._layout.shared:
                 self._require_same_batches(ready)
-                if not any(busy):
+                if not steps or not any(busy):  # On other values a model may hang.
                     self._require_same_values()
             if not any(busy):
                 return

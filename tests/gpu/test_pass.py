@@ -117,6 +117,20 @@ def test_ranks_that_share_batches_are_refused_for_one_late_difference(devices, o
     assert devices.agreed(2, job)
 
 
+def test_ranks_with_other_batches_on_the_device_never_enter_the_model(devices):
+    def job(rank, device):
+        batches = [[x.to(device) + rank, y.to(device)] for x, y in class_loader(48)]
+        options = {"presharded": True, "data_parallel": dist.new_subgroups(1)[0]}
+        steps = []
+        with pytest.raises(SetupError, match="batches differ"):
+            validate(
+                network().to(device), batches, LOSS, step=lambda *_: steps.append(1), **options
+            )
+        return steps
+
+    assert devices.agreed(2, job) == []
+
+
 @pytest.mark.gpu
 def test_a_loader_that_refills_one_pinned_buffer(cuda):
     def job(rank, device):
