@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ray.air import AcquiredResources, ResourceRequest
     from ray.air.execution import ResourceManager
     from ray.tune.execution.tune_controller import TuneController
+    from ray.tune.experiment import Trial
     from ray.util.placement_group import PlacementGroup
 
 
@@ -67,6 +68,14 @@ class Handover:
     def __init__(self, controller: TuneController, *, is_asked_for: bool) -> None:
         self._controller, self._is_asked_for = controller, is_asked_for
         controller._reuse_actors = True
+
+    @staticmethod
+    def suits(scheduler: TrialScheduler, trial: Trial, trainables: int) -> bool:
+        return not (
+            trainables != 1  # Tune would mix up their actors.
+            or any(trial.log_to_file or ())  # Log handlers would keep the first trial's files.
+            or isinstance(scheduler, ResourceChangingScheduler)  # It refuses reused actors.
+        )
 
     def end_unwanted(self, *, are_new: bool) -> None:
         """After each of Tune's steps. An idle actor holds GPUs, so it waits one step for a trial.

@@ -141,7 +141,8 @@ class SweepMonitor(Callback):
             storage.write_marker(self._fs, posixpath.join(self._experiment, marker))
             self._markers.add(marker)
             self._wrap_trackers(summary)
-            if len(self.options.experiments) == 1:  # Tune would mix up two trainables' actors.
+            scheduler = self._controller.scheduler_alg
+            if trial and Handover.suits(scheduler, trial, len(self.options.experiments)):
                 self._handover = Handover(self._controller, is_asked_for=self.options.reuse_actors)
         if summary.has_datasets and self._spare_cpu is None:
             actors: Any = self._controller._actor_manager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import posixpath
 import sys
 from collections.abc import Mapping
@@ -112,7 +113,11 @@ class TrialActor(FunctionTrainable):
 
     def reset(self, *args: Any, **kwargs: Any) -> bool:
         """The last trial ends while the storage and the log files are still its own."""
-        self._end_run()
+        try:
+            self._end_run()
+        except Exception as error:  # Tune would charge it to the next trial.
+            Warnings().warn(f"{self.trial_name} did not end cleanly: {describe(error)}")
+        gc.collect()  # Its controller holds a copy of the trainer, and Ray Data's actors.
         return super().reset(*args, **kwargs)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import ray.air
+import ray.data
 import ray.train
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from ray.air import session
 from ray.train import Checkpoint, CheckpointUploadMode, ScalingConfig
 from ray.train.torch import TorchConfig
 from ray.train.v2._internal.execution.train_fn_utils import get_train_fn_utils
+from ray.tune.schedulers import ResourceChangingScheduler
 from tensorboardX.proto.event_pb2 import Event
 
 from ray_syncval import SyncValTrainer, best_result
@@ -230,17 +232,53 @@ def test_a_sweep_larger_than_the_cluster_queues(tmp_path, pids):
     assert_nothing_left(pids)
 
 
-def leaves_an_artifact():
+def leaves_an_artifact(config):
     try:
         scripted.report({"score": 1})
     finally:
-        Path(f"rank{rank()}.txt").write_text(session.get_trial_id())
+        Path("notes").write_text(session.get_trial_id())
+        if config["clashes"]:  # Then it cannot be stored, which is not the next trial's fault.
+            Path(config["root"], "sweep", Path.cwd().name, "notes").mkdir(exist_ok=True)
 
 
 def test_a_stopped_trial_s_artifacts_are_stored_before_its_actor_is_passed_on(tmp_path):
     run = {"stop": {"training_iteration": 1}, "sync_config": tune.SyncConfig(sync_artifacts=True)}
-    first, _ = sweep(tmp_path, leaves_an_artifact, {}, tuning={"num_samples": 2}, run=run).fit()
-    assert Path(first.path, "rank0.txt").read_text() == first.metrics["trial_id"]
+    space = {"clashes": tune.grid_search([False, True, False]), "root": str(tmp_path)}
+    first, *_ = results = sweep(tmp_path, leaves_an_artifact, space, run=run).fit()
+    assert Path(first.path, "notes").read_text() == first.metrics["trial_id"]
+    assert not results.errors
+
+
+def live_splitters():
+    actors = ray._private.state.actors().values()
+    return sum(a["ActorClassName"] == "SplitCoordinator" and a["State"] == "ALIVE" for a in actors)
+
+
+def outlives_the_last_splitter(config):
+    list(ray.train.get_dataset_shard("train").iter_rows())
+    eventually(lambda: live_splitters() <= config["before"] + 1, 10)
+    scripted.report({"score": 1}, save=False)
+
+
+def test_a_trial_s_data_actors_end_before_its_actor_does(tmp_path):
+    results = sweep(
+        tmp_path,
+        outlives_the_last_splitter,
+        {"before": live_splitters()},
+        trainer={"datasets": {"train": ray.data.range(4)}},
+        tuning={"num_samples": 3, "reuse_actors": False},
+    ).fit()
+    assert not results.errors and len({result.metrics["pid"] for result in results}) == 1
+
+
+@pytest.mark.parametrize("log_to_file", [True, False], ids=["log files", "a resizing scheduler"])
+def test_settings_under_which_tune_cannot_pass_an_actor_on(tmp_path, log_to_file):
+    scheduler = None if log_to_file else ResourceChangingScheduler(None, None)
+    tuning = {"num_samples": 2, "reuse_actors": False, "scheduler": scheduler}
+    run = {"log_to_file": log_to_file, "sync_config": tune.SyncConfig(sync_artifacts=True)}
+    results = sweep(tmp_path, scripted.scripted_loop, {"scores": [1]}, tuning=tuning, run=run).fit()
+    logs = [path.read_text() for path in tmp_path.glob("sweep/*/stderr")]
+    assert not results.errors and len(logs) == 2 * log_to_file and "Error" not in "".join(logs)
 
 
 class TwoAndThenWaits(tune.search.Searcher):
