@@ -68,6 +68,8 @@ class Accumulator(ABC):
     at_root = False
     # Whether it needs each row's index, which takes time to find after a collate of the user's.
     follows_rows = False
+    # Whether it takes 16-bit floats as they are. Others get a copy in 32 bits.
+    widens = False
 
     def held_bytes(self) -> int:
         """A lower bound on the size of such a state, so that a pass over the limit ends early."""

@@ -175,8 +175,9 @@ class Scorer:
         own.sinks.append(sink)
 
     def update(self, position: BatchPosition, output: Any, target: Any) -> None:
-        output, target = widened(output), widened(target)
         for name, accumulator in self._accumulators.items():
+            if not accumulator.widens:
+                output, target = widened(output), widened(target)
             try:
                 accumulator.update(position, output, target)
             except Exception as error:

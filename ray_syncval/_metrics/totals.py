@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.exact import compress, exact_sum
 from ray_syncval._metrics.base import Accumulator, BatchPosition, NoData, RowSink
+from ray_syncval._tensors.batches import widened
 from ray_syncval._tensors.checksums import checksums
 
 # Batch totals wait on their device, so that the host waits for it once in this many batches.
@@ -163,8 +164,9 @@ def _in_blocks(loss: Callable[..., Tensor], logits: Any, target: Any) -> Tensor:
         most = _LOGITS_ON_HOST if logits.is_cpu else _LOGITS_ON_DEVICE
         rows = max(most * len(logits) // logits.numel(), 1)
         if type(target) is Tensor and target.shape[:1] == logits.shape[:1]:
-            return torch.cat([*map(loss, logits.split(rows), target.split(rows))])
-    return loss(logits, target)
+            blocks = (map(widened, each.split(rows)) for each in (logits, target))
+            return torch.cat([*map(loss, *blocks)])
+    return loss(widened(logits), widened(target))
 
 
 class LossTotals(Totals):
@@ -184,7 +186,7 @@ class LossTotals(Totals):
         hooked = given._forward_hooks or given._forward_pre_hooks
         self._call = self._loss if hooked else self._loss.forward
         if isinstance(given, nn.CrossEntropyLoss) and not hooked:
-            self._call = partial(_in_blocks, self._call)
+            self._call, self.widens = partial(_in_blocks, self._call), True
         self._by_class = self._is_mean and isinstance(given, _BY_CLASS_WEIGHT)
         self._class_weight = self._loss.weight if self._by_class else None
         ignored = getattr(given, "ignore_index", None)

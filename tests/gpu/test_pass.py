@@ -269,9 +269,9 @@ def test_a_pass_adds_at_most_256_mib_on_the_device(devices):
 
 def test_a_cross_entropy_does_not_copy_all_of_its_logits(devices):
     def job(rank, device):
-        logits, scores = torch.zeros(3 * 2**8, 2**16, device=device), {}
+        logits, scores = torch.zeros(3 * 2**8, 2**16, dtype=torch.bfloat16, device=device), {}
         batches = [(logits, torch.zeros(len(logits), dtype=torch.long, device=device))]
         peak = peak_bytes(device, lambda: scores.update(validate(nn.Identity(), batches, LOSS)))
-        return peak < logits.nbytes / 2 and scores["loss"] == pytest.approx(math.log(2**16))
+        return peak < 4 * logits.numel() and scores["loss"] == pytest.approx(math.log(2**16))
 
     assert devices.agreed(1, job)
