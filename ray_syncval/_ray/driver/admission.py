@@ -6,7 +6,7 @@ import math
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -77,12 +77,14 @@ class Handover:
             or isinstance(scheduler, ResourceChangingScheduler)  # It refuses reused actors.
         )
 
-    def end_unwanted(self, *, are_new: bool) -> None:
+    def end_unwanted(self, rested: Collection[Trial]) -> None:
         """After each of Tune's steps. An idle actor holds GPUs, so it waits one step for a trial.
 
-        It does not wait while a node is being drained, as that may be one of its own.
+        It does not wait if its trial was stopped between two reports, and so may keep it busy or
+        hang. Nor does it while a node is being drained, as that may be one of its own.
         """
-        if state.get_draining_nodes() if are_new else not self._is_asked_for:
+        is_busy = any(trial.is_finished() and not trial.last_result.get("done") for trial in rested)
+        if (is_busy or state.get_draining_nodes()) if rested else not self._is_asked_for:
             self._controller._cleanup_cached_actors(force_all=True)
 
 

@@ -259,7 +259,7 @@ class SweepMonitor(Callback):
                 self._retention.evict()
             self._retention.delete_evicted()
         if self._handover is not None:
-            self._handover.end_unwanted(are_new=bool(resting))
+            self._handover.end_unwanted(resting)
         if self._spare_cpu is not None:
             self._spare_cpu.pass_on()
         if self._pbt:

@@ -312,6 +312,31 @@ def test_an_actor_that_no_trial_waits_for_gives_its_resources_back(tmp_path, pid
     assert [result.metrics.get("score") for result in results] == [1, 1]
 
 
+class StopsTheOther(tune.schedulers.FIFOScheduler):
+    def on_trial_result(self, tune_controller, trial, result):
+        tune_controller.stop_trial(tune_controller.get_trials()[0])
+        return self.CONTINUE
+
+
+def waits_for_the_last_trial(config):
+    note_process(config)
+    eventually(lambda: len(os.listdir(config["pids"])) >= (4 if config["number"] else 6), 30)
+    Path(config["pids"]).with_name(f"went_on{config['number']}").touch()
+    scripted.report({"score": 2})
+
+
+def test_an_actor_is_not_passed_on_in_the_middle_of_a_step(tmp_path, pids):
+    results = sweep(
+        tmp_path,
+        waits_for_the_last_trial,
+        {"pids": pids, "number": tune.grid_search([0, 1, 2])},
+        trainer={"scaling_config": scripted.TWO_AT_A_TIME},
+        tuning={"reuse_actors": False, "scheduler": StopsTheOther()},
+    ).fit()
+    assert not results.errors and results[2].metrics["score"] == 2
+    eventually((tmp_path / "went_on0").exists, 10)  # The third started before the first gave up.
+
+
 def test_an_actor_is_not_passed_to_another_trainable(tmp_path):
     scaling = scripted.ONE_AT_A_TIME
     trainer = SyncValTrainer(lambda: ray.train.report({"score": 1}), scaling_config=scaling)
