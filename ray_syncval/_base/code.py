@@ -7,12 +7,11 @@ the batches have been dealt. So it is read beforehand.
 import dis
 import re
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import chain
-from types import CellType, CodeType, FrameType, FunctionType, MethodType
-from typing import Any
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 _FRAMEWORKS = ("lightning", "lightning_fabric", "pytorch_lightning", "ray", "torch", "torchmetrics")
 _COLLECTIVE = re.compile(
@@ -22,10 +21,24 @@ _COLLECTIVE = re.compile(
 WORLD_SIZE = re.compile(r"\w*(world_size|num_devices|num_processes|device_count|gpus)")
 _CALLS_DEEP = 4
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
-_OPERATORS = {"INPLACE_ADD": "+=", "BINARY_MULTIPLY": "*", "BINARY_TRUE_DIVIDE": "/"}  # Python 3.10
+_ALIASES = {"INPLACE_ADD": "+=", "ROT_TWO": "SWAP", "ROT_THREE": "SWAP"}  # Python 3.10
+_ALIASES |= {"BINARY_SUBSCR": "[]", "BINARY_SLICE": "[]", "STORE_SLICE": "STORE_SUBSCR"}
+_SKIPPED = {"JUMP_FORWARD": -1, "END_FOR": 1}  # What the stack holds that a jump leaves out.
+_PRODUCT = re.compile(r"(\*|//?)=?|\+=|\w+_(MULTIPLY|DIVIDE)")
+# Variables whose attributes are no module's own, as in `self.logits.append(outputs.logits)`.
+_PASSING = re.compile(r"\w*(batch|inputs|outputs?)|out|data|result")
 _INNER = ("__func__", "func", "fget")
 _EMPTY = CellType()
+
+
+class _Step(NamedTuple):
+    """An instruction, in the same words for all versions of Python."""
+
+    kind: str
+    name: str
+    effect: int  # On the height of the stack.
+    offset: int
+    target: int | None = None  # Of a jump.
 
 
 class Reading:
@@ -38,8 +51,10 @@ class Reading:
         self.stores: set[str] = set()  # Those that are set otherwise.
         self.presets: set[str] = set()  # Of these, what is set in every call.
         self.reads: set[str] = set()  # Those that are read as an earlier call has left them.
-        self.values: set[str] = set()  # What is loaded for more than a comparison.
-        self.factors: set[str] = set()  # What is multiplied or divided by.
+        self.shared: dict[str, Any] = {}  # Lists and dicts that are read from globals or closures.
+        self.values: set[str] = set()  # What is loaded for more than a comparison or a text.
+        self.products: set[frozenset[str]] = set()  # What goes into each `*`, `/` and `+=`.
+        self.gathered: set[str] = set()  # What goes into a call of a gather or a reduction.
         self.scaled: set[str] = set()  # What is worked out from the world size.
 
 
@@ -50,6 +65,8 @@ def is_frameworks(module: object) -> bool:
 
 def is_users(module: object) -> bool:
     """Whether the module of that name is part of no library."""
+    if module == "__main__":  # In a worker that is Ray's, but the script's code keeps the name.
+        return True
     file = getattr(sys.modules.get(str(module)), "__file__", None) or ""
     is_standard = str(module).partition(".")[0] in sys.stdlib_module_names
     return not (is_standard or is_frameworks(module) or "-packages" in file)
@@ -73,6 +90,8 @@ def read(roots: Collection[Any], *hooks: str, enters: Callable[[str], bool] = bo
             waiting.appendleft((name, inner, owner, depth))
         if type(function) in (int, float):
             found.numbers.add((name, function))
+        if type(function) is str and _COLLECTIVE.fullmatch(function):  # For a `getattr`.
+            found.names.add(function)
         if type(function) is not FunctionType or id(function) in seen:
             continue
         seen.add(id(function))
@@ -91,15 +110,19 @@ def read(roots: Collection[Any], *hooks: str, enters: Callable[[str], bool] = bo
             found.names |= {f"{holder}.{call}" for call in names & {"gather", "reduce"}}
         found.names |= names
         codes = [c for c in (code, *constants) if type(c) is CodeType and c.co_name not in classes]
-        for use, name in chain(
+        uses = set[Any]().union(
             *map(_uses, codes if is_users(module) or module in of_roots else ())
-        ):
-            getattr(found, use).add(name)
+        )
+        for use, item in (each for each in uses if each[0] != "shared"):
+            getattr(found, use).add(item)
         values = [(name, function.__globals__[name]) for name in names & {*function.__globals__}]
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         values += [(name, cell.cell_contents) for name, cell in cells if cell != _EMPTY]
         if is_users(module):
+            shared = (each for each in values if ("shared", each[0]) in uses)
+            found.shared.update(each for each in shared if isinstance(each[1], list | dict))
             values += [("", each) for each in (*constants, *(function.__defaults__ or ()))]
+            values += [(name, sys.modules[name]) for name in sys.modules.keys() & names]  # Imports.
             # Keys of a config, and what is behind a property such as `hparams`.
             names |= {each for each in constants if type(each) is str} | {f"_{n}" for n in names}
             names.add("__call__")
@@ -110,15 +133,6 @@ def read(roots: Collection[Any], *hooks: str, enters: Callable[[str], bool] = bo
             waiting.extend((*each, depth + 1) for each in reached)
             scopes = [value for _, value, _ in reached]
     return found
-
-
-def read_frames(frames: Iterable[FrameType], roots: Collection[Any]) -> Reading:
-    """Read the user's functions that run in these frames, from their code and modules alone."""
-    callers: dict[str, FunctionType] = {}
-    for frame in frames:
-        cells = tuple(CellType() for _ in frame.f_code.co_freevars)
-        callers[str(len(callers))] = FunctionType(frame.f_code, frame.f_globals, closure=cells)
-    return read([callers, *roots], *callers, enters=is_users)
 
 
 def _read(code: CodeType, classes: set[str]) -> tuple[set[str], list[Any]]:
@@ -136,79 +150,111 @@ def _read(code: CodeType, classes: set[str]) -> tuple[set[str], list[Any]]:
     return names, constants
 
 
+def _steps(code: CodeType) -> Iterator[_Step]:
+    for each in dis.get_instructions(code):
+        kind = (
+            each.argrepr if each.opname == "BINARY_OP" else _ALIASES.get(each.opname, each.opname)
+        )
+        if kind.count("FAST") == 2:  # Since 3.13, one may stand for two.
+            for verb, name in zip(re.findall("LOAD|STORE", kind), each.argval, strict=True):
+                yield _Step(f"{verb}_FAST", name, 1 if verb == "LOAD" else -1, each.offset)
+        elif kind != "EXTENDED_ARG":
+            kind = "LOAD_METHOD" if kind == "LOAD_ATTR" and "NULL|self" in each.argrepr else kind
+            effect = dis.stack_effect(each.opcode, each.arg, jump=False) + _SKIPPED.get(kind, 0)
+            target = each.argval if each.opcode in _JUMPS and "SETUP" not in kind else None
+            yield _Step(kind, str(each.argval), effect, each.offset, target)
+
+
 @lru_cache(maxsize=4096)
-def _uses(code: CodeType) -> set[tuple[str, str]]:
-    """Pairs of a set of `Reading` and a name in it."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    found: set[tuple[str, str]] = set()
+def _uses(code: CodeType) -> set[tuple[str, Any]]:
+    """Pairs of a set of `Reading` and an item of it."""
+    steps = [*_steps(code)]
+    found = {*_flows(steps)}
     stored: dict[str, int] = {}  # What a read would get from this call, and from which offset on.
     jumps: dict[int, int] = {}  # For each target, the offset of the first jump there.
-    is_scaled = False  # Whether the statement so far has used the world size.
-    for number, step in enumerate(steps):
-        name, kind, following = str(step.argval), step.opname, steps[number + 1 : number + 5]
-        stored = {n: at for n, at in stored.items() if at < jumps.get(step.offset, step.offset)}
-        if step.opcode in _JUMPS:
-            jumps.setdefault(step.argval, step.offset)
-        if kind.startswith("LOAD"):
-            if all(each.opname != "COMPARE_OP" for each in following) and kind != "LOAD_CONST":
-                found.add(("values", name))
-            if {"*", "/"} & {*map(_operator, following)}:
-                found.add(("factors", name))
-            is_scaled |= bool(WORLD_SIZE.fullmatch(name)) or ("scaled", name) in found
-        elif kind.startswith(("STORE", "POP")):
-            target = steps[number - 1].argval if kind == "STORE_SUBSCR" else name
-            found.update([("scaled", str(target))] if is_scaled else [])
-            is_scaled = False
+    for number, (kind, name, _, offset, target) in enumerate(steps):
+        before, following = steps[number - 1], steps[number + 1 : number + 5]
+        stored = {n: at for n, at in stored.items() if at < jumps.get(offset, offset)}
+        if target is not None:
+            jumps.setdefault(target, offset)
         if name in ("getattr", "setattr", "register_buffer"):
-            name = next((each.argval for each in following if each.opname == "LOAD_CONST"), name)
-            found.add((_fate(steps, number) if step.argval == "getattr" else "stores", str(name)))
-        elif kind == "LOAD_ATTR" and "NULL|self" not in step.argrepr:
-            if not {name, f"{name}[{following[0].argval}]"} & stored.keys():
+            key = next((each.name for each in following if each.kind == "LOAD_CONST"), name)
+            found.add((_fate(steps, number) if name == "getattr" else "stores", key))
+        elif kind in ("LOAD_GLOBAL", "LOAD_DEREF") and _fate(steps, number) == "reads":
+            found.add(("shared", name))
+        elif kind == "LOAD_ATTR" and not (
+            "FAST" in before.kind and _PASSING.fullmatch(before.name)
+        ):
+            if not {name, f"{name}[{following[0].name}]"} & stored.keys():
                 found.add((_fate(steps, number), name))
-            if following[0].argval == "append":
-                stored[f"{name}[-1]"] = step.offset
+            if following[0].name == "append":
+                stored[f"{name}[-1]"] = offset
         elif kind == "STORE_ATTR" and not _adds(steps, number):
-            stored[name] = step.offset
+            stored[name] = offset
             found |= {("stores", name), ("stores" if jumps else "presets", name)}
     return found
 
 
-def _fate(steps: Sequence[dis.Instruction], start: int) -> str:
+def _flows(steps: Sequence[_Step]) -> Iterator[tuple[str, Any]]:
+    """Those pairs that say what goes into an expression."""
+    origins = defaultdict[str, set[str]](set)  # The names from which each was worked out.
+    loads = {n for n, step in enumerate(steps) if re.match("LOAD_(?!CONST)", step.kind)}
+    values, gathers = set(loads), {n for n in loads if re.search("gather|reduce", steps[n].name)}
+    for end, (kind, name, *_) in enumerate(steps):
+        if not (_PRODUCT.fullmatch(kind) or re.match("STORE|CALL|COMPARE|FORMAT", kind)):
+            continue
+        span, names = loads.intersection(_operands(steps, end)), set()
+        for step, after in (steps[n : n + 2] for n in span):
+            if step.kind == "LOAD_ATTR" or not after.kind.endswith("_ATTR"):  # No mere holder.
+                names |= {step.name, *origins.get(step.name, ())}
+        if kind.startswith("STORE"):
+            origins[steps[end - 1].name if kind == "STORE_SUBSCR" else name] |= names
+        elif kind.startswith(("COMPARE", "FORMAT")):
+            values -= span
+        elif _PRODUCT.fullmatch(kind):
+            yield "products", frozenset(names)
+        elif gathers & span:  # The innermost call comes first.
+            gathers -= span
+            yield from (("gathered", each) for each in names)
+    yield from (("scaled", n) for n in origins if any(map(WORLD_SIZE.fullmatch, origins[n])))
+    yield from (("values", steps[n].name) for n in values)
+
+
+def _operands(steps: Sequence[_Step], end: int) -> range:
+    """Where those of that step are worked out, in all branches of a conditional expression."""
+    missing = 0 if steps[end].kind.startswith("STORE") else 1
+    for start in range(end, -1, -1):
+        missing -= steps[start].effect
+        is_first = steps[start].kind.startswith(("LOAD", "BUILD", "PUSH"))
+        if missing <= 0 and is_first and steps[start - 1].kind != "JUMP_FORWARD":
+            break
+    return range(start, end)
+
+
+def _fate(steps: Sequence[_Step], start: int) -> str:
     """What becomes of a value that is loaded there, or of an item of it."""
-    is_in_call = steps[start].argval == "getattr"
-    # How many values lie above it on the stack.
-    above = _effect(steps[start]) - 1 if is_in_call else 0
-    for number, step in enumerate(steps[start + 1 :], start + 1):
-        if step.opname in _ATTRIBUTE and not above:
-            if step.argval != "setdefault":
-                return "adds" if step.argval in ("append", "extend") else "reads"
+    is_in_call = steps[start].name == "getattr"
+    above = steps[start].effect - 1 if is_in_call else 0  # How many values lie above it.
+    for number, (kind, name, effect, _, target) in enumerate(steps[start + 1 :], start + 1):
+        if kind in ("LOAD_ATTR", "LOAD_METHOD") and not above:
+            if name != "setdefault":
+                return "adds" if name in ("append", "extend") else "reads"
             is_in_call = True
-        above += _effect(step)
-        if step.opname == "STORE_SUBSCR" and above in (-1, -2):
+        above += effect
+        if kind == "STORE_SUBSCR" and above in (-1, -2):
             return "stores" if above == -2 else "adds" if _adds(steps, number) else "reads"
-        if above == 0 and _operator(step) == "+=":
+        if above == 0 and kind == "+=":
             return "adds"
-        if above == 0 and is_in_call and step.opname.startswith("CALL"):
+        if above == 0 and is_in_call and kind.startswith("CALL"):
             is_in_call = False
-        elif above < 0 or (above == 0 and _operator(step) not in ("BINARY_SUBSCR", "[]")):
+        elif above < 0 or (above == 0 and kind not in ("[]", "POP_TOP") and target is None):
             break
     return "reads"
 
 
-def _adds(steps: Sequence[dis.Instruction], store: int) -> bool:
+def _adds(steps: Sequence[_Step], store: int) -> bool:
     """`self.hits += n` copies `self`, loads `hits`, adds in place, swaps, and stores `hits`."""
-    before = (
-        each for each in steps[store - 1 :: -1] if not each.opname.startswith(("SWAP", "ROT"))
-    )
-    return _operator(next(before)) == "+="
-
-
-def _operator(step: dis.Instruction) -> str:
-    return step.argrepr if step.opname == "BINARY_OP" else _OPERATORS.get(step.opname, step.opname)
-
-
-def _effect(step: dis.Instruction) -> int:
-    return dis.stack_effect(step.opcode, step.arg, jump=False)
+    return next(each.kind for each in steps[store - 1 :: -1] if each.kind != "SWAP") == "+="
 
 
 def _attributes(scope: Any, names: set[str]) -> Iterator[tuple[str, Any]]:

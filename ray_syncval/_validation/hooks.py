@@ -3,31 +3,26 @@
 import math
 import re
 import sys
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import groupby
 from traceback import walk_stack
-from types import FrameType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
-from ray_syncval._base.code import WORLD_SIZE, Reading, is_users, read, read_frames
-from ray_syncval._base.libraries import is_instance, replaced
-from ray_syncval._base.warn import process_warnings, warn
+from ray_syncval._base.code import WORLD_SIZE, Reading, is_users, read
+from ray_syncval._base.libraries import is_instance
+from ray_syncval._data.plan import splits_itself
 
 NEEDLESS = "Remove that call: every rank gets all rows in its lists, metrics and logged values"
-# Those of a process group, under their names in all versions of torch.
-_GATHERS = ("allgather", "_allgather_base", "all_gather_single", "gather", "allreduce", "reduce")
-# Functions that gather what they are given. Not `self.log` or `fit`, which only lead to a gather.
-_JOINS = re.compile(rf".*\.(c10d_logger\.\w*|\w*gather\w*|\w*reduce)|{__name__}.*")
 # Scripts scale these by the world size for training's sake.
 _SETTINGS = re.compile(r".*(batch_size|lr|rate)")
-_WARNING = "inexact-validation"
-_latest: "weakref.WeakSet[Hooks]" = weakref.WeakSet()  # Those of the last evaluation.
+TIMING = re.compile(r"(?<!sen)time|(?<!inter)sec|dur|elapsed|latency|speed|throughput|mem|_m?s$")
+_LOADER = re.compile(r"\w*(sampler|loader)s?")
 
 
 class Hooks:
@@ -38,15 +33,6 @@ class Hooks:
 
     def __init__(self, holders: dict[str, Any], model: nn.Module, steps: Sequence[str]) -> None:
         self.holders, self.model, self._steps = holders, model, steps
-        self.gathered = ""  # Names a gather that showed only when it ran.
-        self._frames: dict[str, Reading] = {}
-
-    def begin(self, *, warns: bool) -> None:
-        """An evaluation starts, so what an earlier one has merged says nothing any more."""
-        self.whole: set[str] = set()  # The attributes that hold all ranks' rows.
-        self._warns = warns and _WARNING not in process_warnings.ignored
-        _latest.clear()
-        _latest.add(self)
 
     def layers(self) -> dict[str, nn.Module]:
         """The model's modules, but for those whose state others look after."""
@@ -63,21 +49,27 @@ class Hooks:
         layers = {type(module): module for module in self.layers().values()}
         roots = [*self.holders.values(), *layers.values()]
         own = {kind.__module__ for root in roots for kind in type(root).__mro__}
-        found = read(roots, *self._steps, "forward", enters=lambda m: m in own or is_users(m))
+        hooks = {str(n): f for each in self.model.modules() for n, f in each._forward_hooks.items()}
+        names = *self._steps, "forward", *hooks
+        found = read([*roots, hooks], *names, enters=lambda m: m in own or is_users(m))
         first = read(roots, self._steps[0], enters=is_users)
         found.reads -= first.presets - first.reads  # Such as the time at which a batch began.
         return found
 
-    @cached_property
-    def _own_steps(self) -> Reading:
-        return read(self.holders.values(), *self._steps, enters=is_users)
+    def shared(self) -> dict[str, Any]:
+        """The globals that the steps read. They are looked up anew, as a hook may replace one."""
+        roots = *self.holders.values(), self.model
+        return read(roots, *self._steps, "compute_loss", "forward", enters=is_users).shared
 
-    def callers(self, frames: Sequence[FrameType] = ()) -> Reading:
-        """The user's functions that are running, or those in `frames`."""
-        frames = frames or [frame for frame, _ in walk_stack(sys._getframe()) if _is_users(frame)]
-        if (key := str([frame.f_code for frame in frames])) not in self._frames:
-            self._frames[key] = read_frames(frames, self.holders.values())
-        return self._frames[key]
+    def callers(self) -> Reading:
+        """The user's functions that are running, read from their code and modules alone."""
+        found: dict[str, FunctionType] = {}
+        for frame, _ in walk_stack(sys._getframe()):
+            code, module = frame.f_code, frame.f_globals.get("__name__")
+            if is_users(module) and "-packages" not in code.co_filename:  # Not Ray's `__main__`.
+                cells = tuple(CellType() for _ in code.co_freevars)
+                found[str(len(found))] = FunctionType(code, frame.f_globals, closure=cells)
+        return read([found, *self.holders.values()], *found, enters=is_users)
 
     @cached_property
     def _scaled(self) -> set[str]:
@@ -87,61 +79,37 @@ class Hooks:
         return read(roots, *methods, enters=is_users).scaled | self.callers().scaled
 
     def scaling(
-        self, codes: list[Reading], loader: Any, rows: float, *, has_counters: bool
+        self, codes: list[Reading], whole: set[str], loader: Any, rows: float, *, counts: bool
     ) -> dict[bool, str]:
-        """Why `codes` compute as if a rank had its own `rows` only, by whether that is sure.
+        """Why `codes` or the script take what is `whole` for its `rows`, by whether that is sure.
 
         It is sure of a number that is both worked out from the world size, and a rank's share.
         """
-        if codes and has_counters:
-            codes = [*codes, self._own_steps]
+        if codes and counts:
+            codes = [*codes, read(self.holders.values(), *self._steps, enters=is_users)]
         ranks, batches = dist.get_world_size(), math.nan
         with suppress(TypeError, AttributeError):  # A stream has no length.
             rows, batches = len(loader.dataset) / ranks, len(loader) / ranks
+        is_split = is_instance(loader, "accelerate.data_loader", "DataLoaderShard") or (
+            isinstance(loader, DataLoader) and splits_itself(loader)
+        )
         found = {}
-        for code in codes:
+        for code in (*codes, self.callers()):
+            beside = {name for each in code.products if each & whole for name in each} - whole
+            timed = {n for each in code.products if any(map(TIMING.search, each)) for n in each}
+            # A hook may hand a value on to a helper. A script has many uses for the world size.
+            used = beside | (code.values.union(*code.products) - timed if code in codes else set())
             for name, number in sorted(code.numbers):
-                is_factor = name in code.factors and name not in self.steps.adds
-                if is_factor and number > 0 and not _SETTINGS.fullmatch(name):
+                if name in used - self.steps.adds and number > 0 and not _SETTINGS.fullmatch(name):
                     size = max(number, 1 / number)
                     is_rows = size > 1 and abs(size - rows) < 1
                     is_share = is_rows or abs(size - batches) < 1 or math.isclose(size, ranks)
-                    if is_rows or name in self._scaled:
-                        found[is_share and name in self._scaled] = name
-            for name in sorted(filter(WORLD_SIZE.fullmatch, code.values)):
-                found[True] = name
-        reason = "a step or a hook computes with `{}`, though every rank gets all rows"
+                    if is_share and name in self._scaled:
+                        found[True] = name
+                    elif name in beside and (is_rows or name in self._scaled):
+                        found[False] = name
+            lengths = filter(_LOADER.fullmatch, beside if is_split else ())
+            names = *filter(WORLD_SIZE.fullmatch, used), *(() if "dataset" in beside else lengths)
+            found.update((True, name) for name in sorted(names))
+        reason = "the script or a hook computes with `{}`, though every rank gets all rows"
         return {is_sure: reason.format(name) for is_sure, name in found.items()}
-
-    def note_gather(self) -> None:
-        """Code may hold a gather in a variable, which shows only now that it runs."""
-        stack = (frame for frame, _ in walk_stack(sys._getframe()))
-        called, users, *_ = *([*frames] for _, frames in groupby(stack, _is_users)), []
-        callee = f"{called[-1].f_globals.get('__name__')}.{called[-1].f_code.co_name}"
-        # What the steps call too may gather for training, and keep outputs for validation.
-        if not (users and _JOINS.fullmatch(callee)) or users[0].f_code.co_name in self.steps.names:
-            return
-        if names := self.whole & self.callers(users).reads:
-            place = f"{users[0].f_code.co_filename}:{users[0].f_lineno}"
-            self.gathered = f"The call at {place} may gather {sorted(names)}. {NEEDLESS}."
-            if self._warns:
-                warn(f"Some values may count rows once for each rank. {self.gathered}", _WARNING)
-
-
-def watching_gathers() -> AbstractContextManager[None]:
-    """A block in which the hooks of the last evaluation hear of gathers and reductions."""
-
-    def noting(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            for hooks in [each for each in _latest if each.whole]:
-                hooks.note_gather()
-            return method(*args, **kwargs)
-
-        return call
-
-    names = filter(vars(dist.ProcessGroup).__contains__, _GATHERS)
-    return replaced(dist.ProcessGroup, **{n: noting(getattr(dist.ProcessGroup, n)) for n in names})
-
-
-def _is_users(frame: FrameType) -> bool:
-    return is_users(frame.f_globals.get("__name__"))

@@ -33,6 +33,7 @@ _DATA = (*_SUMMABLE, str, type(None))
 # What is longer, larger or deeper is a vocabulary or a model, and no place for outputs or counts.
 _MOST_ITEMS, _MOST_ELEMENTS, _DEPTH = 256, 2**20, 4
 _ABSENT = object()
+_SHARED = "globals()"  # Stands for a holder.
 
 # A holder's name, and the attributes and keys that lead to a value.
 Path = tuple[Any, ...]
@@ -64,6 +65,7 @@ class Kept:
         self._layers = hooks.layers()
         for name, holder in (hooks.holders | self._layers).items():
             self._watch_object(holder, (name,))
+        self._watch(hooks.shared(), (_SHARED,), is_object=True)
 
     def _watch(self, value: Any, path: Path, *, is_object: bool = False) -> None:
         if id(value) in self._seen or len(path) > _DEPTH:
@@ -204,7 +206,7 @@ class Kept:
         # As torch's observers for quantization do, whose code we do not read.
         counter = self._counters.get(path) if path[0] in self._layers else None
         is_in_place = counter is not None and not _same(*counter)
-        return is_unnamed or is_in_place or bool(spellings & steps.reads)
+        return is_unnamed or is_in_place or path[0] == _SHARED or bool(spellings & steps.reads)
 
     def _is_sum(self, path: Path, value: Any) -> bool:
         """Whether the steps do nothing but add to it, so that the ranks' gains add up."""
@@ -353,9 +355,9 @@ def _is_counter(value: Any) -> bool:
 
 def _same(live: Any, before: Any) -> bool:
     if isinstance(live, Tensor):  # FSDP may have freed it since.
-        return not _is_counter(live) or (
-            live.shape == before.shape and live.allclose(before, 0, 0, equal_nan=True)
-        )
+        if not _is_counter(live) or live.equal(before):
+            return True
+        return live.shape == before.shape and bool(((live == before) | (live != live)).all())
     if isinstance(live, np.ndarray):
         return bool(live.tobytes() == before.tobytes())
     return len(live) == len(before) and (isinstance(live, set) or all(map(is_, live, before)))

@@ -32,7 +32,7 @@ from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.frameworks import random_states
 from ray_syncval._tensors.batches import count_rows, to_host
 from ray_syncval._validation.collective_guard import refused_call
-from ray_syncval._validation.hooks import NEEDLESS, Hooks, watching_gathers
+from ray_syncval._validation.hooks import NEEDLESS, TIMING, Hooks
 from ray_syncval._validation.kept import Kept, Path, attribute_of, name_of, named, run_all
 from ray_syncval._validation.model import preserved_randomness
 from ray_syncval._validation.run import run_steps
@@ -44,7 +44,6 @@ _CALL = "Lightning's evaluation"
 _LOGGING = {"log", "log_dict", "log_metrics", "callback_metrics", "report"}
 _RANKS = re.compile(r"\w*(world_size|devices|device_count|gpus|ranks)|torch\.distributed\..*")
 _CLOCKS = {"time", "time_ns", "perf_counter", "monotonic", "now", "max_memory_allocated"}
-_TIMING = re.compile(r"(?<!sen)time|(?<!inter)sec|dur|elapsed|latency|speed|throughput|mem|_m?s$")
 _ASK = "ray_syncval.lightning.with_exact_validation(trainer)"
 _HIDDEN = (
     "an epoch-end hook works with its own rank's rows; keep them in a list or a torchmetrics "
@@ -96,6 +95,7 @@ class ExactLoop:
     _sums: LoggedSums
     _until_the_end: ExitStack
     _hooks: Hooks
+    _kept: list[Kept]
 
     def __init__(self, loop: Any, options: Options, metrics: LiveMetrics) -> None:
         self._loop, self._options, self._metrics = loop, options, metrics
@@ -135,12 +135,11 @@ class ExactLoop:
             if loop.trainer.world_size > 1 and (not self._is_left or loop._combined_loader is None):
                 ours = {"reset": self._reset, "on_run_start": self._start}
                 ours["_on_evaluation_epoch_end"] = self._end_epoch
-                stack.enter_context(watching_gathers())
             elif sums and not (dist.is_initialized() and dist.get_world_size() > 1):
                 ours = {"_evaluation_step": sums.step_alone}
                 ours["_on_evaluation_epoch_end"] = self._end_epoch_alone
                 stack.enter_context(sums.watching_logs())
-            stack.enter_context(replaced(self, _sums=sums, _until_the_end=stack))
+            stack.enter_context(replaced(self, _sums=sums, _until_the_end=stack, _kept=[]))
             stack.enter_context(sums.watching_metrics() if ours else nullcontext())
             stack.enter_context(replaced(loop, **ours))
             return type(loop).run(loop)
@@ -162,6 +161,7 @@ class ExactLoop:
     def _start(self) -> None:
         loop, exchange = self._loop, current_context().exchange(_CALL)
         type(loop).on_run_start(loop)
+        self._runs_all = exchange.from_root(lambda: self._runs_all)  # Their callbacks may differ.
         try:
             with monai_rows(loop.trainer) as self._has_monai:
                 try:
@@ -192,11 +192,11 @@ class ExactLoop:
                 "step": () if is_ddp else steps,
                 "end": (f"on_{stage}_epoch_end", f"on_{stage}_end"),
                 "training": ("on_train_epoch_end",),
+                "last": ("on_train_end", "on_fit_end", "teardown"),
             }
             # `monai_rows` leaves such a metric nothing to gather.
             enters = partial(operator.ne, "monai.metrics.metric") if self._has_monai else bool
             self._code = {k: read(held.values(), *v, enters=enters) for k, v in names.items()}
-        self._hooks.begin(warns=trainer.is_global_zero and not trainer.sanity_checking)
 
     def _forget(self) -> None:
         forget_logs(self._loop._results)
@@ -221,15 +221,13 @@ class ExactLoop:
 
     def _score(self, exchange: Exchange) -> None:
         """Leave one device's values on every rank, or else everything as it was."""
-        self._rows, self._doubts, self._kept = 0, set[str](), list[Kept]()
+        self._rows, self._doubts, self._kept = 0, set[str](), []
         self._links: set[str] = set()  # Why every rank has run every batch.
         progress = self._loop.batch_progress
         with ExitStack() as undo:
             undo.callback(progress.load_state_dict, progress.state_dict())
             self._score_loaders(exchange, undo)
             undo.pop_all()
-        self._hooks.whole = {attribute_of(path) for kept in self._kept for path in kept.merged}
-        self._hooks.whole |= {path.split(".")[1] for path in self._metrics.merged}
         self._runs_all = bool(self._links)  # A step may only have filled a cache.
         if self._links and exchange.rank == 0 and not self._loop.trainer.sanity_checking:
             links = "; ".join(sorted(self._links))
@@ -295,7 +293,7 @@ class ExactLoop:
             end = set()
         if calls := collectives_among(end | self._code["step"].names):
             return f"a step or an epoch-end hook uses `{calls[0]}`. {NEEDLESS}"
-        return self._hooks.gathered
+        return None
 
     def _has_strategy(self, name: str) -> bool:
         return any(kind.__name__ == name for kind in type(self._loop.trainer.strategy).__mro__)
@@ -391,6 +389,7 @@ class ExactLoop:
                     f"the steps update {', '.join(sorted(names))} from earlier batches; instead "
                     "only append to a list, count with `+=` or update a torchmetrics object"
                 )
+            links = links.union(*exchange.all_gather(links.copy))
             if runs_all:
                 links.update([_HIDDEN] if self._is_hidden else [])
                 kept.merged, kept.apart = kept.merged | kept.apart, set()
@@ -416,16 +415,17 @@ class ExactLoop:
         """Code that takes what is now whole for one rank's part."""
         end, training = self._code["end"], self._code["training"]
         codes = [code for code in (end, training) if named(kept.merged, code.names)]
-        codes = [] if self._options.is_asked_for else codes
-        scaling = self._hooks.scaling(codes, data, self._rows, has_counters=bool(kept.sums))
-        for is_sure, reason in scaling.items():
+        whole, counts = {*map(attribute_of, kept.merged)}, bool(kept.sums)
+        scaling = partial(self._hooks.scaling, codes, whole, data, self._rows, counts=counts)
+        for is_sure, reason in () if self._options.is_asked_for else scaling().items():
             self._doubts.add(reason := f"{reason}. If no score depends on that, call {_ASK}")
             if is_sure:
                 return reason
         # A script may define the module, whose own gather is dealt with.
         script = self._hooks.callers().names.difference(collectives_among(end.names))
-        for who, names in (("`on_train_epoch_end`", training.names), ("the script", script)):
-            joins = collectives_among(names) or (names is not script and "reduce_fx" in names)
+        later = {"`on_train_epoch_end`": training.names, "a last hook": self._code["last"].names}
+        for who, names in (*later.items(), ("the script", script)):
+            joins = collectives_among(names) or (names is training.names and "reduce_fx" in names)
             if joins and (joined := named(kept.merged, names)):
                 return f"{who} gathers {min(joined)} from the ranks. {NEEDLESS}"
         return None
@@ -449,7 +449,7 @@ class ExactLoop:
         exchange = current_context().exchange(_CALL)
         names = logs.merge(exchange, self._rows, are_apart=are_apart, has_all=has_all)
         if end.names & _CLOCKS:
-            names = [name for name in names if not _TIMING.search(name.lower())]
+            names = [name for name in names if not TIMING.search(name.lower())]
         if names:
             self._doubts.add(f"{names} may be one rank's, as {_HIDDEN}")
             is_untried = self._is_hidden is None and not self._links

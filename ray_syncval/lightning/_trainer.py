@@ -10,7 +10,6 @@ from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import replaced, require_version
 from ray_syncval._base.warn import warning_names
 from ray_syncval._data.observer import left_alone
-from ray_syncval._validation.hooks import watching_gathers
 from ray_syncval.lightning._callback import TrialHooks
 from ray_syncval.lightning._loop import ExactLoop, Options
 from ray_syncval.lightning._metrics import LiveMetrics
@@ -101,5 +100,5 @@ def in_worker(package: str, exact: bool) -> Iterator[None]:
 
     names = "fit", "validate", "test", "save_checkpoint"
     methods = {name: extended(getattr(pl.Trainer, name)) for name in names}
-    with replaced(pl.Trainer, **methods, predict=predict_as_it_is), watching_gathers():
+    with replaced(pl.Trainer, **methods, predict=predict_as_it_is):
         yield

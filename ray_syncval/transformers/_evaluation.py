@@ -87,7 +87,6 @@ class Evaluation:
         except BaseException:
             self._kept.restore()
             raise
-        self._hooks.whole = {*map(attribute_of, self._kept.merged)}
 
     def _score_dealt(self, dealer: Any) -> None:
         """Accelerate deals batches in turn, and pads or drops the last round, which is made good.
@@ -240,17 +239,21 @@ class Evaluation:
         """What each rank has of its own rows only, and the user's code reads afterwards."""
         kept, roots = self._kept, (self._trainer, *self._trainer.callback_handler.callbacks)
         later = read(roots, *_LATER, "compute_metrics", enters=is_users)
-        both = later.names, self._hooks.callers().names
+        script, last = self._hooks.callers(), read(roots, "on_train_end", enters=is_users)
+        both = later.names, script.names | last.names
         joined = set[str]().union(*filter(collectives_among, both))
         # It adds these up itself. What a hook reads without a gather must be whole, though.
         summed = joined if collectives_among(later.names) else joined - later.names
         own = {path for path in kept.sums if attribute_of(path) in summed}
+        if unsure := named(own, summed - later.gathered - script.gathered - last.gathered):
+            self._warn(f"{min(unsure)} counts one rank's rows, as the code that reads it gathers")
         kept.sums, kept.merged = kept.sums - own, kept.merged - own
         if gathered := named(kept.merged - kept.sums, joined):
             raise SetupError(f"The script gathers {min(gathered)} from the ranks. {NEEDLESS}.")
         codes = [later] if named(kept.sums, later.names) else []
         rows = sum(each.rows for each in self._scored)
-        scaling = self._hooks.scaling(codes, self._loader, rows, has_counters=True)
+        whole = {*map(attribute_of, kept.merged)}
+        scaling = self._hooks.scaling(codes, whole, self._loader, rows, counts=True)
         if True in scaling:
             raise SetupError(f"{scaling[True]}.")
         self._warn(scaling.get(False))

@@ -23,7 +23,7 @@ from ray_syncval._checkpoints.settings import Resume, built_with
 from ray_syncval._data.observer import left_alone, samplers_left_alone
 from ray_syncval._ray.context import origin_of, training_config
 from ray_syncval._ray.worker.transformers import fresh_reports, ray_batches_in
-from ray_syncval._validation.hooks import Hooks, watching_gathers
+from ray_syncval._validation.hooks import Hooks
 from ray_syncval.transformers._evaluation import Evaluation
 from ray_syncval.transformers._steps import mean_of, watched, weighed
 from ray_syncval.transformers._sums import keep_sums
@@ -84,10 +84,7 @@ def _building_exact() -> Iterator[None]:
             samplers_left_alone.discard(sampler)
         return loader
 
-    with (
-        replaced(Trainer, __init__=build_exact, get_eval_dataloader=for_any_loop),
-        watching_gathers(),
-    ):
+    with replaced(Trainer, __init__=build_exact, get_eval_dataloader=for_any_loop):
         yield
 
 
@@ -207,13 +204,12 @@ def _exact_loop(
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     if any(getattr(layout, f"{way}_enabled", False) for way in ("tp", "cp", "sp")):
         failed[prefix] = "It uses tensor, context or sequence parallelism."
-    hooks = _hooks_of(trainer)
-    hooks.begin(warns=trainer.args.process_index == 0)
-    if not (reason := failed.get(prefix) or hooks.gathered):
+    if not (reason := failed.get(prefix)):
         # Given no batches, the usual loop only readies the model and the optimizer.
         with replaced(trainer, gather_function=trainer.gather_function):
             timings = usual(DataLoader([], generator=torch.Generator())).metrics  # type: ignore[arg-type]
         trainer.callback_handler.eval_dataloader = dataloader
+        hooks = _hooks_of(trainer)
         evaluation = Evaluation(trainer, hooks, dataloader, prediction_loss_only, ignore_keys)
         try:
             evaluation.run()

@@ -1,8 +1,10 @@
 """Scripts whose values cannot all be one device's. They still run, and one warning says why."""
 
 import random
+import sys
+import time
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +12,9 @@ import torch.distributed as dist
 import torchmetrics as tm
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, Subset, default_collate
 
+from ray_syncval._base.libraries import replaced
 from ray_syncval.lightning import with_exact_validation
 from tests.helpers import labelled, loss_of, network
 from tests.lightning.modules import (
@@ -256,31 +259,78 @@ def count_through_an_argument(module, gather):
     return sum(len(each) for part in parts for each in part)
 
 
-@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_epoch_end"])
-def test_once_a_hook_has_gathered_through_a_variable_lightnings_own_evaluation_runs(ranks, hook):
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_train_epoch_end", "on_fit_end"])
+def test_a_list_that_a_hook_gathers_through_a_variable_is_not_doubled(ranks, hook):
     def job():
         def gather(self):
             counts.append(count_through_an_argument(self, getattr(dist, GATHER)))
-            self.losses.clear()
 
         module, counts = module_with_state(keep, None), []
         setattr(type(module), hook, gather)
-        sanity = int(hook == "on_validation_epoch_end")
-        trainer_of(pl, max_epochs=2, num_sanity_val_steps=sanity).fit(module, loader(8), loader(24))
-        return counts[1:], sanity
+        trainer_of(pl, max_epochs=1, num_sanity_val_steps=0).fit(module, loader(8), loader(24))
+        return counts
 
-    ((counts, sanity), messages), _ = ranks.run(2, lambda rank: by_default(job))
-    assert set(counts) == {24} and len(messages) == 2 - sanity
-    assert all("may gather ['losses']" in each for each in messages)
+    (counts, (message,)), _ = ranks.run(2, lambda rank: by_default(job))
+    assert counts == [24] and "Lightning's own evaluation runs" in message
 
 
-def test_a_script_that_gathers_through_a_variable_is_told(ranks):
+def through_a_variable():
+    validate_in_a_helper(module := module_with_state(keep, None))
+    return count_through_an_argument(module, getattr(dist, GATHER))
+
+
+def through_a_late_import():
+    from tests.lightning.test_inexact_validation import gather_in_a_helper as log_sum
+
+    validate_in_a_helper(module := module_with_state(keep, None))
+    module.log = lambda name, value: None
+    log_sum(module)
+    return 2 * sum(map(len, module.losses))
+
+
+def times_the_ranks():
+    validate_in_a_helper(module := module_with_state(count, None))
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    total = module.total
+    return total * size
+
+
+@pytest.mark.parametrize("script", [through_a_variable, through_a_late_import, times_the_ranks])
+@pytest.mark.parametrize("module", [__name__, "__main__"])
+def test_a_script_that_counts_on_shares_gets_them(ranks, script, module):
     def job():
-        validate_in_a_helper(module := module_with_state(keep, None))
-        count_through_an_argument(module, getattr(dist, GATHER))
+        """In a worker, the module `__main__` is Ray's."""
+        with replaced(sys.modules["__main__"], __file__=torch.__file__):
+            return FunctionType(script.__code__, {**script.__globals__, "__name__": module})()
 
-    (_, (message,)), (_, others) = ranks.run(2, lambda rank: by_default(job))
-    assert "may gather" in message and "'losses'" in message and others == []
+    (rows, (message,)), _ = ranks.run(2, lambda rank: by_default(job))
+    assert rows == 24 and "the script" in message
+
+
+def test_a_hook_that_divides_by_the_length_of_its_own_sampler(ranks):
+    def job():
+        module = module_with_state(count, lambda m: m.log("part", m.total / len(m.sampler)))
+        module.sampler = DistributedSampler(labelled(24), shuffle=False)
+        return trainer_of(pl).validate(module, loader(24, sampler=module.sampler), verbose=False)
+
+    (values, (message,)), _ = ranks.run(2, lambda rank: by_default(job))
+    assert values == [{"part": 1}] and "computes with `sampler`" in message
+
+
+def test_other_uses_of_the_world_size_cost_no_exactness(ranks):
+    def end(self):
+        print(f"On {self.trainer.world_size} ranks: {self.global_step / self.last_step}")
+        print(8 * self.trainer.world_size / time.time())
+        self.log("rows", float(self.total))
+
+    def job():
+        module, size = module_with_state(count, end), dist.get_world_size()
+        module.last_step = 100 // size
+        (values,) = trainer_of(pl).validate(module, loader(23, 8 // size), verbose=False)
+        return {"rows": values["rows"], "part": module.total / 23, "lr": 0.5 * size}
+
+    found = ranks.agreed(2, lambda rank: by_default(job))
+    assert found == ({"rows": 23, "part": 1, "lr": 1}, [])
 
 
 @pytest.mark.parametrize(("number", "warnings"), [(12, 1), (2, 0), (3, 0)])
@@ -361,10 +411,6 @@ def gather_what_is_out_of_sight(self):
     assert self.all_gather(self.global_rank).tolist() == [0, 1]
 
 
-def gather_by_a_hidden_name(self):
-    getattr(self, "_".join(["all", "gather"]))(torch.cat(self.losses))
-
-
 @pytest.mark.parametrize(
     ("step", "end", "text"),
     [
@@ -374,7 +420,6 @@ def gather_by_a_hidden_name(self):
         (log_a_running_metric, None, "computes self.count from its own"),
         (log_rank_zeros_batches, None, "['first'] are logged from rank 0's batches"),
         (keep, gather_what_is_out_of_sight, "gathers values that are each rank's own"),
-        (keep, gather_by_a_hidden_name, "may gather ['losses']. Remove that call"),
     ],
 )
 def test_a_value_of_one_rank_is_told_and_the_others_are_exact(ranks, step, end, text):

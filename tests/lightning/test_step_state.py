@@ -1,7 +1,9 @@
 """Steps that keep more than lists and metrics. The reference is the same trainer on one device."""
 
 import time
+import weakref
 from collections import Counter, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -58,6 +60,7 @@ def module_with(step, end):
     others |= {"attending": Attending(), "rotary": Rotary()}
     metrics = {"every_row": tm.SumMetric(), "window": tm.RunningMean(2)}
     module = module_of(pl, full_step, full_end, outputs=[], **numbers, **others, **metrics)
+    module.packed = torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)
     module.register_buffer("rows", torch.zeros(()))
     return module
 
@@ -141,6 +144,25 @@ def read_the_last_batch(self, logits, target, batch_idx):
     self.log("change", logits.mean() - (self.outputs[-1].max() if batch_idx else 0))
 
 
+EARLIER = []
+
+
+def read_a_global(self, logits, target, batch_idx):
+    EARLIER.append(logits)
+    self.log("so_far", torch.cat(EARLIER).std())
+
+
+def replace_the_global(self):
+    global EARLIER
+    EARLIER = []
+
+
+def add_what_has_the_same_name(self, logits, target, batch_idx):
+    outputs = SimpleNamespace(made=logits)
+    self.made.append(outputs.made)
+    self.hits += 1 if batch_idx else 0
+
+
 def only_add(self, logits, target, batch_idx):
     stage = "val"
     getattr(self, f"{stage}_rows").append(logits)
@@ -182,6 +204,8 @@ def fit(step, end):
         (through("rotary"), None, 1),
         (through("recurrent"), None, 2),
         (through("smoothing"), None, 2),
+        (add_what_has_the_same_name, log_made, 1),
+        (read_a_global, replace_the_global, 2),
         (read_the_list, None, 2),
         (read_the_last_batch, None, 2),
         (measure, log_measures, 2),
@@ -232,6 +256,67 @@ def test_timings_cost_neither_a_warning_nor_time(ranks):
         return len(clock.batches), sum(sizes)
 
     assert ranks.agreed(2, lambda rank: by_default(job)) == ((6, 12), [])
+
+
+def test_what_a_forward_hook_appends_is_joined(ranks):
+    class Activations(pl.Callback):
+        def on_validation_start(self, trainer, module):
+            self.seen = []
+            module.net.register_forward_hook(self.note)
+
+        def note(self, layer, given, output):
+            self.seen.append(output)
+
+    def job():
+        callback, module, sizes = Activations(), module_with(count, log_counts), []
+        module.net.register_forward_pre_hook(lambda net, given: sizes.append(len(given[0])))
+        trainer_of(pl, callbacks=[callback]).validate(module, loader(24), verbose=False)
+        return len(torch.cat(callback.seen)), sum(sizes)
+
+    assert ranks.agreed(2, lambda rank: by_default(job)) == ((24, 12), [])
+
+
+def test_outputs_that_a_hook_has_cleared_are_freed(ranks):
+    def job():
+        def step(self, logits, target, batch_idx):
+            type(self).newest = weakref.ref(logits)
+
+        (trainer := trainer_of(pl)).validate(module := module_with(step, None), loader())
+        return module.newest() is None and trainer is module.trainer
+
+    assert ranks.agreed(2, lambda rank: by_default(job)) == (True, [])
+
+
+def test_a_callback_that_only_rank_0_has_reads_the_last_batch(ranks):
+    class Last(pl.Callback):
+        def on_validation_epoch_end(self, trainer, module):
+            module.log("last", module.hidden.sum(), rank_zero_only=True)
+
+    def job(rank):
+        trainer = trainer_of(pl, callbacks=[] if rank else [Last()])
+        module = module_with(use_a_temporary_and_a_cache, None)
+        return trainer.validate(module, loader(), verbose=False)[0]
+
+    (values, messages), _ = ranks.run(2, lambda rank: by_default(job, rank))
+    assert (values, messages) == (pytest.approx(job(0)), [])
+
+
+def test_training_that_gathers_beside_the_metrics_stays_exact(ranks):
+    def job():
+        def train(self, batch):
+            self.rows["fit"].update(len(batch[0]))
+            return 0 * self.all_gather(self.net(batch[0]), sync_grads=True).sum()
+
+        def step(self, logits, target, batch_idx):
+            self.rows["val"].update(len(logits))
+            self.log("n", self.rows["val"])
+
+        rows = nn.ModuleDict({"fit": tm.SumMetric(), "val": tm.SumMetric()})
+        type(module := module_of(pl, step, rows=rows)).training_step = train
+        (trainer := trainer_of(pl, max_epochs=2)).fit(module, loader(8), loader())
+        return float(trainer.callback_metrics["n"])
+
+    assert as_on_one_device(ranks, 2, job) == 23
 
 
 def test_a_step_that_gathers_only_for_training_stays_exact(ranks):

@@ -26,6 +26,18 @@ def tagger(directory, crf, layer=torch.nn.Identity, **options):
     return trainer_of(seeded(tiny.Tagger, crf, layer), directory, **options)
 
 
+def with_a_closure(directory):
+    lengths = []
+
+    class Growing(hf.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            loss, outputs = super().compute_loss(model, inputs, **options)
+            lengths.append(inputs["labels"].shape[1])
+            return loss * sum(lengths), outputs
+
+    return tagger(directory, False, kind=Growing)
+
+
 def by_batch(directory):
     seen = []
 
@@ -63,6 +75,7 @@ AS_ONE_PROCESS = {
     "reads_its_list": partial(tagger, crf=False, kind=tiny.Comparing),
     "hidden_state": partial(tagger, crf=False, layer=Recurrent),
     "hidden_state_over_a_stream": partial(tagger, crf=False, layer=Recurrent, rows=tiny.Stream()),
+    "reads_a_closure": with_a_closure,
     "by_batch": by_batch,
     "classifier": classifier,
 }
@@ -265,16 +278,29 @@ def test_the_usual_steps_run_on_one_rank_each(on_ranks, tmp_path, build):
     assert on_ranks(2, steps, alike=False) == (2, [])
 
 
-def test_a_gather_through_a_variable_is_told(on_ranks, tmp_path):
-    name = "all_gather_object"
+GATHER = "all_gather_object"
 
+
+def test_a_list_that_the_script_gathers_through_a_variable_is_not_doubled(on_ranks, tmp_path):
     def job():
         with in_worker(exact=True):
             (trainer := tagger(tmp_path, False, kind=tiny.Listing)).evaluate()
-            getattr(dist, name)([None, None], trainer.batches)
+            getattr(dist, GATHER)(parts := [None, None], trainer.batches)
+        return sum(map(len, parts))
 
-    _, (warning,) = on_ranks(2, job)
-    assert "may gather ['batches']" in warning
+    batches, (warning,) = on_ranks(2, job)
+    assert batches == 4 and "gathers self.batches" in warning
+
+
+class GatheringAnother(tiny.FromZero):
+    def log(self, logs, *args):
+        logs.update(eval_rows=self.rows, eval_ranks=len(self.accelerator.gather(torch.ones(1))))
+
+
+def test_a_counter_beside_another_gather_is_told(on_ranks, tmp_path):
+    build = partial(tagger, crf=False, kind=GatheringAnother)
+    _, (warning,) = on_ranks(2, lambda: exact_scores(build, tmp_path), alike=False)
+    assert "self.rows counts one rank's rows" in warning
 
 
 def test_a_loader_that_is_not_prepared_counts_its_short_batch_by_its_rows(on_ranks, tmp_path):
