@@ -28,7 +28,6 @@ _PRODUCT = re.compile(r"(\*|//?)=?|\+=|\w+_(MULTIPLY|DIVIDE)")
 # Variables whose attributes are no module's own, as in `self.logits.append(outputs.logits)`.
 _PASSING = re.compile(r"\w*(batch|inputs|outputs?)|out|data|result")
 _INNER = ("__func__", "func", "fget")
-_EMPTY = CellType()
 
 
 class _Step(NamedTuple):
@@ -117,12 +116,14 @@ def read(roots: Collection[Any], *hooks: str, enters: Callable[[str], bool] = bo
             getattr(found, use).add(item)
         values = [(name, function.__globals__[name]) for name in names & {*function.__globals__}]
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        values += [(name, cell.cell_contents) for name, cell in cells if cell != _EMPTY]
+        values += [(name, cell.cell_contents) for name, cell in cells if cell != CellType()]
         if is_users(module):
             shared = (each for each in values if ("shared", each[0]) in uses)
             found.shared.update(each for each in shared if isinstance(each[1], list | dict))
             values += [("", each) for each in (*constants, *(function.__defaults__ or ()))]
             values += [(name, sys.modules[name]) for name in sys.modules.keys() & names]  # Imports.
+            made = [v for _, v in values if isinstance(v, type) and is_users(v.__module__)]
+            values += [each for kind in made for each in _attributes(kind, found.names)]
             # Keys of a config, and what is behind a property such as `hparams`.
             names |= {each for each in constants if type(each) is str} | {f"_{n}" for n in names}
             names.add("__call__")

@@ -122,6 +122,14 @@ def gather_in_a_helper(self):
     self.log("sum", HELPERS.evaluator.join(self.losses).sum())
 
 
+def make_an_evaluator():
+    return Evaluator()
+
+
+def gather_in_a_new_helper(self):
+    self.log("sum", make_an_evaluator().join(self.losses).sum())
+
+
 def draw_noise(self, logits, target, batch_idx):
     keep(self, logits + torch.randn_like(logits), target, batch_idx)
 
@@ -161,6 +169,7 @@ LEFT_TO_LIGHTNING = {
     "calls torch.distributed's all_reduce": (reduce_in_the_step, log_kept, loader),
     "uses `all_gather`": (keep, gather_in_the_hook, loader),
     "uses `all_gather_object`": (keep, gather_in_a_helper, loader),
+    "hook uses `all_gather_object`": (keep, gather_in_a_new_helper, loader),
     "may take 2": (keep, divide_by_two, loader),
     "for the number of ranks": (keep, divide_by_a_noted_number, loader),
     "gathers what is in no list": (count_out_of_sight, gather_what_is_in_no_list, loader),
