@@ -257,6 +257,21 @@ class Guard:
         return bool(is_awaited) and not is_older
 
 
+@contextmanager
+def noting() -> Iterator[list[str]]:
+    """A list that receives the collectives of the block, but for barriers. They all run."""
+    guard, noted = Guard(), []
+
+    def note(call: Call) -> Any:
+        if not call.name.endswith("barrier") and not (site := call.site()).is_wrapper:
+            noted.append(str(site))
+        return call.proceed()
+
+    guard.rule = note
+    with guard.installed():
+        yield noted
+
+
 def refused_call(error: Exception) -> str | None:
     """The collective that an error of ours names."""
     found = re.search(r"torch\.distributed's \w+ \(called at .*?:\d+\)", str(error))

@@ -141,14 +141,18 @@ class Kept:
             grown = {path for _, path, _ in self._appended}
             read = {p for p in {*values, *own, *grown} if self._is_read(p, p in grown)}
             sent = {p: self._versions(p, v) if p in read else [None] for p, v in values.items()}
-            return grown, own, read, set(gains), sent
+            return grown, own, read, set(gains), sent, set(self._hooks.holders)
 
-        *columns, assigned = zip(*exchange.all_gather(changes), strict=True)
+        *columns, assigned, holders = zip(*exchange.all_gather(changes), strict=True)
         grown, own, read, self.sums = (set[Path]().union(*each) for each in columns)
         ranks = defaultdict[Path, list[Any]](list)
         for path, versions in (item for each in assigned for item in each.items()):
             ranks[path].append(versions)
         self.apart = own | {path for path in ranks if len(ranks[path]) > 1 or path in read}
+        # A callback that only some ranks have has seen only their batches.
+        lone = set.union(*holders) - set.intersection(*holders)
+        self.apart |= {path for path in {*grown, *self.sums, *ranks} if path[0] in lone}
+        self.sums -= self.apart
         # Some steps add to a list that others start anew.
         self.apart |= ranks.keys() & {p[:end] for p in grown for end in range(2, len(p) + 1)}
         self._lists = {path for path in grown if not _under(path, self.apart)}

@@ -31,7 +31,7 @@ from ray_syncval._metrics.base import BatchPosition
 from ray_syncval._ray.context import current_context
 from ray_syncval._ray.worker.frameworks import random_states
 from ray_syncval._tensors.batches import count_rows, to_host
-from ray_syncval._validation.collective_guard import refused_call
+from ray_syncval._validation.collective_guard import noting, refused_call
 from ray_syncval._validation.hooks import NEEDLESS, TIMING, Hooks
 from ray_syncval._validation.kept import Kept, Path, attribute_of, name_of, named, run_all
 from ray_syncval._validation.model import preserved_randomness
@@ -444,7 +444,7 @@ class ExactLoop:
         logs, are_apart = HookLogs(loop), bool(self._read_apart())
         alone = nullcontext() if are_apart else self._metrics.as_one_process()
         has_all, end = self._has_all, self._code["end"]
-        with logs.recording(), alone:
+        with logs.recording(), alone, noting() as calls:
             type(loop)._on_evaluation_epoch_end(loop)
         exchange = current_context().exchange(_CALL)
         names = logs.merge(exchange, self._rows, are_apart=are_apart, has_all=has_all)
@@ -455,6 +455,9 @@ class ExactLoop:
             is_untried = self._is_hidden is None and not self._links
             self._is_hidden = is_untried and not any(map(WORLD_SIZE.fullmatch, end.values))
             self._runs_all = self._is_hidden or bool(self._links - {_HIDDEN})
+        for call in calls if has_all else ():  # The hook's code may not have shown it.
+            if ("gather" in call or "reduce" in call) and "torchmetrics" not in call:
+                self._doubts.add(f"an epoch-end hook calls {call}, though it has all ranks' rows")
         self._sums.finish(exchange)
         if self._doubts and not loop.trainer.sanity_checking:
             reasons = "; ".join(sorted(self._doubts))

@@ -420,6 +420,10 @@ def gather_what_is_out_of_sight(self):
     assert self.all_gather(self.global_rank).tolist() == [0, 1]
 
 
+def gather_by_a_hidden_name(self):
+    getattr(self, "_".join(["all", "gather"]))(torch.cat(self.losses))
+
+
 @pytest.mark.parametrize(
     ("step", "end", "text"),
     [
@@ -429,6 +433,7 @@ def gather_what_is_out_of_sight(self):
         (log_a_running_metric, None, "computes self.count from its own"),
         (log_rank_zeros_batches, None, "['first'] are logged from rank 0's batches"),
         (keep, gather_what_is_out_of_sight, "gathers values that are each rank's own"),
+        (keep, gather_by_a_hidden_name, "an epoch-end hook calls torch.distributed's all_gather"),
     ],
 )
 def test_a_value_of_one_rank_is_told_and_the_others_are_exact(ranks, step, end, text):

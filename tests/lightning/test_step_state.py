@@ -301,6 +301,27 @@ def test_a_callback_that_only_rank_0_has_reads_the_last_batch(ranks):
     assert (values, messages) == (pytest.approx(job(0)), [])
 
 
+def test_a_callback_that_only_rank_0_has_scores_all_rows(ranks):
+    class Rows(pl.Callback):
+        def __init__(self):
+            self.targets, self.count = [], 0
+
+        def on_validation_batch_end(self, trainer, module, outputs, batch, *_):
+            self.targets.append(batch[1])
+            self.count += len(batch[1])
+
+        def on_validation_epoch_end(self, trainer, module):
+            found = {"kept": float(len(torch.cat(self.targets))), "counted": float(self.count)}
+            module.log_dict(found, rank_zero_only=True)
+
+    def job(rank):
+        trainer = trainer_of(pl, callbacks=[] if rank else [Rows()])
+        return trainer.validate(module_with(count, None), loader(), verbose=False)[0]
+
+    (values, _), _ = ranks.run(2, lambda rank: by_default(job, rank))
+    assert (values["kept"], values["counted"]) == (23, 23)
+
+
 def test_training_that_gathers_beside_the_metrics_stays_exact(ranks):
     def job():
         def train(self, batch):
