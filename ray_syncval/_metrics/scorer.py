@@ -175,9 +175,10 @@ class Scorer:
         own.sinks.append(sink)
 
     def update(self, position: BatchPosition, output: Any, target: Any) -> None:
+        is_wide = False
         for name, accumulator in self._accumulators.items():
-            if not accumulator.widens:
-                output, target = widened(output), widened(target)
+            if not (is_wide or accumulator.widens):
+                output, target, is_wide = widened(output), widened(target), True
             try:
                 accumulator.update(position, output, target)
             except Exception as error:

@@ -108,10 +108,13 @@ class Totals(Accumulator):
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
         total, weight = self._parts(*args, **kwargs)
         self._total.add(total)
-        if self._is_mean:
-            self._weight.add(weight)
+        if not self._is_mean:
+            return
+        self._weight.add(weight)
+        if self._sinks:
+            by_row = _by_row(total, weight)
             for sink in self._sinks:
-                sink(*_by_row(total, weight))
+                sink(*by_row)
 
     def state(self) -> tuple[Any, ...]:
         """Terms of the total and of the weight in turn. A flat tuple is the cheapest to decode."""

@@ -83,8 +83,12 @@ class Handover:
         It does not wait if its trial was stopped between two reports, and so may keep it busy or
         hang. Nor does it while a node is being drained, as that may be one of its own.
         """
-        is_busy = any(trial.is_finished() and not trial.last_result.get("done") for trial in rested)
-        if (is_busy or state.get_draining_nodes()) if rested else not self._is_asked_for:
+        if rested:
+            is_busy = any(t.is_finished() and not t.last_result.get("done") for t in rested)
+            is_unwanted = is_busy or bool(state.get_draining_nodes())
+        else:
+            is_unwanted = not self._is_asked_for
+        if is_unwanted:
             self._controller._cleanup_cached_actors(force_all=True)
 
 
