@@ -57,15 +57,13 @@ def kill_trial_actor(config):
 
 def loop(config):
     note_process(config)
-    struck = Path(config["pids"]).with_name(f"struck{rank()}")
     start = next_step()
     if start:  # The best is among them, whatever the retention.
         listed = ray.train.get_all_reported_checkpoints()
         assert all(each.metrics == load(each.checkpoint) for each in listed)
         assert [each.metrics["score"] for each in listed][-2:] == [9, 2]
     for step in range(start, len(SCORES)):
-        if step == 3 and not struck.exists():
-            struck.touch()
+        if step == 3 and not start:  # The first attempt alone, however far each rank got in it.
             config["fault"](config)
         report({"score": SCORES[step], "step": step, "start": start})
 
