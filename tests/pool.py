@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 
 from ray_syncval import SyncValError
+from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import process_warnings
+from ray_syncval._distributed.roster import Roster
 
 # Imported once, by the server from which ranks are forked, so that a new rank takes milliseconds.
 _PRELOAD = [
@@ -32,6 +34,29 @@ def warm_up():
     """Have the fork server do its imports in the background."""
     multiprocessing.set_forkserver_preload(_PRELOAD)
     forkserver.ensure_running()
+
+
+def until(condition):
+    """For a rank to wait. If it never holds, the pool fails the test as a hang."""
+    while not condition():
+        time.sleep(0.01)
+
+
+def despite_stalls(missing):
+    """In this block, a rank names the absent or silent ones once no more than `missing` are.
+
+    A healthy rank that the machine holds up for a short timeout, or a roll call, is named too.
+    """
+
+    def patiently(look):
+        def find(*args):
+            while len(found := look(*args)) > missing:
+                time.sleep(0.01)
+            return found
+
+        return find
+
+    return replaced(Roster, _absent=patiently(Roster._absent), _silent=patiently(Roster._silent))
 
 
 @dataclass

@@ -16,6 +16,7 @@ from ray_syncval import (
     validate,
 )
 from tests.helpers import LOSS, class_loader, network
+from tests.pool import despite_stalls
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_a_timeout_names_the_absent_rank_then_and_later(doomed):
             return time.sleep(2)
         found = []
         for _ in range(2):
-            with pytest.raises(RankTimeoutError) as caught:
+            with despite_stalls(1), pytest.raises(RankTimeoutError) as caught:
                 reduce_metrics({}, timeout=0.5)
             found.append(caught.value.ranks)
         return found

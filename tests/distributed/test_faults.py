@@ -19,7 +19,7 @@ from ray_syncval._base.libraries import replaced
 from ray_syncval._distributed import roster
 from ray_syncval._ray.context import current_context
 from tests.helpers import LOSS, ROWS, class_loader, logged, network, numbers, scores_of, train_step
-from tests.pool import Died, Raised
+from tests.pool import Died, Raised, despite_stalls
 
 
 def score(**options):
@@ -116,7 +116,7 @@ def test_a_rank_that_skips_the_call_is_logged_then_named(doomed, first_call):
         dist.barrier()
         if rank == 1:
             return None
-        with logged() as messages, pytest.raises(SyncValError) as caught:
+        with despite_stalls(1), logged() as messages, pytest.raises(SyncValError) as caught:
             score(timeout=0.6)
         with pytest.raises(SyncValError, match=r"after an earlier failure.*rank 1"):
             score()
@@ -154,7 +154,8 @@ def test_a_rank_that_dies_in_a_pass_is_named_long_before_the_timeout(doomed, vic
             dist.barrier()
             return end() if rank == victim else batch
 
-        return validate(nn.Identity(), DataLoader(numbers(3)), ROWS, step=step)
+        with despite_stalls(1):
+            return validate(nn.Identity(), DataLoader(numbers(3)), ROWS, step=step)
 
     outcomes = doomed.outcomes(3, job)
     assert outcomes[victim] == Died(code)

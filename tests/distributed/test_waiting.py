@@ -9,14 +9,44 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch.distributed as dist
 
 from ray_syncval import SyncValError, reduce_metrics
+from ray_syncval._base.libraries import replaced
 from ray_syncval._distributed import channel, roster
+from ray_syncval._ray.context import current_context
 from tests.helpers import logged
+from tests.pool import despite_stalls, until
 
 pytestmark = pytest.mark.slow
+
+
+class Clock:
+    """Time for some threads, which passes only while none of them is at work."""
+
+    def __init__(self, threads):
+        self._now, self._working, self._wakings = 0.0, threads, []
+        self._changed = threading.Condition()
+
+    def monotonic(self):
+        return self._now
+
+    def sleep(self, seconds):
+        with self._changed:
+            self._wakings.append(waking := self._now + seconds)
+            self.stop_work()
+            self._changed.wait_for(lambda: self._now >= waking)
+
+    def stop_work(self):
+        with self._changed:
+            self._working -= 1
+            if not self._working and self._wakings:
+                self._now = min(self._wakings)
+                self._working = self._wakings.count(self._now)
+                self._wakings = [each for each in self._wakings if each > self._now]
+                self._changed.notify_all()
 
 
 class Counted:
@@ -27,7 +57,8 @@ class Counted:
         self.times = []
 
     def __getattr__(self, name):
-        self.times.append(time.monotonic())
+        self.times.append(roster.time.monotonic())
+        assert len(self.times) < 1000, "It asks without a pause, so the clock stands still."
         return getattr(self._store, name)
 
 
@@ -35,15 +66,17 @@ def on_threads(size, present, job):
     """The errors of `job(roster)` on the ranks that are present, and their requests' times."""
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     clients = [Counted(server.port) for _ in range(present)]
-    together = threading.Barrier(present)
+    clock = Clock(present)
 
     def run(rank):
-        together.wait()
-        with pytest.raises(SyncValError) as caught:
-            job(roster.Roster(clients[rank], rank, size))
-        return caught.value
+        try:
+            with pytest.raises(SyncValError) as caught:
+                job(roster.Roster(clients[rank], rank, size))
+            return caught.value
+        finally:
+            clock.stop_work()
 
-    with ThreadPoolExecutor(present) as threads:
+    with replaced(roster, time=clock), ThreadPoolExecutor(present) as threads:
         return list(threads.map(run, range(present))), [client.times for client in clients]
 
 
@@ -63,6 +96,8 @@ def test_waiting_warning_and_timing_out_cost_a_rank_few_requests_in_any_world(mo
 
 def test_a_roll_call_costs_a_rank_few_requests_and_names_those_who_do_not_answer():
     def job(each):
+        if each._rank % 2:  # In the middle of a batch.
+            roster.time.sleep(2)
         raise each.roll_call("validate", 1)
 
     errors, times = on_threads(128, 120, job)
@@ -93,9 +128,11 @@ def test_a_dead_rank_is_named_while_another_does_not_answer(doomed, state):
             return time.sleep(7) if state == "busy" else os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(0.6)
         try:
-            return reduce_metrics({})
+            with despite_stalls(2):
+                return reduce_metrics({})
         finally:
-            if rank == 0:
+            if rank == 0 and state == "stopped":
+                until(lambda: psutil.Process(pids[3]).status() == psutil.STATUS_STOPPED)
                 os.kill(pids[3], signal.SIGCONT)
 
     outcomes = doomed.outcomes(4, job)
@@ -115,12 +152,21 @@ def test_a_rank_that_is_often_slow_gets_no_warning(doomed):
 
 
 def test_a_rank_that_is_killed_while_it_waits_is_named(doomed):
+    def kill_in_the_wait():
+        until(lambda: current_context().connection.channel().waiting)
+        time.sleep(0.7)
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def job(rank):
+        pids = [None] * 3
+        dist.all_gather_object(pids, os.getpid())
         reduce_metrics({})
         if rank == 1:
-            threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGKILL)).start()
-        time.sleep(0 if rank == 1 else 1.5)
-        return reduce_metrics({}), reduce_metrics({})
+            threading.Thread(target=kill_in_the_wait).start()
+        else:
+            until(lambda: not psutil.pid_exists(pids[1]))
+        with despite_stalls(1):
+            return reduce_metrics({}), reduce_metrics({})
 
     for outcome in doomed.outcomes(3, job)[::2]:
         assert outcome.ranks == (1,) and "exited or was killed" in outcome.message
