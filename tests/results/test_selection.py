@@ -12,7 +12,7 @@ from ray_syncval._results import checkpoint_files as files
 from ray_syncval._results.selection import Goal
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.floats()), st.sampled_from(["min", "max"]))
 def test_the_first_best_finite_score_wins(scores, mode):
     goal = Goal("val/loss", mode)

@@ -1,5 +1,6 @@
 """Users' code that communicates gives its one-process answer, or is refused on every rank."""
 
+import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -237,13 +238,13 @@ def test_a_step_that_hands_a_collective_to_an_older_thread_gets_a_warning(ranks)
 
 def test_an_unrelated_thread_s_collective_gets_no_warning(ranks):
     def job(rank):
-        go = threading.Event()
-        monitor = threading.Thread(target=lambda: go.wait() and summed(torch.ones(1)))
-        monitor.start()
+        # A step that is seen in any function of `threading` is taken to wait for the thread.
+        inbox, found = queue.SimpleQueue(), []
+        threading.Thread(target=lambda: found.append(summed(inbox.get()))).start()
 
         def step(model, batch):
-            go.set()
-            while monitor.is_alive():  # The step is at work for as long as the collective takes.
+            inbox.put(torch.ones(1))
+            while not found:  # The step is at work for as long as the collective takes.
                 time.sleep(0.2)
             return model(batch[0]), batch[1]
 
