@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -37,12 +38,13 @@ def test_a_delayed_link_is_slow_both_ways(network):
         assert first.submit(round_trip, second.address)() >= 0.039
 
 
-def test_nothing_is_left_behind():
+def test_nothing_is_left_behind(request):
     mounts, links = Path("/proc/self/mounts").read_text(), socket.if_nameindex()
     with contextlib.closing(Network()) as network:
-        namespaces = {
-            os.readlink(f"/proc/{h.pid}/ns/net") for h in (network.switch, *network.hosts)
-        }
+        paths = [f"/proc/{host.pid}/ns/net" for host in (network.switch, *network.hosts)]
+        namespaces = set(map(os.readlink, paths))
+        for path in paths:  # Held open, or any process's next namespace could get its number.
+            request.addfinalizer(partial(os.close, os.open(path, os.O_RDONLY)))
         network.hosts[0].run("setsid", "--fork", "sleep", "600")
         network.switch.start("sleep", "600")
     for pid in psutil.pids():
