@@ -176,7 +176,10 @@ class Sweep:
             self.cluster.remove_node(next(iter(self.cluster.worker_nodes)), allow_graceful=False)
             self.cluster.add_node(**NODE)
         elif candidates := ours(TITLES[victim]):
-            rng.choice(candidates).kill()
+            try:
+                rng.choice(candidates).kill()
+            except psutil.NoSuchProcess:  # It has ended since it was listed.
+                return False
         else:
             return False
         return True

@@ -52,12 +52,15 @@ class KillDriver(tune.Callback):
 
     def __init__(self, stalled, experiment):
         self.stalled, self.experiment, self.pid = stalled, experiment, os.getpid()
+        self.seen = set()
 
     def on_step_end(self, iteration, trials, **info):
         if os.getpid() == self.pid and self.stalled.exists():
             stored = [path.stat().st_mtime for path in self.experiment.glob("experiment_state*")]
-            if max(stored, default=0) > self.stalled.stat().st_mtime + 1:
-                time.sleep(1)  # A thread may still be copying the snapshot's files.
+            self.seen.add(max(stored, default=0))
+            # Snapshots are taken and copied one at a time. So of three new ones, the second was
+            # taken after the stall, and the third shows that all of the second's files are stored.
+            if len(self.seen) > 3:
                 os.kill(self.pid, signal.SIGKILL)
 
 

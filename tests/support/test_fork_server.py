@@ -50,13 +50,20 @@ def test_a_setting_that_ray_reads_on_import_gets_a_fresh_process():
     assert not facts["forked"]
 
 
+def greeting_of(process):
+    try:
+        return process.as_dict(["environ"], {})["environ"].get("GREETING")
+    except psutil.NoSuchProcess:  # Such as an earlier test's actor.
+        return None
+
+
 @pytest.mark.parametrize("victim", [0, 1], ids=["fork", "stand-in"])
 def test_a_fork_and_its_stand_in_end_together(victim):
     _actor, facts = start(GREETING=f"victim {victim}")
     (stand_in,) = (
         process
         for process in psutil.Process().children(recursive=True)
-        if process.as_dict(["environ"], {})["environ"].get("GREETING") == f"victim {victim}"
+        if greeting_of(process) == f"victim {victim}"
     )
     pair = [psutil.Process(facts["pid"]), stand_in]
     assert pair[0] != pair[1]

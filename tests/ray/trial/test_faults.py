@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import pytest
 import ray.train
 from ray import tune
 from ray.train import Checkpoint
+from ray.train.v2._internal.execution.train_fn_utils import get_train_fn_utils
 
 from ray_syncval import RankTimeoutError, SyncValCallback, SyncValTrainer, best_result
 from tests.support import scripted
@@ -40,6 +42,7 @@ def die_before_uploading(config):
         eventually((stored / "stray.json").exists)
         os.kill(os.getpid(), signal.SIGKILL)
 
+    ray.train.get_all_reported_checkpoints()  # In a lone fit, waits until Ray has the last report.
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, "stray.json").write_text("")
         ray.train.report(
@@ -87,7 +90,11 @@ class Spy(ray.train.UserCallback):
         (kill_trial_actor, "tuner"),
     ],
 )
-def test_a_killed_trial_resumes_from_its_last_whole_checkpoint(tmp_path, pids, fault, retried_by):
+def test_a_killed_trial_resumes_from_its_last_whole_checkpoint(
+    tmp_path, pids, monkeypatch, fault, retried_by
+):
+    # No snapshot, after which an evicted checkpoint would be deleted while the loop reads it.
+    monkeypatch.setenv("TUNE_GLOBAL_CHECKPOINT_S", "1000")
     retries = ray.train.FailureConfig(max_failures=int(retried_by == "trainer"))
     results = sweep(
         tmp_path,
@@ -151,20 +158,24 @@ def stuck_loop(config):
     mode = ray.train.CheckpointUploadMode[config["mode"]]
     options = {"checkpoint_upload_mode": mode, "delete_local_checkpoint_after_upload": False}
     if rank() == 1:
+        # This upload's clock alone runs fast. A short `timeout` would also limit the ranks' start.
+        uploads = get_train_fn_utils()._uploads
+        own, timeout, fail = uploads._limit.args
+        uploads._limit = partial(uploads._limit.func, own, timeout / 30, fail)
         report({"score": 2}, checkpoint_upload_fn=never_returns, **options)
     else:
         report({"score": 2}, save=False)
 
 
 def assert_rank_1_is_named(error):
-    assert "rank 1 to upload its checkpoint. It is in never_returns" in str(error)
+    assert "4 s waiting for rank 1 to upload its checkpoint. It is in never_returns" in str(error)
     assert isinstance(error.worker_failures[1], RankTimeoutError)
     assert error.worker_failures[1].ranks == (1,)
 
 
 def test_a_stuck_upload_fails_its_trial_and_names_the_rank(tmp_path, pids):
     space = {"pids": pids, "mode": "SYNC"}
-    results = sweep(tmp_path, stuck_loop, space, trainer={"timeout": 4}).fit()
+    results = sweep(tmp_path, stuck_loop, space, trainer={"timeout": 120}).fit()
     assert_rank_1_is_named(results[0].error)
     assert load(best_result(results).checkpoint) == {"score": 1}
     assert_nothing_left(pids)
@@ -176,7 +187,7 @@ def test_a_stuck_upload_in_the_background_fails_a_lone_fit(tmp_path, pids):
         train_loop_config={"pids": pids, "mode": "ASYNC"},
         scaling_config=scripted.TWO_AT_A_TIME,
         run_config=ray.train.RunConfig(storage_path=str(tmp_path)),
-        timeout=4,
+        timeout=120,
     )
     with pytest.raises(ray.train.WorkerGroupError) as caught:
         trainer.fit()

@@ -181,7 +181,7 @@ def test_a_rank_that_does_not_report_is_named(tmp_path, then, message):
         train_loop_config={"then": then},
         scaling_config=ScalingConfig(num_workers=2),
         run_config=RunConfig(storage_path=str(tmp_path)),
-        timeout=8,
+        timeout=60,
     )
     with pytest.raises(ray.train.TrainingFailedError, match=message) as caught:
         trainer.fit()

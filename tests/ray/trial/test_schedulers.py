@@ -201,6 +201,8 @@ def leader_runs_on(config):
     """The leader offers its 4th checkpoint, and has made 3 worse ones before that is copied."""
     signals = Path(config["pids"]).parent
     for step in itertools.count(scripted.next_step()):
+        if config["role"] == "follower" and step == 3:  # PBT would pause it for a pending leader.
+            scripted.eventually((signals / "leader-0").exists, 120)
         if config["role"] == "follower" and step == 7:
             scripted.eventually((signals / "leader-moved-on").exists, 120)
         if config["role"] == "leader" and step == 3:

@@ -1,12 +1,14 @@
 """`log` in real trials."""
 
 import json
+import math
 import time
 from pathlib import Path
 
 import pytest
 import ray.train
 import torch
+import torch.distributed as dist
 from ray.train import RunConfig, ScalingConfig
 from torch import nn
 from torch.utils.data import DataLoader
@@ -27,7 +29,7 @@ def stored(directory):
 
 
 def logging_loop(config):
-    log_collector._PATIENCE_S = log_collector._WRITE_EVERY_S = 1.5
+    log_collector._PATIENCE_S, log_collector._WRITE_EVERY_S = math.inf, 0.5
     directory = ray.train.get_context().get_storage().experiment_fs_path
     model = ray.train.torch.prepare_model(nn.Linear(1, 1))
     flag = Path(config["flag"])
@@ -40,7 +42,12 @@ def logging_loop(config):
         if rank() == 0:
             log({"lr": 0.1 * step, "phase": "warm-up"})
     flag.touch()
+    # Patience runs out only while no rank owes a value, or a late one's steps would come twice.
+    eventually(lambda: len(stored(directory).get("loss", ())) == 3)
+    log_collector._PATIENCE_S = 0.5
     live = eventually(lambda: (found := stored(directory)) and "lr" in found and found)
+    log_collector._PATIENCE_S = math.inf
+    dist.barrier()
     for step in range(2 + rank()):
         log({"uneven": 10.0 * step + rank()})
     errors = [
@@ -112,6 +119,7 @@ def failing_loop(config):
     if not again.exists():
         again.touch()
         if rank() == 1:
+            eventually(Path(config["flag"] + "0").exists)  # Rank 0 has logged all of its own.
             raise ValueError("The first attempt fails.")
         time.sleep(60)
 
