@@ -187,6 +187,8 @@ class SweepMonitor(Callback):
             restore_scheduler(self._controller)
         recorded = [record for best in self._bests if (record := best.resume())]
         for trial in self.trials:
+            if trial.last_result.get("done") or trial.status == Trial.ERROR:
+                self._started.add(trial)  # A killed driver may have left what it had evicted.
             for record in recorded:  # It may be ahead of Tune's snapshot.
                 if trial.relative_logdir == record.trial:
                     self._index.adopt(trial, records.path_of(record), record.metrics)

@@ -74,6 +74,18 @@ def test_results_from_before_the_blow_can_still_win(tmp_path, pids, monkeypatch,
     assert_nothing_left(pids)
 
 
+@pytest.mark.usefixtures("cluster")
+def test_a_restore_deletes_what_a_killed_driver_had_only_evicted(tmp_path):
+    run = {"checkpoint_config": tune.CheckpointConfig(num_to_keep=1)}
+    (first,) = scripted.sweep(tmp_path, scripted.scripted_loop, {"scores": [1, 2]}, run=run).fit()
+    kept = first.checkpoint.path
+    # The driver died between the snapshot that forgets the first checkpoint and its deletion.
+    shutil.copytree(kept, kept.replace("checkpoint_000001", "checkpoint_000000"))
+    trainer = SyncValTrainer(scripted.scripted_loop, scaling_config=scripted.ONE_AT_A_TIME)
+    (restored,) = tune.Tuner.restore(str(tmp_path / "sweep"), trainer).fit()
+    assert scripted.on_disk(restored) == {kept}
+
+
 class CtrlC(tune.Callback):
     """Interrupts the sweep as its last trial starts, unless the file `done` says that it has."""
 
