@@ -22,7 +22,7 @@ from ray_syncval._base.libraries import replaced
 from ray_syncval._base.warn import Warnings
 from ray_syncval._ray.messages import ScalingConfig
 from ray_syncval._ray.scaling import worker_resources
-from ray_syncval._ray.worker.actor import SIDE_THREAD, SyncValWorker
+from ray_syncval._ray.worker.actor import FAILING_S, SIDE_THREAD, SyncValWorker
 
 if TYPE_CHECKING:
     from ray.train.v2._internal.execution.worker_group import WorkerGroupPollStatus
@@ -56,10 +56,6 @@ class Barriers:
         return self
 
 
-# After a failure, how long the other ranks get to tell theirs. The first may only be an echo.
-_ECHO_S = 0.5
-
-
 class Workers(WorkerGroup):
     _worker_cls = SyncValWorker
 
@@ -86,7 +82,10 @@ class Workers(WorkerGroup):
             else:  # A rank that is ahead must not hold up the report that the others owe.
                 call: Any = worker.actor.await_status.options(concurrency_group=SIDE_THREAD)
                 self._polls.append(call.remote(decided, patience * (self._reports[rank] == fewest)))
-        await _answers(self._polls, 2 * patience)
+        # For all of them also after a failure, since the first may only be an echo of another.
+        answers = (asyncio.wrap_future(poll.future()) for poll in self._polls)
+        everyone = asyncio.gather(*answers, return_exceptions=True)
+        await asyncio.wait([everyone], timeout=patience + FAILING_S)
 
     def take_news(self) -> WorkerGroupPollStatus:
         self._status = status = self.poll_status(timeout=0)
@@ -96,25 +95,6 @@ class Workers(WorkerGroup):
 
     def _get_poll_tasks(self) -> list[Any]:
         return self._polls
-
-
-async def _answers(polls: list[Any], timeout: float) -> None:
-    """Wait for all of the polls, or for a failure and its echoes."""
-    answers = [asyncio.wrap_future(poll.future()) for poll in polls]
-    settled, left = asyncio.Event(), set(answers)
-
-    def note(answer: asyncio.Future[Any]) -> None:
-        left.discard(answer)
-        if answer.cancelled() or answer.exception() or answer.result().error or not left:
-            settled.set()
-
-    for answer in answers:
-        answer.add_done_callback(note)
-    alarm = asyncio.get_running_loop().call_later(timeout, settled.set)
-    await settled.wait()
-    alarm.cancel()
-    if left:
-        await asyncio.wait(left, timeout=_ECHO_S)
 
 
 # How long a stopped loop may spend in its `finally` blocks, and a worker on freeing memory.

@@ -44,6 +44,8 @@ def preload(modules: Iterable[str]) -> None:
 
 # A thread that every actor has, on which a long wait holds up none of the actor's other calls.
 SIDE_THREAD = "_ray_system"
+# How long a loop that has raised may take to hand Ray its error. It first waits for its logs.
+FAILING_S = 5.0
 
 
 class SyncValWorker(RayTrainWorker):
@@ -68,7 +70,8 @@ class SyncValWorker(RayTrainWorker):
         """Let the loop go on after `decided` reports, and answer as soon as there is news."""
         self._gate.admit(decided)
         if not self._gate.await_news(patience) and self._gate.ended:
-            self._gate.join(1.0)  # Ray reads the outcome from the thread, once that is over.
+            # Ray reads the outcome from the thread, once that is over.
+            self._gate.join(FAILING_S if self._gate.has_raised else 1.0)
         status = self.poll_status()
         if (failure := self._gate.failure) is not None:  # The loop may be stuck, or have caught it.
             status.error = UserExceptionWithTraceback(failure, "".join(format_exception(failure)))

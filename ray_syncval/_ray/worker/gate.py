@@ -28,7 +28,7 @@ class ReportGate:
         self._has_unwound = False
         self._loop: threading.Thread | None = None
         self._background: threading.Thread | None = None
-        self._has_raised = False
+        self.has_raised = False
         self.ended = False
         self.is_ahead = False  # Whether the loop has left a report that it must yet wait for.
 
@@ -56,7 +56,7 @@ class ReportGate:
         if self._loop is None:
             return False
         self._loop.join(timeout)
-        return not (self._loop.is_alive() or self._has_raised or self.failure)
+        return not (self._loop.is_alive() or self.has_raised or self.failure)
 
     # The loop's side.
 
@@ -65,7 +65,7 @@ class ReportGate:
 
     def end(self, *, has_raised: bool) -> None:
         with self._reports.not_empty:
-            self.ended, self._has_raised = True, has_raised
+            self.ended, self.has_raised = True, has_raised
             self._reports.not_empty.notify_all()
 
     def fail(self, error: Exception) -> None:

@@ -72,6 +72,7 @@ class WrappedLoop:
             return None
         except BaseException as error:
             farewell, failed = f"has failed with {describe(error)}", True
+            self.gate.end(has_raised=True)  # Before the others hear of it, and raise too.
             raise
         finally:
             if channel is not None:

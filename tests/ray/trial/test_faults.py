@@ -135,7 +135,8 @@ def test_a_lone_fit_resumes_from_its_last_whole_checkpoint(tmp_path, pids):
 def raising_loop(config):
     note_process(config)
     report({"score": 1})
-    if rank() == 1:
+    if rank() == 1:  # It is slow to end, so rank 0's echo of its error comes first.
+        get_train_fn_utils().close = lambda failed: time.sleep(1)
         raise KeyError("the user's own")
     report({"score": 2})
 
