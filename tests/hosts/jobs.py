@@ -28,6 +28,7 @@ from ray_syncval import (
 from ray_syncval._distributed import roster
 from tests.helpers import logged
 from tests.hosts.network import eventually
+from tests.pool import despite_stalls
 
 EPOCHS = 3
 PASS_TIMEOUT_S = 5
@@ -87,7 +88,7 @@ def interrupted_pass(model, loader, mailbox, hosts):
         return model(batch[0]), batch[1]
 
     try:
-        with logged() as messages:
+        with despite_stalls(1), logged() as messages:
             validate(model, loader, {"val_loss": nn.MSELoss()}, step=step, timeout=PASS_TIMEOUT_S)
     except SyncValError as error:
         if rank != victim:
