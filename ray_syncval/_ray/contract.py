@@ -251,6 +251,7 @@ MEMBERS: Table = {
     f"{_TRANSFORMERS}._transformers_utils:RayTorchIterableDataset": ("data_iterable",),
     "ray._private.state:state": ("get_draining_nodes",),
     "ray.tune.impl.tuner_internal:TunerInternal": ("get_run_config",),
+    "ray.tune.search:SearchAlgorithm": ("on_trial_complete",),
     "ray.data.block:BlockMetadata": ("num_rows",),
     "ray.data._internal.execution.interfaces:RefBundle": ("block_refs", "metadata", "size_bytes"),
     f"{_V1}.session:_FutureTrainingResult": ("future",),

@@ -15,6 +15,7 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import PopulationBasedTraining
 
 from ray_syncval._ray.driver.checkpoint_index import checkpoints_of, offered_path
+from ray_syncval._results.selection import flatten
 
 # Tune's snapshot leaves the scheduler out, but holds any other attribute of the controller. So the
 # scheduler's state rides there, and is always of the same moment as the trials'.
@@ -44,6 +45,11 @@ def restore_scheduler(controller: TuneController) -> None:
             scheduler.on_trial_remove(controller, trial)
         elif not was_live and not trial.is_finished():  # It had failed, and gets another try.
             scheduler.on_trial_add(controller, trial)
+        elif was_live and trial.last_result.get("done"):  # Only its last save was on its way.
+            last = flatten(trial.last_result)
+            scheduler.on_trial_complete(controller, trial, last)
+            controller.search_alg.on_trial_complete(trial.trial_id, result=last)
+            controller._set_trial_status(trial, Trial.TERMINATED)
         elif statuses.get(trial) == Trial.PAUSED:  # Tune would start it ahead of its round.
             controller._set_trial_status(trial, Trial.PAUSED)
 

@@ -11,7 +11,12 @@ from pathlib import Path
 import pytest
 import ray
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
+from ray.tune.schedulers import (
+    ASHAScheduler,
+    HyperBandScheduler,
+    MedianStoppingRule,
+    PopulationBasedTraining,
+)
 
 from ray_syncval import SyncValTrainer, best_result
 from tests.support import scripted
@@ -144,6 +149,33 @@ def test_a_scheduler_remembers_after_ctrl_c(tmp_path, scheduler, ends, warnings_
     trainer = SyncValTrainer(steady_loop, scaling_config=scripted.ONE_AT_A_TIME)
     results = tune.Tuner.restore(interrupted.experiment_path, trainer).fit()
     assert weights(results) == (ends or weights(start("whole", [])))
+    assert warnings_given("") == []
+
+
+class CtrlCAtAStop(CtrlC):
+    def on_trial_start(self, iteration, trials, trial, **info):
+        pass
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        if result["done"]:
+            super().on_trial_start(iteration, trials, trial)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_trial_that_is_stopped_just_before_ctrl_c_stays_stopped(tmp_path, warnings_given):
+    rule = MedianStoppingRule("training_iteration", grace_period=2, min_samples_required=1)
+    space, run = {"level": tune.grid_search([9, 1])}, {"callbacks": [CtrlCAtAStop(tmp_path / "x")]}
+    tuning = {"scheduler": rule, "max_concurrent_trials": 1}
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        scripted.sweep(tmp_path, steady_loop, space, tuning=tuning, run=run).fit()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (tmp_path / "x").exists()
+    trainer = SyncValTrainer(steady_loop, scaling_config=scripted.ONE_AT_A_TIME)
+    results = tune.Tuner.restore(str(tmp_path / "sweep"), trainer).fit()
+    ends = {result.metrics["score"]: load(result.checkpoint)["levels"] for result in results}
+    assert ends == {36: [9] * 4, 2: [1, 1]} and not results.errors
     assert warnings_given("") == []
 
 
