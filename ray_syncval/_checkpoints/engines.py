@@ -28,6 +28,20 @@ def trains(engine: Any) -> bool:
     return engine is not None and engine.basic_optimizer is not None
 
 
+def stage_of(engine: Any) -> int:
+    return int(engine.zero_optimization_stage())
+
+
+def require_stage(engine: Any, name: str, saved: int | None) -> None:
+    """Stages 1 and 2 alone store an optimizer alike."""
+    if saved is not None and saved != (own := stage_of(engine)) and {saved, own} != {1, 2}:
+        raise SetupError(
+            f"{name!r} was saved at ZeRO stage {saved}, and DeepSpeed cannot load its optimizer at "
+            f"stage {own}. For the weights alone, load into the plain model, before you call "
+            "`deepspeed.initialize`."
+        )
+
+
 def save(engine: Any, directory: Path, name: str) -> None:
     (directory / f"{name}.deepspeed").mkdir()  # The engine takes the directory to be shared.
     engine.save_checkpoint(str(directory), f"{name}.deepspeed", save_latest=False)

@@ -66,7 +66,7 @@ def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) ->
         entries = {n: _save_one(exchange, n, holders[n], directory, later) for n in sorted(holders)}
         for name, engine in _engines(objects).items():
             _step(exchange, name, partial(engines.save, engine, directory, name))
-            entries[name].notes["engine"] = True
+            entries[name].notes.update(engine=True, stage=engines.stage_of(engine))
         # Every rank notes what its objects were built with, for a later load into them.
         built = built_with(_with_engines_own(objects), config)
         manifest = Manifest(entries, exchange.size, built)
@@ -217,8 +217,10 @@ def _require_saved(name: str, holder: Holder, manifest: Manifest) -> None:
 
 
 def _require_fit(name: str, holder: Holder, manifest: Manifest, size: int, *, trains: bool) -> None:
-    """At another world size all get rank 0's state. Refuse where that cannot stand for all."""
+    """Refuse a state that was split in another way. At another world size all get rank 0's."""
     entry = manifest.entries[name]
+    if isinstance(holder, ModuleHolder) and engines.trains(holder.engine):
+        engines.require_stage(holder.engine, name, entry.notes.get("stage"))
     if manifest.ranks == size:
         return
     keys = entry.per_rank

@@ -87,6 +87,10 @@ def test_every_stage_resumes_and_loads_into_the_plain_model(doomed, tmp_path):
         if stage == 3:  # As for a teacher, or to score a winner that fits no single device.
             load_checkpoint(path, model=(teacher := engine_for(rank, stage, kept, None, 1)))
             save(tmp_path / f"teacher-{kept}", model=teacher)
+        if stage == 2:
+            load_checkpoint(path, model=engine_for(rank, 1, 0, 0.1, 1))
+            with pytest.raises(SetupError, match=r"saved at ZeRO stage 2.* at stage 3"):
+                load_checkpoint(path, model=engine_for(rank, 3, 0, 0.1, 1))
         with pytest.raises(SetupError, match="part of its engine"):
             save_checkpoint(optimizer=donor.optimizer)
         return found
