@@ -165,10 +165,13 @@ def _in_blocks(loss: Callable[..., Tensor], logits: Any, target: Any) -> Tensor:
     """Each row's loss. A language model's logits can be larger than the memory that is left."""
     if type(logits) is Tensor and logits.numel() > _LOGITS_ON_HOST and logits.ndim > 1:
         most = _LOGITS_ON_HOST if logits.is_cpu else _LOGITS_ON_DEVICE
-        rows = max(most * len(logits) // logits.numel(), 1)
-        if type(target) is Tensor and target.shape[:1] == logits.shape[:1]:
-            blocks = (map(widened, each.split(rows)) for each in (logits, target))
-            return torch.cat([*map(loss, *blocks)])
+        # A sequence that is too long for any block is cut between its tokens.
+        axis = -1 if logits.ndim > 2 and logits[0].numel() > _LOGITS_ON_DEVICE else 0
+        length = logits.shape[axis]
+        if type(target) is Tensor and target.ndim and target.shape[axis] == length:
+            size = max(most * length // logits.numel(), 1)
+            blocks = (map(widened, each.split(size, axis)) for each in (logits, target))
+            return torch.cat([*map(loss, *blocks)], axis)
     return loss(widened(logits), widened(target))
 
 

@@ -267,11 +267,16 @@ def test_a_pass_adds_at_most_256_mib_on_the_device(devices):
     assert devices.agreed(2, job)
 
 
-def test_a_cross_entropy_does_not_copy_all_of_its_logits(devices):
+@pytest.mark.parametrize("is_one_sequence", [False, True])
+def test_a_cross_entropy_does_not_copy_all_of_its_logits(devices, is_one_sequence):
     def job(rank, device):
-        logits, scores = torch.zeros(3 * 2**8, 2**16, dtype=torch.bfloat16, device=device), {}
-        batches = [(logits, torch.zeros(len(logits), dtype=torch.long, device=device))]
+        logits, scores = torch.zeros(3 * 2**8, 2**16, dtype=torch.bfloat16), {}
+        target = torch.arange(len(logits))
+        logits[target[:100], target[:100]] = 50  # These tokens are sure and right.
+        logits, target = logits.to(device), target.to(device)
+        batches = [(logits.T[None], target[None]) if is_one_sequence else (logits, target)]
         peak = peak_bytes(device, lambda: scores.update(validate(nn.Identity(), batches, LOSS)))
-        return peak < 4 * logits.numel() and scores["loss"] == pytest.approx(math.log(2**16))
+        expected = math.log(2**16) * (1 - 100 / len(logits))
+        return peak < 4 * logits.numel() and scores["loss"] == pytest.approx(expected)
 
     assert devices.agreed(1, job)
