@@ -49,6 +49,8 @@ _WRAPPERS = (
 )
 # Autograd hands torch's thread-local objects on to the threads that run a backward pass.
 _THREAD_KEY = "ray_syncval.guard"
+# The functions of `threading` in which a thread stands while it waits for another.
+_WAITS = ("wait", "join", "_wait_for_tstate_lock")
 
 STEP_FIX = (
     "Skip that call in evaluation mode, as `validate` combines the ranks itself. If ranks share "
@@ -127,12 +129,14 @@ class Guard:
         self._thread = threading.current_thread()
         self._older_threads = threading.enumerate()
         self._handling: set[int] = set()
+        self._runs = 0
         self.in_step: Rule = partial(self._isolate, "The model or `step`", STEP_FIX)
         self.in_metric: Rule = partial(self._isolate, "it", _METRIC_FIX)
 
     def run(self, rule: Rule, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn`. A refusal is raised even if `fn` caught it, or raised something else."""
         self.rule = rule
+        self._runs += 1
         try:
             result = fn(*args)
         except Exception as error:
@@ -248,13 +252,23 @@ class Guard:
         is_older = thread in self._older_threads
         if call.name in ("rank", "size") or (is_older and not call.floats()):
             return False
-        time.sleep(0.05)  # For a step to get from handing out the work to waiting for it.
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        is_awaited = self.rule is not None and frame and _module_of(frame) == "threading"
-        # An older thread may have work of its own, which a refusal would break.
+        # An older thread may have work of its own, which a refusal or a long hold would break.
+        is_awaited = self._comes_to_wait(within=0.25 if is_older else 5.0)
         if is_awaited and is_older and not (site := call.site()).is_wrapper:
             self.on_another_thread = self.on_another_thread or str(site)
-        return bool(is_awaited) and not is_older
+        return is_awaited and not is_older
+
+    def _comes_to_wait(self, within: float) -> bool:
+        """Hold the caller until the code that we run waits for a thread, or ends without that."""
+        run, deadline = self._runs, time.monotonic() + within
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            frame = sys._current_frames().get(self._thread.ident or 0)
+            if frame is None or self.rule is None or self._runs != run:
+                break
+            if _module_of(frame) == "threading" and frame.f_code.co_name in _WAITS:
+                return True
+        return False
 
 
 @contextmanager

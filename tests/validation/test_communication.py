@@ -58,6 +58,7 @@ def in_a_thread(values):
     found = []
     thread = threading.Thread(target=lambda: found.append(summed(values)))
     thread.start()
+    time.sleep(0.3)  # The step has other work before it needs the result.
     thread.join()
     return found[0]
 
@@ -238,7 +239,6 @@ def test_a_step_that_hands_a_collective_to_an_older_thread_gets_a_warning(ranks)
 
 def test_an_unrelated_thread_s_collective_gets_no_warning(ranks):
     def job(rank):
-        # A step that is seen in any function of `threading` is taken to wait for the thread.
         inbox, found = queue.SimpleQueue(), []
         threading.Thread(target=lambda: found.append(summed(inbox.get()))).start()
 
