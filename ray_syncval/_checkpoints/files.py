@@ -16,7 +16,7 @@ import json
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,7 +53,12 @@ class SavedItem(NamedTuple):
 class Manifest(NamedTuple):
     entries: dict[str, SavedItem]
     ranks: int
-    built_with: dict[str, Any]
+    built_with: dict[str, Any]  # Rank 0's optimizers and schedulers.
+    built_by_rank: Sequence[dict[str, Any]] = ()  # Each rank's, if they differ.
+
+    def built_on(self, rank: int, size: int) -> dict[str, Any]:
+        """The record that goes with the state that this rank loads."""
+        return self.built_by_rank[rank] if len(self.built_by_rank) == size else self.built_with
 
     @property
     def is_split(self) -> bool:
@@ -101,7 +106,8 @@ class Stored(NamedTuple):
                 f"reads up to {VERSION}. Upgrade ray-syncval."
             )
         entries = {name: SavedItem(**entry) for name, entry in content["entries"].items()}
-        return Manifest(entries, content.get("ranks", 1), content.get("built_with", {}))
+        built = content.get("built_with", {}), content.get("built_by_rank", ())
+        return Manifest(entries, content.get("ranks", 1), *built)
 
 
 def file_of(name: str, sharded: bool, rank: int = 0) -> str:
