@@ -15,15 +15,16 @@ import inspect
 import math
 import warnings
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
+from fractions import Fraction
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.libraries import replaced
@@ -43,6 +44,8 @@ _PROGRESS = (
     *("last_epoch", "last_batch_iteration", "_step_count", "_last_lr", "T_cur", "T_i"),
     *("best", "num_bad_epochs", "cooldown_counter"),
 )
+# A schedule's lengths in steps. A loop may work them out from the batches of an epoch.
+_LENGTHS = ("T_max", "total_steps", "total_iters", "step_size", "T_0", "total_size")
 # A setting, the buffer that it needs once it is on, and a buffer of the same form.
 _BUFFERS = (
     ("amsgrad", "max_exp_avg_sq", "exp_avg_sq"),
@@ -102,8 +105,11 @@ class Resume:
                 f"Their settings are {sorted(known)}."
             )
 
-    def finish(self, record: Mapping[str, Any] | None) -> None:
-        """`record` is what `built_with` gave at the save, if the checkpoint has it."""
+    def finish(self, record: Mapping[str, Any] | None, *, by_step: bool = False) -> None:
+        """`record` is what `built_with` gave at the save, if the checkpoint has it.
+
+        `by_step` says that the loop goes on from the saved step, and not from the saved epoch.
+        """
         record = dict(record or {})
         schedules: dict[int, list[str]] = {}
         for name, scheduler in self._schedulers.items():
@@ -112,10 +118,11 @@ class Resume:
             names, theirs = schedules.pop(id(optimizer), []), []
             if name in record:
                 seen = [part for each in names for part in record.get(each, {}).get("parts", [])]
+                _forget_catching_up(self._built[name], record[name], optimizer.param_groups)
                 theirs = _as_built(self._built[name], record[name], seen)
-            self._reschedule(names, record, self._merge_groups(name, theirs))
+            self._reschedule(names, record, by_step, partial(self._merge_groups, name, theirs))
         for names in schedules.values():  # Their optimizer is loaded by another call.
-            self._reschedule(names, record, False)
+            self._reschedule(names, record, by_step, lambda: False)
 
     def _merge_groups(self, name: str, theirs: list[Values]) -> bool:
         """Give the groups their new settings. Returns whether one that a schedule reads is new."""
@@ -137,7 +144,8 @@ class Resume:
                     new["betas"] = (group["betas"][0], *new["betas"][1:])
             if not theirs and start == "lr" and "lr" in self._keep:
                 then["lr"] = _plain(group.get("max_lr", group.get("initial_lr", group["lr"])))
-            if start in then and then[start] != now[start]:
+            is_caught_up = start == "lr" and now["lr"] != _plain(own["lr"]) == _plain(group["lr"])
+            if start in then and then[start] != now[start] and not is_caught_up:
                 # What plateaus, a schedule or the loop have made of the rate holds in proportion.
                 for key in {"lr", *_GROUP_RATES} & group.keys() - new.keys():
                     new[key] = group[key] / then[start] * now[start] if then[start] else own["lr"]
@@ -150,26 +158,36 @@ class Resume:
             _add_buffers(optimizer, group, new)
         return moved
 
-    def _reschedule(self, names: list[str], record: Values, moved: bool) -> None:
+    def _reschedule(
+        self, names: list[str], record: Values, by_step: bool, merge_groups: Callable[[], bool]
+    ) -> None:
         schedulers = [self._schedulers[name] for name in names]
-        for name in names:
-            moved |= self._merge_parts(name, record.get(name), moved)
-        if not moved or not schedulers:
+        turns = sorted(((_turn(each), each) for each in schedulers), key=lambda pair: pair[0])
+        cycles = {p: p.total_steps for s in schedulers for p in _parts(s) if type(p) is OneCycleLR}
+        moved = merge_groups()
+        new = {key for n in names for key in self._merge_parts(n, record.get(n), moved)}
+        if not (moved or new) or not schedulers:
             return
         starts = [
             pair
             for n in names
             for pair in zip(_parts(self._schedulers[n]), self._starts[n].parts, strict=True)
         ]
-        _run_again(schedulers, starts, self._starts[names[-1]].rates)
+        lengths = [each for n in names for each in _lengths(record.get(n), self._built[n])]
+        counts = [each.get(names[0], {}).get("counts") for each in (record, self._built)]
+        pace = 1 if by_step else _pace(lengths, *counts)
+        is_scaled = new <= {*_SCHEDULER_RATES, "lr_lambdas"}
+        _run_again(turns, starts, self._starts[names[-1]].rates, pace, is_scaled)
+        for cycle, steps in cycles.items():
+            _outlast(cycle, steps)
         for scheduler in schedulers:
             if "_last_lr" in vars(scheduler):
                 scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
 
-    def _merge_parts(self, name: str, theirs: Values | None, moved: bool) -> bool:
-        """Give a scheduler its new settings. Returns whether the schedule is now another."""
+    def _merge_parts(self, name: str, theirs: Values | None, moved: bool) -> set[str]:
+        """Give a scheduler its new settings. Returns the names of those that make it another."""
         scheduler, ours = self._schedulers[name], self._built[name]
-        parts = _parts(scheduler)
+        parts, changed = _parts(scheduler), set[str]()
         is_rerun = _is_rerun(ours, theirs)
         sure = theirs and theirs["fresh"] and ours["fresh"] and len(theirs["parts"]) == len(parts)
         for index, (part, own) in enumerate(zip(parts, self._starts[name].parts, strict=True)):
@@ -177,17 +195,44 @@ class Resume:
             then = theirs["parts"][index] if theirs and sure else _settings_in(part, is_rerun)
             new = {key: own[key] for key in own if then.get(key, now.get(key)) != now.get(key)}
             new = {key: value for key, value in new.items() if key not in _PROGRESS}
-            if isinstance(part, ReduceLROnPlateau) and (moved or new):
+            # The saved run's loop may have set it to this value already.
+            changed |= {key for key in new if _plain(vars(part).get(key)) != now.get(key)}
+            if isinstance(part, ReduceLROnPlateau) and (moved or changed):
                 _cut_again(part, own)
             vars(part).update(copy.deepcopy(new))
-            moved |= bool(new)
         is_other = theirs and theirs["functions"] != ours["functions"] and (sure or not is_rerun)
-        return moved or bool(is_other)
+        return changed | {"lr_lambdas"} if is_other else changed
 
 
 def _is_rerun(ours: Values, theirs: Values | None) -> bool:
     """Whether the two records are known to be of runs with one config."""
     return bool(theirs and ours["config"] is not None and theirs.get("config") == ours["config"])
+
+
+def _forget_catching_up(ours: Values, theirs: Values, loaded: list[Values]) -> None:
+    """Take out of our record what the loop has set before the load to get to the saved phase.
+
+    Training had changed such a value, and either the config is the same or the saved run had begun
+    with the value that its optimizer was made with.
+    """
+    made = list(zip(theirs.get("made", ()), ours["made"], strict=False))
+    is_same = theirs["fresh"] and _is_made_alike(ours, theirs)
+    groups = zip(ours["groups"], theirs["groups"], loaded, strict=False)
+    for index, (now, then, group) in enumerate(groups):
+        its, own = made[index] if made[index:] else ({}, {})
+        for key in now.keys() & then.keys() & ours["defaults"].keys():
+            if _plain(group.get(key)) == then[key]:
+                continue
+            if key in own and its.get(key) == then[key]:
+                now[key] = own[key]
+            elif is_same:
+                now[key] = then[key]
+
+
+def _is_made_alike(ours: Values, theirs: Values) -> bool:
+    made = zip(theirs.get("made", ()), ours["made"], strict=False)
+    pairs = [(theirs["defaults"], ours["defaults"]), *made]
+    return _is_rerun(ours, theirs) and all(its == own for its, own in pairs)
 
 
 def _as_built(ours: Values, theirs: Values, schedulers: list[Values]) -> list[Values]:
@@ -201,12 +246,13 @@ def _as_built(ours: Values, theirs: Values, schedulers: list[Values]) -> list[Va
         return list(theirs["groups"])
     old, new = theirs["defaults"], ours["defaults"]
     made = list(zip(theirs.get("made", ()), ours["made"], strict=False))
-    if all(a == b for a, b in [(old, new), *made]) and _is_rerun(ours, theirs):
+    if _is_made_alike(ours, theirs):
         return [{k: v for k, v in now.items() if k not in _GROUP_RATES} for now in ours["groups"]]
     pairs = list(zip(theirs["groups"], ours["groups"], strict=False))
     has_moved = any(
         now.get("lr") == new.get("lr") and then.get("lr") != old.get("lr") for then, now in pairs
     ) or any(each.get("last_epoch", 0) > each.get("patience", math.inf) + 1 for each in schedulers)
+    has_moved |= any("initial_lr" in then for then, _ in pairs)
     groups = []
     for index, (then, now) in enumerate(pairs):
         rate = then.get("max_lr", then.get("initial_lr", then.get("lr")))
@@ -241,37 +287,101 @@ def _cut_again(plateau: Any, own: Values) -> None:
         group["lr"] = max(start * own["factor"] ** cuts, min(start, own["min_lrs"][index]))
 
 
-def _run_again(schedulers: list[Any], starts: list[tuple[Any, Values]], rates: list[Any]) -> None:
+def _lengths(theirs: Values | None, ours: Values) -> list[tuple[Any, Any]]:
+    """A scheduler's lengths, each as it was and as it is."""
+    parts = zip(theirs["parts"] if theirs else (), ours["parts"], strict=False)
+    pairs = [(then.get(key), now.get(key)) for then, now in parts for key in _LENGTHS]
+    return [pair for pair in pairs if all(isinstance(n, int | float) and n >= 1 for n in pair)]
+
+
+def _pace(lengths: list[tuple[Any, Any]], old: Values | None, new: Values | None) -> Fraction | int:
+    """How many of this run's steps stand for one of the saved run's.
+
+    A new length means other epochs, or other steps in an epoch, and only the config's counts tell
+    which: the epochs change as the length does, and the batch size against it. In doubt we take
+    the earlier of the two places, from which the schedule lasts to the loop's end either way.
+    """
+    counts = [(a, new[key]) for key, a in (old or {}).items() if new and new.get(key, a) != a]
+    longest = max(lengths, default=(0, 0))
+    if new is None or longest[0] == longest[1] or longest in counts:
+        return 1
+    was, total = (int(sum(each)) for each in zip(*lengths, strict=True))
+    ratio, pairs = Fraction(total, was), [*lengths, (was, total)]
+    is_along = any(b * x == a * y or b - a == y - x for a, b in counts for x, y in pairs)
+    # Roughly, as an epoch's steps are rounded.
+    is_against = any(abs(b * ratio - a) < 0.15 * abs(b - a) for a, b in counts)
+    is_rescaled = ratio < 1 if is_along == is_against else is_against
+    return ratio if is_rescaled else 1
+
+
+def _outlast(cycle: Any, steps: int) -> None:
+    """Rest at the last rate, and do not raise, for as long as the saved cycle would have run."""
+    if steps > cycle.total_steps:
+        rest = {"end_step": steps, "start_lr": "min_lr", "start_momentum": "max_momentum"}
+        cycle._schedule_phases.append(cycle._schedule_phases[-1] | rest)
+        cycle.total_steps = steps
+
+
+def _turn(scheduler: Any) -> int:
+    """1 if it set the loaded rate, and -1 if it is a warm-up that has handed over."""
+    with suppress(AttributeError, LookupError, TypeError):
+        last, rate = scheduler._last_lr[0], scheduler.optimizer.param_groups[0]["lr"]
+        return math.isclose(last, rate) - math.isclose(last, scheduler.base_lrs[0])
+    return 0
+
+
+def _run_again(
+    turns: list[tuple[int, Any]],
+    starts: list[tuple[Any, Values]],
+    rates: list[Any],
+    pace: Fraction | int,
+    is_scaled: bool,
+) -> None:
     """Step the schedulers of one optimizer from where they were built to where they were saved.
 
-    Those that follow a metric, or took turns, cannot be. They keep their rate in proportion.
+    Those that follow a metric cannot be, nor a group that came after them. They keep their rate in
+    proportion. So do those with unequal steps, whose order is a guess, where that is exact.
     """
+    schedulers = [each for _, each in turns]
     begun = {id(part): own.get("last_epoch", 0) for part, own in starts}
     # A ChainedScheduler leaves the counting to those that it chains.
     clocks = [next((p for p in _parts(s) if hasattr(p, "last_epoch")), s) for s in schedulers]
-    steps = {getattr(each, "last_epoch", -1) - begun[id(each)] for each in clocks}
-    if len(steps) > 1 or min(steps) < 0 or not all(isinstance(s, LRScheduler) for s in schedulers):
+    steps = [(getattr(each, "last_epoch", -1) - begun[id(each)]) * pace // 1 for each in clocks]
+    groups, is_uneven = schedulers[0].optimizer.param_groups, len(set(steps)) > 1
+    is_scaled &= "swa_lr" not in groups[0] and not any(own.get("eta_min") for _, own in starts)
+    is_torchs = all(isinstance(each, LRScheduler) for each in schedulers)
+    if min(steps) < 0 or not is_torchs or (is_uneven and is_scaled):
         return
-    groups, count = schedulers[0].optimizer.param_groups, min(steps)
+    phases = [(schedulers, steps[0])]
+    if is_uneven or turns[0][0] < 0:
+        phases = [([each], count) for each, count in zip(schedulers, steps, strict=True)]
+    late = [(group, copy.deepcopy(group["lr"])) for group in groups if "initial_lr" not in group]
     loaded = [(each, _copied(each)) for each in (*groups, *(vars(part) for part, _ in starts))]
     try:
         for part, own in starts:
             vars(part).update(copy.deepcopy(own))
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = copy.deepcopy(rate)
-        if count and all(type(each) is LambdaLR for each in schedulers):  # It needs no history.
-            for each in schedulers:
-                each.last_epoch += count - 1
-                each._step_count += count - 1
-            count = 1
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That the optimizer has not stepped.
-            for _ in range(count):
-                for each in schedulers:
-                    each.step()
+        for together, count in phases:
+            _advance(together, count)
+        for group, rate in late:
+            group["lr"] = rate
     except (TypeError, ValueError):  # It wants a metric, or the new schedule has already ended.
         for target, values in loaded:
             target.update(values)
+
+
+def _advance(schedulers: list[Any], count: int) -> None:
+    if count and all(type(each) is LambdaLR for each in schedulers):  # It needs no history.
+        for each in schedulers:
+            each.last_epoch += count - 1
+            each._step_count += count - 1
+        count = 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the optimizer has not stepped.
+        for _ in range(count):
+            for each in schedulers:
+                each.step()
 
 
 def _add_buffers(optimizer: Optimizer, group: Values, new: Values) -> None:
@@ -297,12 +407,15 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
     if id(given) not in _records:
         weakref.finalize(given, _records.pop, id(given))
         # Only its small values, since a config may hold whole datasets.
-        small = ascii(sorted((key, _plain(v, 1)) for key, v in flatten(config or {}).items()))
+        values = {key: _plain(value, 1) for key, value in flatten(config or {}).items()}
+        small = ascii(sorted(values.items()))
         if is_scheduler(given):
             parts = _parts(given)
             # A function may also reach the config in ways that we cannot follow.
             functions = [(_captured(f), small) for part in parts for f in _functions(part)]
+            counts = {key: n for key, n in values.items() if type(n) is int and n > 0}
             _records[id(given)] = {
+                "counts": None if config is None else _plain(counts) or {},
                 "fresh": fresh and getattr(given, "last_epoch", 0) <= 0,
                 "parts": [_described(vars(part)) for part in parts],
                 "functions": checksums([ascii(functions)])[0],
@@ -312,7 +425,8 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
             _records[id(given)] = {"fresh": fresh, "defaults": defaults, "groups": []}
         _records[id(given)]["config"] = None if config is None else checksums([small])[0]
     record = _records[id(given)]
-    if "groups" in record:  # A loop may add groups as it goes.
+    if "groups" in record:  # A loop may add groups as it goes, and train them before we look.
+        record["fresh"] &= fresh or len(given.param_groups) <= len(record["groups"])
         record["groups"] += map(_described, given.param_groups[len(record["groups"]) :])
         record["made"] = _made.get(given, [])
     return record

@@ -1,6 +1,7 @@
 """After a load, the rates are those of a run that had the new values from its start."""
 
 import json
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import SWALR
 
 from ray_syncval import SyncValTrainer, load_checkpoint, save_checkpoint
+from ray_syncval._checkpoints.settings import noting_groups
 
 
 def warm_up(step, steps):
@@ -149,6 +151,173 @@ def test_a_schedules_function_may_reach_the_config_in_any_way(monkeypatch):
     checkpoint, heir = save_checkpoint(**donor), started(4)
     load_checkpoint(checkpoint, **heir)
     assert train(heir, 1)[0] == pytest.approx(0.1 * 4 / 12)
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Sets the config, as a training function has it at a first start."""
+    monkeypatch.setattr("ray_syncval._api.checkpoints._resumed", lambda: None)
+    where = "ray_syncval._api.checkpoints.training_config"
+    return lambda config: monkeypatch.setattr(where, lambda: config)
+
+
+def rates_of(run, epochs, step):
+    """Each epoch's first rates. `step` trains one."""
+    seen = []
+    for epoch in epochs:
+        seen += [group["lr"] for group in run["optimizer"].param_groups]
+        step(epoch)
+    return seen
+
+
+def fine_tune(kind, config, start, stop, load=None):
+    """It unfreezes a layer after two epochs, and a resumed run catches up before its load."""
+    model = nn.Linear(1, 1)
+    run = {"optimizer": (optimizer := SGD([model.weight], config["lr"]))}
+    if kind in ("decay", "steeper"):
+        run["scheduler"] = schedulers.ExponentialLR(optimizer, 0.5)
+
+    def enter(epoch):
+        if epoch == 2:
+            optimizer.add_param_group({"params": [model.bias], "lr": 0.003})
+        if epoch in (2, 4) and kind in ("share", "fixed"):
+            optimizer.param_groups[0]["lr"] = (config["lr"] if kind == "share" else 0.1) / 5**epoch
+        if epoch == 2 and kind == "steeper":
+            run["scheduler"].gamma = 0.25
+
+    def step(epoch):
+        for each in run.values():
+            each.step()
+        enter(epoch + 1)
+
+    for epoch in range(start + 1):
+        enter(epoch)
+    if load:
+        load(**run)
+    return rates_of(run, range(start, stop), step), run
+
+
+@pytest.mark.parametrize(
+    ("kind", "noting", "changes"),
+    [
+        (kind, noting, changes)
+        for kind in ("share", "fixed", "decay", "steeper")
+        for noting, changes in [
+            (nullcontext, [{}, {}]),  # As under Ray's own trainers.
+            (noting_groups, [{}, {}]),
+            (noting_groups, [{"dropout": 0.1}, {"dropout": 0.2}]),
+            (noting_groups, [{"lr": 0.2}, {"lr": 0.3}]),
+        ]
+        if kind != "steeper" or "lr" not in changes[0]  # A new schedule loses changes by hand.
+    ],
+)
+def test_a_loop_may_catch_up_with_its_phase_before_the_load(configure, kind, noting, changes):
+    checkpoint = None
+    for change, start, stop in zip([{}, *changes], (0, 3, 5), (3, 5, 7), strict=True):
+        configure(config := {"lr": 0.1} | change)
+        with noting():
+            seen, run = fine_tune(kind, config, start, stop, partial(load_checkpoint, checkpoint))
+        checkpoint = save_checkpoint(**run)
+        assert seen == pytest.approx(fine_tune(kind, config, 0, stop)[0][-len(seen) :], rel=1e-12)
+
+
+@pytest.mark.parametrize("first", [0.001, 0.5])  # The first is also the optimizer's default.
+@pytest.mark.parametrize("is_in_config", [False, True])
+def test_a_rate_that_is_written_into_the_groups_may_mutate(configure, first, is_in_config):
+    checkpoint = None
+    for rate in (first, 0.2, 0.001):
+        configure({"lr": rate} if is_in_config else {})
+        with noting_groups():
+            optimizer = SGD(nn.Linear(1, 1).parameters())
+        optimizer.param_groups[0]["lr"] = rate
+        load_checkpoint(checkpoint, optimizer=optimizer)
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+        checkpoint = save_checkpoint(optimizer=optimizer)
+
+
+BY_BATCH = {
+    "one cycle": lambda o, n: schedulers.OneCycleLR(o, 0.1, n),
+    "cosine": lambda o, n: schedulers.CosineAnnealingLR(o, n),
+    "warm cosine": lambda o, n: schedulers.SequentialLR(
+        o, [schedulers.LinearLR(o, total_iters=9), schedulers.CosineAnnealingLR(o, n - 9)], [9]
+    ),
+}
+
+
+def by_batch(kind, start, stop=None, load=None, *, batch=10, epochs=10):
+    optimizer, steps = SGD(nn.Linear(1, 1).parameters(), 0.1, 0.9), -(-250 // batch)
+    run = {"optimizer": optimizer, "scheduler": BY_BATCH[kind](optimizer, epochs * steps)}
+    if load:
+        load(**run)
+
+    def step(epoch):
+        for each in [*run.values()] * steps:
+            each.step()
+
+    return rates_of(run, range(start, stop or epochs), step), run
+
+
+@pytest.mark.parametrize("kind", BY_BATCH)
+@pytest.mark.parametrize(
+    ("new", "is_in_config"),
+    [
+        *(({"batch": size}, True) for size in (5, 8, 12, 20, 50)),
+        *(({"epochs": count}, True) for count in (6, 20)),
+        ({"batch": 20}, False),
+        ({"epochs": 20}, False),
+    ],
+)
+def test_a_schedule_by_the_batch_goes_on_from_the_saved_epoch(configure, kind, new, is_in_config):
+    configure(old := {"batch": 10, "epochs": 10})
+    checkpoint = save_checkpoint(**by_batch(kind, 0, 4, load_checkpoint)[1])
+    configure(old | new if is_in_config else old)
+    seen, _ = by_batch(kind, 4, load=partial(load_checkpoint, checkpoint), **new)
+    assert seen == pytest.approx(by_batch(kind, 0, **new)[0][4:], rel=1e-9)
+
+
+def test_a_length_that_is_in_the_config_counts_whatever_the_batch_size_does(configure):
+    configure({"length": 250, "batch": 10})
+    checkpoint = save_checkpoint(**by_batch("cosine", 0, 4, load_checkpoint)[1])
+    configure({"length": 125, "batch": 20})
+    seen, _ = by_batch("cosine", 4, load=partial(load_checkpoint, checkpoint), epochs=5)
+    assert seen == pytest.approx(by_batch("cosine", 0, epochs=5)[0][4:])
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+@pytest.mark.parametrize("new", [{"batch": 20, "epochs": 12}, {"batch": 50, "epochs": 11}])
+def test_a_cycle_whose_place_is_unknown_lasts_as_long_as_torchs(configure, new, has_config):
+    configure({"batch": 10, "epochs": 10} if has_config else None)
+    checkpoint = save_checkpoint(**by_batch("one cycle", 0, 4, load_checkpoint)[1])
+    configure(new if has_config else None)
+    seen, _ = by_batch("one cycle", 4, load=partial(load_checkpoint, checkpoint), **new)
+    assert seen == sorted(seen, reverse=True) and seen[-1] > 0
+
+
+@pytest.mark.parametrize("saved", [2, 3, 6, 9])
+@pytest.mark.parametrize("new", [{"length": 24}, {"lr": 0.005}])
+@pytest.mark.parametrize(
+    "warm",
+    [
+        lambda o: schedulers.LinearLR(o, 0.1, 1, 3),
+        lambda o: schedulers.LambdaLR(o, lambda step: (step + 1) / 4),
+    ],
+)
+def test_schedulers_may_take_turns(warm, new, saved):
+    def fit(start, stop, checkpoint=None, lr=0.1, length=12):
+        optimizer = SGD(nn.Linear(1, 1).parameters(), lr)
+        main = schedulers.CosineAnnealingLR(optimizer, length, 1e-3)
+        run = {"optimizer": optimizer, "main": main, "warm": warm(optimizer)}
+        if checkpoint:
+            load_checkpoint(checkpoint, **run)
+
+        def step(epoch):
+            optimizer.step()
+            run["warm" if epoch < 3 else "main"].step()
+
+        return rates_of(run, range(start, stop), step), run
+
+    checkpoint = save_checkpoint(**fit(0, saved)[1])
+    assert fit(saved, 12, checkpoint, **new)[0] == pytest.approx(fit(0, 12, **new)[0][saved:])
 
 
 class Lookahead(torch.optim.Optimizer):
