@@ -31,7 +31,7 @@ from ray_syncval._checkpoints.settings import Config, Resume, built_with
 from ray_syncval._checkpoints.wrappers import is_engine, layers
 from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._tensors.batches import Path as KeyPath
-from ray_syncval._tensors.checksums import is_dense, is_large
+from ray_syncval._tensors.checksums import checksums, is_dense, is_large
 from ray_syncval._validation.model import is_partitioned
 
 T = TypeVar("T")
@@ -43,9 +43,10 @@ def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) ->
     objects = {name: each for name, each in named.items() if has_state(each)}
     holders: dict[str, Holder] = {}
     made: list[Pending] = []
+    built: dict[str, Any] = {}
     later: list[Callable[[], None]] = []  # Rank 0's large files, which are written side by side.
 
-    def begin() -> list[str]:
+    def begin() -> tuple[list[str], int]:
         if bad := [name for name in objects if not name.isidentifier() or name in _OPTIONS]:
             raise SetupError(
                 f"{bad[0]!r} cannot name an object. Use a Python identifier other than {_OPTIONS}."
@@ -53,7 +54,8 @@ def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) ->
         holders.update(_holders(objects, may_be_sharded=True))
         holders[VALUES] = Values({n: each for n, each in named.items() if n not in objects})
         made.append(Pending(named.get("model")))
-        return sorted(holders.keys() - {VALUES})
+        built.update(built_with(_with_engines_own(objects), config))
+        return sorted(holders.keys() - {VALUES}), checksums([ascii(sorted(built.items()))])[0]
 
     def end() -> None:
         with ThreadPoolExecutor() as pool:
@@ -61,15 +63,15 @@ def save(exchange: Exchange, named: Mapping[str, Any], config: Config = None) ->
         manifest.write(directory)
 
     try:
-        _require_same_names(exchange.all_gather(begin))
+        names, marks = zip(*exchange.all_gather(begin), strict=True)
+        _require_same_names(list(names))
         directory = made[0].directory
         entries = {n: _save_one(exchange, n, holders[n], directory, later) for n in sorted(holders)}
         for name, engine in _engines(objects).items():
             _step(exchange, name, partial(engines.save, engine, directory, name))
             entries[name].notes.update(engine=True, stage=engines.stage_of(engine))
-        # Every rank notes what its objects were built with, for a later load into them.
-        built = built_with(_with_engines_own(objects), config)
-        manifest = Manifest(entries, exchange.size, built)
+        records = exchange.all_gather(lambda: built) if odd_ranks(marks) else []
+        manifest = Manifest(entries, exchange.size, built, records)
         exchange.from_root(end)
     except BaseException:
         for pending in made:
@@ -196,7 +198,7 @@ def load(
             if not entry.own_files:  # Or it has given every rank rank 0's.
                 continue
         _load_one(exchange, name, holders[name], manifest, stored)
-    exchange.all_gather(lambda: resume.finish(manifest.built_with))
+    exchange.all_gather(lambda: resume.finish(manifest.built_on(exchange.rank, exchange.size)))
     if manifest.ranks != exchange.size and (entry := manifest.entries[VALUES]).per_rank:
         return per_rank.LoadedValues(values, entry, manifest.ranks, exchange.size)
     return values

@@ -55,6 +55,31 @@ def test_halves_and_generators_come_back_to_their_ranks(ranks, tmp_path):
     assert as_lists(model) == as_lists(network()) and values["epoch"] == 2
 
 
+def test_each_ranks_own_rate_resumes_and_mutates(ranks, tmp_path):
+    def build(rate):
+        optimizer = torch.optim.SGD(network().parameters(), rate)
+        return {"optimizer": optimizer, "scheduler": CosineAnnealingLR(optimizer, 8)}
+
+    def step(run):
+        for each in run.values():
+            each.step()
+        return run["optimizer"].param_groups[0]["lr"]
+
+    def job(rank):
+        own = [0.1, 0.01][rank]
+        step(donor := build(own))
+        donor["optimizer"].param_groups[0]["lr"] /= 2  # A new schedule would lose this.
+        save(tmp_path, **donor)
+        resumed, mutated, reference = build(own), build(0.1), build(0.1)
+        load_checkpoint(tmp_path, **resumed)
+        load_checkpoint(tmp_path, **mutated)
+        step(reference)
+        assert step(resumed) == step(donor)
+        assert step(mutated) == pytest.approx(step(reference) / [2, 1][rank])
+
+    ranks.run(2, job)
+
+
 def test_at_another_size_a_plain_value_is_rank_zeros_unless_that_would_be_wrong(ranks, tmp_path):
     def own(rank):
         model = network(nn.BatchNorm1d(8))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR
 
 from tests.lightning.modules import by_default, loader, log_loss, module_of, pl, trainer_of
 
@@ -71,6 +71,29 @@ def test_a_mutation_that_a_schedule_reads_from_the_module_takes_effect(monkeypat
 
     by_default(rates, 0.5, 2)
     assert by_default(rates, 0.25, 4, tmp_path / "donor.ckpt") == ([0.25**2, 0.25**3], [])
+
+
+@pytest.mark.parametrize("by_step", [False, True])
+def test_a_cycle_goes_on_after_a_mutation_of_the_batch_size(monkeypatch, tmp_path, by_step):
+    def rates(batch, start=None, **limit):
+        def configure_optimizers():
+            optimizer = torch.optim.SGD(module.parameters(), lr=1)
+            optimizer.register_step_pre_hook(lambda own, *_: seen.append(own.param_groups[0]["lr"]))
+            cycle = OneCycleLR(optimizer, 0.01, 32 // batch)
+            return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+        whole = {"max_steps": 32 // batch, "max_epochs": -1} if by_step else {"max_epochs": 4}
+        seen, trainer = [], trainer_of(pl, limit_train_batches=8 // batch, **limit or whole)
+        module = module_of(pl, log_loss, configure_optimizers=configure_optimizers)
+        where = "ray_syncval.lightning._callback.training_config"
+        monkeypatch.setattr(where, lambda: {"batch": batch})
+        trainer.fit(module, loader(64), ckpt_path=start)
+        trainer.save_checkpoint(tmp_path / "donor.ckpt")
+        return seen
+
+    by_default(lambda: rates(2, max_epochs=1))
+    resumed, _ = by_default(rates, 4, tmp_path / "donor.ckpt")
+    assert resumed == pytest.approx(rates(4)[4 if by_step else 2 :])
 
 
 def test_a_training_batch_runs_no_hook_of_ours_and_may_save_a_donor(tmp_path):
