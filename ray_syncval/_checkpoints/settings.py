@@ -174,8 +174,7 @@ class Resume:
             for pair in zip(_parts(self._schedulers[n]), self._starts[n].parts, strict=True)
         ]
         lengths = [each for n in names for each in _lengths(record.get(n), self._built[n])]
-        counts = [each.get(names[0], {}).get("counts") for each in (record, self._built)]
-        pace = 1 if by_step else _pace(lengths, *counts)
+        pace = 1 if by_step else _pace(lengths, record.get(names[0], {}), self._built[names[0]])
         is_scaled = new <= {*_SCHEDULER_RATES, "lr_lambdas"}
         _run_again(turns, starts, self._starts[names[-1]].rates, pace, is_scaled)
         for cycle, steps in cycles.items():
@@ -294,13 +293,15 @@ def _lengths(theirs: Values | None, ours: Values) -> list[tuple[Any, Any]]:
     return [pair for pair in pairs if all(isinstance(n, int | float) and n >= 1 for n in pair)]
 
 
-def _pace(lengths: list[tuple[Any, Any]], old: Values | None, new: Values | None) -> Fraction | int:
+def _pace(lengths: list[tuple[Any, Any]], theirs: Values, ours: Values) -> Fraction | int:
     """How many of this run's steps stand for one of the saved run's.
 
     A new length means other epochs, or other steps in an epoch, and only the config's counts tell
-    which: the epochs change as the length does, and the batch size against it. In doubt we take
-    the earlier of the two places, from which the schedule lasts to the loop's end either way.
+    which: the epochs change as the length does, and the batch size against it. If they show both,
+    or the config is the same, as with more workers, we take the earlier of the two places. From
+    there the schedule lasts to the loop's end either way.
     """
+    old, new = theirs.get("counts"), ours["counts"]
     counts = [(a, new[key]) for key, a in (old or {}).items() if new and new.get(key, a) != a]
     longest = max(lengths, default=(0, 0))
     if new is None or longest[0] == longest[1] or longest in counts:
@@ -310,7 +311,8 @@ def _pace(lengths: list[tuple[Any, Any]], old: Values | None, new: Values | None
     is_along = any(b * x == a * y or b - a == y - x for a, b in counts for x, y in pairs)
     # Roughly, as an epoch's steps are rounded.
     is_against = any(abs(b * ratio - a) < 0.15 * abs(b - a) for a, b in counts)
-    is_rescaled = ratio < 1 if is_along == is_against else is_against
+    is_unclear = (is_along and is_against) or _is_rerun(ours, theirs)
+    is_rescaled = ratio < 1 if is_unclear else is_against
     return ratio if is_rescaled else 1
 
 

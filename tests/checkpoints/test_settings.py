@@ -283,6 +283,14 @@ def test_a_length_that_is_in_the_config_counts_whatever_the_batch_size_does(conf
     assert seen == pytest.approx(by_batch("cosine", 0, epochs=5)[0][4:])
 
 
+def test_a_length_that_is_a_mutated_share_of_the_run_keeps_the_step(configure):
+    configure({"share": 1.0})
+    checkpoint = save_checkpoint(**by_batch("cosine", 0, 4, load_checkpoint)[1])
+    configure({"share": 0.6})
+    seen, _ = by_batch("cosine", 4, load=partial(load_checkpoint, checkpoint), epochs=6)
+    assert seen == pytest.approx(by_batch("cosine", 0, epochs=6)[0][4:])
+
+
 @pytest.mark.parametrize("has_config", [False, True])
 @pytest.mark.parametrize("new", [{"batch": 20, "epochs": 12}, {"batch": 50, "epochs": 11}])
 def test_a_cycle_whose_place_is_unknown_lasts_as_long_as_torchs(configure, new, has_config):
