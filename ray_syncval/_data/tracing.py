@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -16,10 +17,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
 from torch.utils.dlpack import to_dlpack
 
+from ray_syncval._data.copies import yields_what_it_collates
 from ray_syncval._metrics.base import BatchPosition, StepTrace, Trace
 from ray_syncval._tensors.batches import (
+    Path,
     children,
     contents,
     is_listed,
@@ -40,6 +44,7 @@ _NUMBERS = int | float | np.number
 _FEWEST_DISTINCT = 4
 # With this many in their places, a step does not sort.
 _SAMPLE = 16
+_FEWEST_BATCHES = 4  # That must agree before a likeness between their values counts.
 
 
 def traced(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, Trace | None]:
@@ -53,7 +58,10 @@ def traced(collate: Callable[[Any], Any], samples: Any) -> tuple[Any, Trace | No
         fields = []
     batch = collate(samples)
     try:
-        return batch, _trace(fields, list(_columns(batch, count)), count)
+        trace = _trace(fields, list(_columns(batch, count)), count)
+        judge = partial(_are_rows, samples, fields, trace.places or range(count))
+        squares = [(path, judge(items)) for path, items in _squares(batch, trace.rows)]
+        return batch, trace._replace(squares=squares)
     except Exception:
         return batch, unseen(count)
 
@@ -72,14 +80,74 @@ def position_of(order: tuple[int, int], rows: Sequence[Any], trace: Trace | None
     return BatchPosition(order, rows, trace)
 
 
+class BatchLists:
+    """Knows what the collate has made of the lists in the batch that is being scored."""
+
+    def __init__(self, loader: Any) -> None:
+        is_plain = issubclass(type(loader), DataLoader) and yields_what_it_collates(loader)
+        self._transposes = is_plain and loader.collate_fn is default_collate
+        self.before(None, None)
+
+    def before(self, batch: Any, trace: Trace | None) -> None:
+        """Call before the step can empty the batch, and with None to let go of it."""
+        self._parts, self._trace = dict(children(batch) or ()), trace
+
+    def squares(self, count: int) -> Iterator[tuple[Sequence[Any], bool | None]]:
+        parts, shown = self._parts.values(), dict(self._trace.squares if self._trace else ())
+        # Without a trace, `zip(*samples)` is known by a tuple of tensors that can only be rows.
+        is_zipped = all(type(each) is tuple and len(each) == count for each in parts) and any(
+            possible_rows(each[0]) and not _is_square(each, count) for each in parts
+        )
+        for path, items in _squares(self._parts, count):
+            yield items, False if self._transposes else shown.get(path, is_zipped or None)
+
+
+def _is_square(value: Any, count: int) -> bool:
+    is_long = is_listed(value) and len(value) == count
+    return is_long and all(count in possible_rows(item) for item in value)
+
+
+def _squares(value: Any, count: int, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The lists inside a batch of which the lengths do not show whether they hold rows."""
+    for key, part in islice(children(value) or (), _MOST_FIELDS):
+        if is_square := _is_square(part, count):
+            yield (*path, key), part
+        if not is_listed(part) or len(part) != count or is_square:
+            yield from _squares(part, count, (*path, key))
+
+
+def _are_rows(
+    samples: list[Any], fields: list[_Field], places: Sequence[int], items: Sequence[Any]
+) -> bool | None:
+    """Whether each item is made of one sample, or else of all. None if both fit, or neither."""
+
+    def fits(columns: Iterable[_Field], test: Callable[[_Options], bool]) -> bool:
+        found = (_match(f, _size(f), column) for column in columns for f in fields)
+        return any(each and test(each) for each in found)
+
+    if any(part is items[0] for sample in samples for _, part in children(sample) or ()):
+        return True
+    in_place = partial(_in_place, places=places)
+    as_columns = all(fits(_columns(item, 0), in_place) for item in items)
+    if all(isinstance(item, Tensor) and item.shape == (len(items),) for item in items):
+        as_columns |= fits([np.array([item.tolist() for item in items]).T], all)
+    return None if fits(_fields(items), all) == as_columns else not as_columns
+
+
 class StepTracer:
     """Follows rows through a step of the user's, by the target that it returns.
 
-    A target that holds nothing of the batch shows nothing, and the order is then taken to be kept.
-    Reading a target waits for its device, so without `to_the_end` the first batches must do.
+    A target that is worked out from the batch, as `label - 1` is, can only show that rows were
+    moved. If it shows nothing, the order is taken to be kept. Reading a target waits for its
+    device, so without `to_the_end` the first batches must do.
     """
 
-    def __init__(self, *, to_the_end: bool) -> None:
+    def __init__(self, batches: int | None, *, to_the_end: bool) -> None:
+        self._to_come = batches or 0
+        # Of the first batches whose targets are no copies in place: one number for each row, from
+        # each field and from each column of the target. None once they have been judged.
+        self._sample: list[list[list[NDArray[Any]]]] | None = []
+        self._wanted = _SAMPLE if to_the_end else _FEWEST_BATCHES
         self._enough = math.inf if to_the_end else _SAMPLE
         self._parts: list[Any] = []
         self._has_moved = self._has_trusted = self._is_blind = False
@@ -88,11 +156,40 @@ class StepTracer:
     def before(self, batch: Any) -> None:
         """Call before the step can sort or empty the batch."""
         self._parts = []
+        self._to_come -= 1
         with suppress(Exception):  # As in `traced`.
             self._parts = list(_opened(batch).values())
 
     def after(self, position: BatchPosition, target: Any) -> BatchPosition:
-        parts, self._parts, rows = self._parts, [], position.rows
+        parts, self._parts = self._parts, []
+        own = self._followed(position, parts, target)
+        is_open = (self._is_blind or self._has_moved) and not position.is_shuffled
+        if is_open and own.rows is not None:
+            with suppress(Exception):
+                if self._is_refuted(parts, target, len(own.rows)):
+                    trace = Trace(None, (), True, len(own.rows), own.asked or 0)
+                    return own._replace(trace=trace, step=StepTrace(True, True, True, copied=False))
+        return own
+
+    def _is_refuted(self, parts: list[Any], target: Any, count: int) -> bool:
+        """Once enough batches are in, whether they speak against the order that they were given."""
+        sample, self._sample = self._sample, None
+        if sample is None:
+            return False
+        if all(sides := [list(_numbers(side)) for side in _sides(parts, target, count)]):
+            sample.append(sides)
+            if len(sample) < self._wanted and self._to_come:
+                self._sample = sample
+                return False
+        fields, columns = ([*zip(*(each[n] for each in sample), strict=False)] for n in (0, 1))
+        found = [{_is_kept(field, column) for field in fields} for column in columns]
+        if self._is_blind:
+            return any(False in each and True not in each for each in found)
+        # Rows only seem to be moved by `9 - label`, where each batch has all ten.
+        return bool(found) and all(True in each for each in found)
+
+    def _followed(self, position: BatchPosition, parts: list[Any], target: Any) -> BatchPosition:
+        rows = position.rows
         if rows is None or (count := len(rows)) < 2 or position.is_shuffled or self._is_blind:
             return position
         if self._evidence >= self._enough and not self._has_moved:
@@ -108,7 +205,8 @@ class StepTracer:
         options = options or [frozenset(range(count))] * count
         moved, kinds = not _in_place(options), len(set(options))
         self._evidence += kinds
-        may_be_chance = moved and max(count, self._evidence) < _FEWEST_DISTINCT
+        evidence = self._evidence if self._to_come else max(count, self._evidence)
+        may_be_chance = moved and evidence < _FEWEST_DISTINCT
         step = StepTrace(moved, kinds == count and not may_be_chance, kinds > 1)
         self._has_moved |= moved
         self._has_trusted |= not step.proven
@@ -129,14 +227,49 @@ def _is_passed_on(parts: list[Any], target: Any, count: int) -> bool:
     return not set(map(_memory, parts)).isdisjoint(_memory(e) for e in own if e is not None)
 
 
-def _among(parts: list[Any], target: Any, count: int) -> _Options | None:
-    """Which rows of the batch each row of `target` could be. None if it is no copy of them."""
+def _sides(parts: list[Any], target: Any, count: int) -> Iterator[list[_Field]]:
+    """The batch's fields, and then the target's columns."""
     most = 16 * rough_bytes(target)  # Room for a cut and a cast, but not for the images.
     small = map_tensors(parts, lambda tensor: tensor.cpu() if tensor.nbytes <= most else None)
-    fields, columns = (
-        [column for column in _columns(each, count) if len(column) == count]
-        for each in (small, to_host(target))
-    )
+    for each in (small, to_host(target)):
+        yield [column for column in _columns(each, count) if len(column) == count]
+
+
+def _numbers(columns: list[_Field]) -> Iterator[NDArray[Any]]:
+    """One for each row, which for a one-hot row rises with its class."""
+    for column in columns:
+        if isinstance(column, np.ndarray) and np.squeeze(column[0]).ndim < 2:
+            yield (column.reshape(len(column), -1) * np.arange(1.0, column[0].size + 1)).sum(1)
+
+
+def _is_kept(field: Sequence[NDArray[Any]], column: Sequence[NDArray[Any]]) -> bool | None:
+    """Whether `column` is a function of `field` row by row, or only in another order of the rows.
+
+    Each has an array for each batch. None if it is not known to be either.
+    """
+    x, y = np.concatenate(field), np.concatenate(column)
+    kinds = len({*x})
+    if _is_monotone(x, y) or len({*zip(x, y, strict=True)}) == kinds < len(x):
+        return True
+    shares = [[sorted(Counter(each).values()) for each in side] for side in (field, column)]
+    if shares[0] == shares[1] and len({*y}) == kinds < len(x):  # The same classes, renamed.
+        return False
+    # Any two columns rise together once sorted, unless several batches cover the same values.
+    if sum(each.min() <= y.mean() < each.max() for each in column) < _FEWEST_BATCHES:
+        return None
+    x = np.concatenate([*map(np.sort, field)])
+    both_ways = (np.concatenate([np.sort(each)[::way] for each in column]) for way in (1, -1))
+    return False if any(_is_monotone(x, each) for each in both_ways) else None
+
+
+def _is_monotone(x: NDArray[Any], y: NDArray[Any]) -> bool:
+    apart, rises = (np.diff(each[np.argsort(x)]) for each in (x, y))
+    return not rises[apart == 0].any() and bool((rises >= 0).all() or (rises <= 0).all())
+
+
+def _among(parts: list[Any], target: Any, count: int) -> _Options | None:
+    """Which rows of the batch each row of `target` could be. None if it is no copy of them."""
+    fields, columns = _sides(parts, target, count)
     found = (_match(field, _size(field), column) for field in fields for column in columns)
     whole = (each for each in found if each and all(each))
     return max(whole, key=lambda each: (len(set(each)), _in_place(each)), default=None)
@@ -146,8 +279,10 @@ def _memory(value: Any) -> int:
     return id(value.untyped_storage() if isinstance(value, Tensor) else value)
 
 
-def _in_place(options: _Options) -> bool:
-    return all(row in each for row, each in enumerate(options))
+def _in_place(options: _Options, places: Sequence[int] = ()) -> bool:
+    return all(
+        row in each for row, each in zip(places or range(len(options)), options, strict=False)
+    )
 
 
 def _fields(items: Sequence[Any]) -> Iterator[_Field]:
@@ -244,7 +379,8 @@ def _size(field: _Field) -> int:
 
 def _match(field: _Field, size: int, column: _Field) -> _Options | None:
     """Which samples each row of `column` could be, if it is made of the values in `field`."""
-    if isinstance(column, np.ndarray) and len(column) > len(field) and size > 1:
+    has_empty = size > 1 and isinstance(field, list) and 0 in (getattr(v, "size", 1) for v in field)
+    if isinstance(column, np.ndarray) and size > 1 and (len(column) > len(field) or has_empty):
         lengths = [len(value) if getattr(value, "ndim", 0) else 0 for value in field]
         if sum(lengths) == len(column):  # Concatenated, as the nodes of graphs are.
             column = np.split(column, np.cumsum(lengths)[:-1])

@@ -23,6 +23,12 @@ class Trace(NamedTuple):
     telling: bool  # Whether another order of the rows would have shown.
     samples: int
     rows: int  # The rows that the batch seems to have.
+    # By its path, whether a list of n items that are each n long has one item for each sample.
+    squares: Sequence[tuple[Any, bool | None]] = ()
+
+
+# Given n, the batch's lists of n items that are each n long, and whether those items are rows.
+Squares = Callable[[int], Iterable[tuple[Sequence[Any], bool | None]]]
 
 
 class StepTrace(NamedTuple):
@@ -42,6 +48,7 @@ class BatchPosition(NamedTuple):
     rows: Sequence[Any] | None = None
     trace: Trace | None = None  # None if the collate is one that keeps its samples' order.
     step: StepTrace | None = None
+    squares: Squares | None = None  # It answers only while the batch is being scored.
 
     @property
     def asked(self) -> int | None:

@@ -173,7 +173,8 @@ class WholeAccumulator(RowStore):
         self._splitter = Splitter()
 
     def update(self, position: BatchPosition, /, *args: Any, **kwargs: Any) -> None:
-        self._keep_all(self._splitter.split(position, (args, kwargs), position.asked))
+        call = args, kwargs
+        self._keep_all(self._splitter.split(position, call, position.asked, position.squares))
 
     def _keep_all(self, batches: list[Split]) -> None:
         for position, _, form, columns in batches:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._base.warn import Caveat
+from ray_syncval._metrics.base import Squares
 from ray_syncval._tensors.batches import (
     children,
     count_rows,
@@ -36,7 +37,7 @@ _MOST_WAITING, _MOST_WAITING_BYTES = 16, 2**26
 class Form:
     """A nested value without its columns."""
 
-    kind: str  # "column", "none", "sequence" or "named".
+    kind: str  # "column", "none", "rowless", "sequence" or "named".
     parts: tuple["Form", ...] = ()
     keys: tuple[Any, ...] = ()
     # Not compared, since a class that was defined in a function is another one on each rank.
@@ -65,6 +66,7 @@ class Form:
 
 
 COLUMN, _NONE = Form("column"), Form("none")
+ROWLESS = Form("rowless")  # An array or a list of another length, unless that is refused.
 _TWO_COLUMNS = Form.like((), {0: Form.like((), {0: COLUMN, 1: COLUMN}), 1: Form.like({}, {})})
 
 
@@ -127,19 +129,21 @@ class _Unclear(Exception):
 class Splitter:
     """Splits the batches of one metric on one rank.
 
-    A list of n tensors of n rows each may hold rows or columns. Such a batch waits for another
-    that shows which, and is guessed at only if none comes.
+    A list of n tensors of n rows each may hold rows or columns. Unless its collate shows which,
+    such a batch waits for another that does, and is guessed at only if none comes.
     """
 
     def __init__(self, *, strict: bool = True, counted: bool = False) -> None:
-        self._strict = strict  # Whether parts without rows are refused. If not, they become None.
+        self._strict = strict  # Whether parts without rows are refused.
         self._counted = counted  # Whether `asked` is known to be the number of rows.
         self.readings = Readings({}, {}, set())
         self._waiting: list[tuple[Any, Any, int | None]] = []
         self._guessing = self._count_is_guessed = False
+        self._squares: Squares | None = None
 
-    def split(self, tag: Any, call: Any, asked: int | None) -> list[Split]:
+    def split(self, tag: Any, call: Any, asked: int | None, squares: Squares | None) -> list[Split]:
         """The batches that can now be split. `call` is `(args, kwargs)`, of about `asked` rows."""
+        self._squares = squares
         try:
             return [self._split(tag, call, asked)]
         except _Unclear:
@@ -183,6 +187,8 @@ class Splitter:
         may_be_one = asked == 1 or (count is None and asked is None)
         if may_be_one and any(getattr(leaf, "ndim", None) == 0 for leaf in leaves(values)):
             return 1
+        if count is None and not self._strict:  # Both may hold parts of other lengths.
+            count = next((asked for leaf in leaves(values) if asked in possible_rows(leaf)), None)
         if count is None:
             raise SetupError("It got no tensor, array or list with an entry for each row.")
         for name, value in named.items() if count != asked else ():
@@ -211,7 +217,8 @@ class Splitter:
         if not getattr(value, "ndim", 1):
             return self._without_rows(f"{path} is {str(value)[:60]}, which has no rows.")
         if len(value) != count:
-            return self._without_rows(f"{path} has {len(value)} rows in a batch of {count}.")
+            self._without_rows(f"{path} has {len(value)} rows in a batch of {count}.")
+            return ROWLESS
         columns.append(value)
         return COLUMN
 
@@ -227,10 +234,17 @@ class Splitter:
         if len(items) != count or not all(count in each for each in possible):
             found = self.readings.guessed if self._count_is_guessed else self.readings.known
             return found.setdefault(path, len(items) == count)
+        squares = list(self._squares(count)) if self._squares and count > 1 else []
+        for own, is_rows in squares:
+            if own[0] is items[0] and is_rows is not None:
+                self.readings.doubtful.discard(path)
+                return self.readings.guessed.setdefault(path, is_rows)
         kinds = {(type(i), getattr(i, "dtype", None), getattr(i, "ndim", None)) for i in items}
         if len(kinds) > 1 and len(possible) == count and self._reading(path) is None:
             return False
-        if isinstance(items, list):
+        # A tuple is taken for columns, but may have been made from one of the batch's rows.
+        may_be_rows = isinstance(items, list) or any(each is not False for _, each in squares)
+        if may_be_rows and self._reading(path) is None:
             self.readings.doubtful.add(path)
         is_long = isinstance(items, list) and count > _MOST_PARTS
         return self._settled(path, count == 1 or is_long or isinstance(items[0], Mapping))

@@ -96,7 +96,8 @@ class GroupAccumulator(Accumulator):
             members.setdefault(group_of(key), []).append(row)
         self._rows.update({group: len(rows) for group, rows in members.items()})
         _require_few(len(self._rows))
-        self._deal(self._splitter.split((position, members), (args, kwargs), len(keys)))
+        tag = position, members
+        self._deal(self._splitter.split(tag, (args, kwargs), len(keys), position.squares))
 
     def _deal(self, batches: list[Split]) -> None:
         for (position, members), count, form, columns in batches:

@@ -90,7 +90,8 @@ class Inputs(RowStore):
         """Keep the last call, given its rows' indices or keys, and its batch's lowest index."""
         call, self._call = self._call, None
         if call is not None:
-            split = partial(self._splitter.split, (position, ids, batch), call, len(ids))
+            tag = position, ids, batch
+            split = partial(self._splitter.split, tag, call, len(ids), position.squares)
             self._keep_all(split, _AT_ONCE * _FEW_BYTES)
 
     def fold(self) -> None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import SetupError
 from ray_syncval._data.share import Share
-from ray_syncval._data.tracing import StepTracer
+from ray_syncval._data.tracing import BatchLists, StepTracer
 from ray_syncval._distributed.exchange import Exchange, too_large
 from ray_syncval._distributed.groups import Layout
 from ray_syncval._metrics.base import BatchPosition
@@ -149,7 +150,7 @@ class ScoringLoop(Loop):
     scorer: Scorer
     observers: Sequence[PassObserver]
     progress: Progress
-    torch_pins: bool  # Whether a DataLoader pins the batches, each in memory of its own.
+    loader: Any  # Or any other source of batches.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -160,21 +161,27 @@ class ScoringLoop(Loop):
         )
         # The target and the metrics are on the first device, and the output may be on the last.
         self._fetches_output = self.step is default_step and self.model.spans_devices
-        may_sort = self.share.follows_rows and self.step is not default_step
-        self._tracer = StepTracer(to_the_end=self.scorer.follows_rows) if may_sort else None
+        # A DataLoader pins each batch in memory of its own.
+        self._torch_pins = isinstance(self.loader, DataLoader) and self.loader.pin_memory
+        self._lists = BatchLists(self.loader) if self.share.follows_rows else None
+        self._tracer = None
+        if self.share.follows_rows and self.step is not default_step:
+            self._tracer = StepTracer(self.share.length, to_the_end=self.scorer.follows_rows)
 
     def placed(self, batch: Any) -> Any:
         if (device := self.model.device) is None:
             return batch
         moved = to_device(batch, device)
         # A copy from pinned memory waits its turn, and the loader may fill that memory again.
-        if device.type == "cuda" and not self.torch_pins and any(map(_is_pinned, leaves(batch))):
+        if device.type == "cuda" and not self._torch_pins and any(map(_is_pinned, leaves(batch))):
             torch.cuda.current_stream(device).synchronize()
         return moved
 
     def call(self, position: BatchPosition | None, batch: Any) -> Any:
         if self._tracer and position:
             self._tracer.before(batch)
+        if self._lists and position:
+            self._lists.before(batch, position.trace)
         result = self.step(self.model.inner, batch)
         result = self.model.meshes.whole(result, self.layout) if self._may_be_spread else result
         return self.placed(result) if self._fetches_output else result
@@ -191,6 +198,8 @@ class ScoringLoop(Loop):
         (output, target), guard = result, self.guard
         if self._tracer:
             position = self._tracer.after(position, target)
+        if self._lists:
+            position = BatchPosition(*position[:4], self._lists.squares)
         if self._autocast:
             with torch.autocast(self.model.device_type, enabled=False):
                 guard.run(guard.in_metric, self.scorer.update, position, output, target)
@@ -199,6 +208,8 @@ class ScoringLoop(Loop):
         self.share.count(target)
         for observer in self.observers:
             observer.batch(position, output, target)
+        if self._lists:
+            self._lists.before(None, None)
         self.scored += 1
 
     def due(self) -> bool:

@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -22,6 +23,7 @@ from ray_syncval._distributed.exchange import Exchange
 from ray_syncval._metrics.base import BatchPosition, StepTrace
 from ray_syncval._metrics.columns import (
     COLUMN,
+    ROWLESS,
     Column,
     Form,
     Readings,
@@ -32,7 +34,7 @@ from ray_syncval._metrics.columns import (
     guess_caveats,
 )
 from ray_syncval._metrics.scorer import Scorer
-from ray_syncval._tensors.batches import children, contents, leaves, plain, to_host, widened
+from ray_syncval._tensors.batches import Path, children, contents, leaves, plain, to_host, widened
 
 # Not Parquet, so a reader fails on it. Unlike a rename, that works on object stores too.
 _INCOMPLETE = "incomplete.parquet"
@@ -91,6 +93,10 @@ _ROWS_FIRST = (
     "length. Have `step` return it as tensors with the rows first, and reshape it for a metric in "
     "a pair (metric, lambda output, target: ...)."
 )
+_LEFT_OUT = (
+    "`predictions` leaves out {}, for not having one entry for each row in every batch. To keep "
+    "what is concatenated over a batch, have `step` split it into a list with one item a row."
+)
 
 
 class PredictionWriter:
@@ -109,6 +115,8 @@ class PredictionWriter:
         self._held: list[pa.Table] = []
         self._held_bytes = 0
         self._steps: set[StepTrace | None] = set()
+        # Each part's path, with whether it had the length of a batch. One may have it by chance.
+        self._fits: set[tuple[Path, bool]] = set()
         # A file has one schema, so a batch with a new key or a wider type begins another.
         self._files: list[tuple[str, pa.Schema]] = []
         self._scores: dict[str, tuple[Tensor, Tensor]] = {}
@@ -126,7 +134,9 @@ class PredictionWriter:
         arrays = [name for name, parts in given.items() if any(map(_is_array, parts))]
         self._steps.add(position.step)
         tag, self._scores = (position, self._scores, arrays), {}
-        for each in self._splitter.split(tag, ((output, target), {}), position.asked):
+        for each in self._splitter.split(
+            tag, ((output, target), {}), position.asked, position.squares
+        ):
             self._hold(each)
         if self._held_bytes >= _GROUP_BYTES or len(self._held) >= _GROUP_BATCHES:
             self._flush(self._schema())
@@ -137,12 +147,15 @@ class PredictionWriter:
             raise SetupError(_ROWS_FIRST.format("output", position.asked))
         columns, parts = {"index": _index(position, count)}, iter(batch.columns)
         for name, form in zip(("output", "target"), batch.form.parts[0].parts, strict=True):
-            if (column := _arrow(form, parts)) is None and name in arrays:
+            if (column := self._arrow(form, parts, (name,))) is None and name in arrays:
                 raise SetupError(_ROWS_FIRST.format(name, count))
             columns[name] = pa.nulls(count) if column is None else column
         for name in self._names:
             score = weight = pa.nulls(count, pa.float64())
-            if name in scores and len(scores[name][0]) == count:
+            length = len(scores[name][0]) if name in scores else None
+            if length not in (None, 1):  # One value may be the whole batch's.
+                self._fits |= {((each,), length == count) for each in (name, f"{name}_weight")}
+            if length == count:
                 totals, weights = to_host(scores[name])
                 score = pa.array((totals / weights).numpy(), mask=(weights == 0).numpy())
                 weight = _nested(weights)
@@ -150,22 +163,37 @@ class PredictionWriter:
         self._held.append(pa.table(columns))
         self._held_bytes += self._held[-1].nbytes
 
+    def _arrow(self, form: Form, columns: Iterator[Column], path: Path) -> pa.Array | None:
+        """Tensors become lists, and containers structs. None for a part without rows."""
+        if form in (COLUMN, ROWLESS):
+            self._fits.add((path, form == COLUMN))
+        if form == COLUMN:
+            return _stored(next(columns), path)
+        parts = zip(map(str, form.keys), form.parts, strict=True)
+        found = {key: self._arrow(part, columns, (*path, key)) for key, part in parts}
+        fields = {key: column for key, column in found.items() if column is not None}
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields)) if fields else None
+
     def finish(self, exchange: Exchange, name: str | None, scores: dict[str, Any]) -> None:
         """Read waiting batches as any rank's were read, and give all files one schema."""
         for readings, steps in exchange.all_gather(lambda: (self._splitter.readings, self._steps)):
             self._splitter.readings.known.update(readings.known)
             self._steps = self._steps | steps
 
-        def own_schema() -> tuple[pa.Schema, Readings]:
+        def own_schema() -> tuple[pa.Schema, Readings, set[tuple[Path, bool]]]:
             for each in self._splitter.rest():
                 self._hold(each)
-            return self._schema(), self._splitter.readings
+            return self._schema(), self._splitter.readings, self._fits
 
-        schemas, readings = zip(*exchange.all_gather(own_schema), strict=True)
+        schemas, readings, fits = zip(*exchange.all_gather(own_schema), strict=True)
         check_guesses(readings)
         for each in guess_caveats(readings) if exchange.rank == 0 else ():
             warn(f"`predictions`: {each.message}", each.name)
-        exchange.all_gather(lambda: self._complete(_unified(schemas)))
+        self._fits = set().union(*fits)
+        lost = sorted(".".join(path) for path, fits in self._fits if path[1:] and not fits)
+        if lost and exchange.rank == 0:
+            warn(_LEFT_OUT.format(", ".join(lost)), "unclear-rows")
+        exchange.all_gather(lambda: self._complete(_unified(schemas, self._fits)))
         self._sets.remove(name)
 
     def close(self) -> None:
@@ -174,7 +202,9 @@ class PredictionWriter:
             self._open.close()
 
     def _schema(self) -> pa.Schema:
-        return _unified([schema for _, schema in self._files] + [t.schema for t in self._held])
+        check_guesses([self._splitter.readings])
+        schemas = [schema for _, schema in self._files] + [t.schema for t in self._held]
+        return _unified(schemas, self._fits)
 
     def _complete(self, schema: pa.Schema) -> None:
         if schema.names and not _keeps_indices([each for each in self._steps if each]):
@@ -236,20 +266,37 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
 
 
-def _arrow(form: Form, columns: Iterator[Column]) -> pa.Array | None:
-    """Tensors become lists, and containers structs. None for a part without rows."""
-    if form == COLUMN:
-        column = next(columns)
-        return pa.array(map(_cell, column)) if isinstance(column, list) else _nested(column)
-    parts = zip(form.keys, form.parts, strict=True)
-    fields = {str(key): c for key, part in parts if (c := _arrow(part, columns)) is not None}
-    return pa.StructArray.from_arrays(list(fields.values()), list(fields)) if fields else None
+def _without(fields: Iterable[pa.Field], lost: set[Path], path: Path = ()) -> Iterator[pa.Field]:
+    """Parts of structs are left out, and whole columns become null."""
+    for field in fields:
+        own = (*path, field.name)
+        if own not in lost and not pa.types.is_struct(field.type):
+            yield field
+        elif own not in lost and (kept := list(_without(field.type, lost, own))):
+            yield field.with_type(pa.struct(kept))
+        elif not path:
+            yield field.with_type(pa.null())
+
+
+def _stored(column: Column, path: Path) -> pa.Array:
+    try:
+        is_objects = isinstance(column, list) or column.dtype == object
+        return pa.array(map(_cell, column)) if is_objects else _nested(column)
+    except (pa.ArrowException, OverflowError, TypeError) as error:
+        raise SetupError(
+            f"`predictions` cannot store {'.'.join(path)}: {error}. Have `step` return it as "
+            "tensors, numbers or strings, of one form in all rows, or leave it out."
+        ) from error
 
 
 def _cell(row: Any) -> Any:
     """One row as plain values. Arrow's lists have one type, so a mixed tuple becomes a struct."""
+    if isinstance(row, Enum):
+        return _cell(row.value)
+    if isinstance(row, set | frozenset) or (isinstance(row, np.ndarray) and row.dtype == object):
+        row = list(row)
     if (items := children(row)) is None:
-        return plain(row)
+        return os.fspath(row) if isinstance(row, os.PathLike) else plain(row)
     cells = {str(key): _cell(item) for key, item in items}
     kinds = {float if type(cell) is int else type(cell) for cell in cells.values()} - {type(None)}
     if isinstance(row, list | tuple) and len(kinds) <= 1:
@@ -268,13 +315,16 @@ def _nested(values: Any) -> pa.Array:
     return result
 
 
-def _unified(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """The schema with all the keys and the widest types of these."""
+def _unified(schemas: Iterable[pa.Schema], fits: set[tuple[Path, bool]]) -> pa.Schema:
+    """The widest types of these, and all the keys but those that had rows only in some batches."""
+    if lost := {path for path, fit in fits if fit and (path, False) in fits}:
+        schemas = [pa.schema(_without(each, lost)) for each in schemas]
     try:
         return pa.unify_schemas([pa.schema([]), *schemas], promote_options="permissive")
     except pa.ArrowException as error:
         raise SetupError(
-            f"`predictions` needs outputs and targets of one form in all batches: {error}"
+            f"`predictions` needs outputs and targets of one form in all batches: {error}. Have "
+            "`step` return tensors with the rows first, or lists with one item a row."
         ) from error
 
 

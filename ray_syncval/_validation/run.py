@@ -8,7 +8,6 @@ from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils.data import DataLoader
 
 from ray_syncval._base.errors import (
     RankError,
@@ -356,8 +355,7 @@ class _ScoringPass(_Pass):
         progress = Progress(self._share.length, options.progress and exchange.rank == 0)
         step = options.step or default_step
         loader = self._sources.unwrapped(self._data)
-        pins = isinstance(loader, DataLoader) and loader.pin_memory
-        loop = ScoringLoop(*self.loop_parts(), step, scorer, self._observers, progress, pins)
+        loop = ScoringLoop(*self.loop_parts(), step, scorer, self._observers, progress, loader)
         self.callback(lambda: progress.close(loop.scored + loop.skipped))
         closings = self.run_batches(loop, partial(alone, results), parts)
         if exchange.rank == 0:

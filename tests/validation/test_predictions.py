@@ -1,10 +1,14 @@
 """Each value stays in its own row, whose index is right or null, for any form of batch."""
 
+import enum
 import random
 from collections import namedtuple
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
+from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -12,8 +16,9 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
-from ray_syncval import ByGroup, Collect, SetupError, Sum, evaluate, save_checkpoint
+from ray_syncval import ByGroup, Collect, SetupError, Sum, Whole, evaluate, save_checkpoint
 from ray_syncval._ray.context import current_context
+from ray_syncval._tensors.batches import leaves
 from ray_syncval._validation import predictions
 from ray_syncval._validation.row_sums import RowSumsObserver, gather_scores
 from ray_syncval._validation.run import PassOptions, run_validation
@@ -54,6 +59,100 @@ def test_each_image_has_its_own_boxes(predicted, counts, nest):
     lines, _ = predicted(data, lambda _, batch: (list(batch[1]), batch[1]))
     found = {line["index"]: (line["output"], line["target"]) for line in lines}
     assert found == {image: (nest(each.tolist()),) * 2 for image, each in enumerate(boxes)}
+
+
+def counting(shape, count):
+    """Targets in which no two numbers are alike, so that none is its own transpose."""
+    return list(torch.arange(count * np.prod(shape)).view(count, *shape))
+
+
+@pytest.mark.parametrize("count", [36, 37])  # More batches than may wait for a shorter one.
+@pytest.mark.parametrize("shape", [(2,), (2, 3, 3), (3, 2)])
+@pytest.mark.parametrize(
+    ("collate", "wrap"),
+    [
+        (zipped, lambda loader: loader),
+        (zipped, list),
+        (
+            lambda rows: (torch.stack(zipped(rows)[0]), [y + 0 for _, y in rows]),
+            lambda loader: loader,
+        ),
+    ],
+)
+def test_targets_as_long_as_their_batch_are_not_transposed(
+    predicted, warnings_given, collate, wrap, shape, count
+):
+    targets = counting(shape, count)
+    data = wrap(DataLoader([(torch.rand(5), y) for y in targets], shape[0], collate_fn=collate))
+    metrics = {
+        "whole": Whole(lambda _, target: target),
+        "by": ByGroup(Sum(lambda _, y: sum(map(torch.sum, y))), lambda x, _: [*range(len(x))]),
+    }
+    lines, scores = predicted(data, lambda _, b: (torch.stack([*b[0]]), b[1]), metrics)
+    assert [line["target"] for line in lines] == scores["whole"] == [y.tolist() for y in targets]
+    assert scores["by"]["groups"]["1"] == sum(y.sum() for y in targets[1 :: shape[0]])
+    assert not warnings_given("unclear-rows")
+
+
+@pytest.mark.parametrize("collate", [default_collate, lambda rows: default_collate(rows)])
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_list_that_the_collate_transposes_is_put_back(predicted, warnings_given, collate, kind):
+    boxes = [y.tolist() for y in counting((4,), 72)]
+    lines, _ = predicted(DataLoader([(0.5, kind(box)) for box in boxes], 4, collate_fn=collate))
+    assert [list(line["target"].values()) for line in lines] == boxes
+    assert not warnings_given("unclear-rows")
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, list])
+def test_two_targets_in_batches_of_two_stay_columns(predicted, wrap):
+    def collate(rows):
+        texts, starts, ends = zipped(rows)
+        return texts, (torch.tensor(starts), torch.tensor(ends))
+
+    data = DataLoader([(f"text {n}", n, n + 50) for n in range(40)], 2, collate_fn=collate)
+    found = [line["target"] for line in predicted(wrap(data))[0]]
+    assert found == [{"0": n, "1": n + 50} for n in range(40)]
+
+
+def test_a_new_tuple_that_may_be_the_batch_s_rows_is_not_guessed_at_in_silence(
+    predicted, warnings_given
+):
+    data = DataLoader([(torch.rand(5), y) for y in counting((2,), 4)], 2, collate_fn=zipped)
+    predicted(data, lambda _, b: (torch.stack(b[0]), tuple(y + 1 for y in b[1])))
+    assert len(warnings_given("unclear-rows")) == 1
+
+
+def test_boxes_that_are_concatenated_are_in_no_row(predicted, warnings_given, monkeypatch):
+    monkeypatch.setattr(predictions, "_GROUP_BATCHES", 1)  # The first batches are already written.
+    counts = [0, 2, 1, 1, 1, 0, 1, 1, 3, 1, 2, 0]  # Only the first batch has as many as rows.
+    rows = [(torch.full((3,), float(n)), torch.rand(count, 4)) for n, count in enumerate(counts)]
+
+    def collate(rows):
+        return torch.stack(zipped(rows)[0]), torch.cat(zipped(rows)[1])
+
+    def step(_, batch):
+        return batch[0][:, 0], {"id": batch[0][:, 0], "boxes": batch[1], "in": {"x": batch[1]}}
+
+    metrics = {"width": lambda _, target: target["boxes"][:, 2]}
+    lines, _ = predicted(DataLoader(rows, 4, collate_fn=collate), step, metrics)
+    found = [(line["index"], line["target"], line["width"]) for line in lines]
+    assert sorted(found) == [(n, {"id": n}, None) for n in range(12)]
+    (message,) = warnings_given("unclear-rows")
+    assert "target.boxes, target.in.x" in message
+
+
+def test_paths_and_enums_are_stored_and_other_objects_refused_by_name(predicted):
+    kinds = list(enum.Enum("Kind", {"CAT": "cat", "DOG": "dog"}))
+
+    def targets(make):
+        data = DataLoader([(n, make(n)) for n in range(3)], 2, collate_fn=zipped)
+        return [line["target"] for line in sorted(predicted(data)[0], key=itemgetter("output"))]
+
+    assert targets(lambda n: kinds[n % 2]) == ["cat", "dog", "cat"]
+    found = targets(lambda n: {"file": Path(f"{n}.png"), "all": np.array([Path("a"), kinds[1]])})
+    assert found == [{"file": f"{n}.png", "all": ["a", "dog"]} for n in range(3)]
+    with pytest.raises(SetupError, match=r"cannot store target: .* or leave it out"):
+        targets(lambda n: object())
 
 
 def sentences(count=200):
@@ -147,6 +246,40 @@ def test_a_step_that_keeps_the_order_keeps_the_index(predicted, target):
         assert [line["index"] for line in lines] == list(range(200))
 
 
+def grades(ids):
+    return torch.tensor(random.Random(1).choices(range(1, 6), k=200))[ids]
+
+
+WORKED_OUT = [
+    (grades, lambda y: y - 1),
+    (grades, lambda y: nn.functional.one_hot(y, 6).float()),
+    (grades, lambda y: torch.tensor([0, 13, 10, 14, 11, 12])[y]),
+    (grades, lambda y: y < 3),
+    (lambda ids: (ids * 0.7).sin() + 2, torch.log),
+]
+
+
+@pytest.mark.parametrize("size", [4, 32])
+@pytest.mark.parametrize(("labels", "target"), WORKED_OUT)
+def test_a_target_that_is_worked_out_shows_whether_the_step_sorts(
+    predicted, warnings_given, labels, target, size
+):
+    data, metrics = keyed(labels, size), {"rows": Collect(lambda output, _: output)}
+    lines, scores = predicted(data, lambda _, b: (b["id"], target(b["label"])), metrics)
+    assert [line["index"] for line in lines] == scores["rows"] == list(range(200))
+    assert not warnings_given("row-order")
+    lines, _ = predicted(data, sorting_step(lambda batch: target(batch["label"])), metrics)
+    assert [line["index"] for line in lines] == [None] * 200
+    assert warnings_given("row-order")
+
+
+@pytest.mark.parametrize("target", [lambda y: 9 - y, lambda y: (y + 1) % 10])
+def test_labels_that_are_renamed_into_each_other_give_no_wrong_index(predicted, target):
+    data = DataLoader([(100 + row, row % 10) for row in range(100)], 10)
+    lines, _ = predicted(data, lambda _, batch: (batch[0] - 100, target(batch[1])))
+    assert all(line["index"] in (line["output"], None) for line in lines)
+
+
 def test_a_target_that_matches_a_column_by_chance_moves_no_row(predicted):
     data = DataLoader([(100 + row, 1 - row % 2) for row in range(8)], 2)
     lines, _ = predicted(data, lambda _, batch: (batch[0], batch[0] - 100))
@@ -228,6 +361,12 @@ def test_an_output_that_hides_its_tensors_is_refused_and_not_stored_as_null(pred
         predicted(data, lambda _, batch: (torch.distributions.Normal(batch[0], 1), batch[1]))
 
 
+def only_id(cell):
+    """What is concatenated over the batch is left out, unless each batch is one row."""
+    assert set(cell.get("flat", ())) <= {cell["id"]}
+    return cell["id"]
+
+
 # How a step may return its rows' ids, and how to read the id in one line of the predictions.
 FORMS = [
     (lambda ids: ids, lambda cell: cell),
@@ -242,6 +381,8 @@ FORMS = [
     (lambda ids: {"a": {"id": ids}, "text": "constant"}, lambda cell: cell["a"]["id"]),
     (lambda ids: [Output(row) for row in ids], lambda cell: cell["id"]),
     (lambda ids: tuple({"b": row.repeat(row % 3 + 1, 4)} for row in ids), lambda c: c["b"][0][0]),
+    (lambda ids: [Path(str(row)) for row in ids.tolist()], int),
+    (lambda ids: {"id": ids, "flat": ids.repeat_interleave(ids % 3 * 2)}, only_id),
     (lambda ids: list(zip(ids, map(str, ids), strict=True)), lambda cell: cell["0"]),
 ]
 
@@ -274,3 +415,18 @@ def test_any_form_of_batch(predicted, seed):
         for row, line in zip(ids, lines, strict=True):
             assert read_target(line["target"]) == row
             assert line["index"] == row or (hides and line["index"] is None)
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_any_form_of_sample(predicted, seed):
+    draw = random.Random(seed)
+    for _ in range(25):
+        count, size, width = draw.randint(5, 40), draw.randint(1, 4), draw.randint(2, 4)
+        values = counting((width,), count)
+        nest = draw.choice([lambda y: y, torch.Tensor.tolist, torch.Tensor.numpy, lambda y: (*y,)])
+        collate = draw.choice([default_collate, zipped, lambda rows: default_collate(rows[::-1])])
+        rows = [(torch.full((5,), row + 0.5), nest(y)) for row, y in enumerate(values)]
+        step = lambda _, batch: (torch.stack([*batch[0]])[:, 0], batch[1])  # noqa: E731
+        lines, _ = predicted(DataLoader(rows, size, collate_fn=collate), step)
+        found = {line["index"]: list(leaves(line["target"])) for line in lines}
+        assert found == {row: y.tolist() for row, y in enumerate(values)}
