@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -165,7 +165,7 @@ class StepTracer:
         own = self._followed(position, parts, target)
         is_open = (self._is_blind or self._has_moved) and not position.is_shuffled
         if is_open and own.rows is not None:
-            with suppress(Exception):
+            with suppress(Exception), np.errstate(all="ignore"):
                 if self._is_refuted(parts, target, len(own.rows)):
                     trace = Trace(None, (), True, len(own.rows), own.asked or 0)
                     return own._replace(trace=trace, step=StepTrace(True, True, True, copied=False))
@@ -251,6 +251,8 @@ def _is_kept(field: Sequence[NDArray[Any]], column: Sequence[NDArray[Any]]) -> b
     kinds = len({*x})
     if _is_monotone(x, y) or len({*zip(x, y, strict=True)}) == kinds < len(x):
         return True
+    if len(column) < _FEWEST_BATCHES:
+        return None
     shares = [[sorted(Counter(each).values()) for each in side] for side in (field, column)]
     if shares[0] == shares[1] and len({*y}) == kinds < len(x):  # The same classes, renamed.
         return False
@@ -379,10 +381,14 @@ def _size(field: _Field) -> int:
 
 def _match(field: _Field, size: int, column: _Field) -> _Options | None:
     """Which samples each row of `column` could be, if it is made of the values in `field`."""
-    has_empty = size > 1 and isinstance(field, list) and 0 in (getattr(v, "size", 1) for v in field)
-    if isinstance(column, np.ndarray) and size > 1 and (len(column) > len(field) or has_empty):
+    may_be_joined = len(column) > len(field) or isinstance(field, list)
+    if isinstance(column, np.ndarray) and size > 1 and may_be_joined:
         lengths = [len(value) if getattr(value, "ndim", 0) else 0 for value in field]
-        if sum(lengths) == len(column):  # Concatenated, as the nodes of graphs are.
+        is_joined = sum(lengths) == len(column)  # As the nodes of graphs are.
+        if is_joined and len(column) <= len(field):  # Padded rows may be as many by chance.
+            full = [value for value, length in zip(field, lengths, strict=True) if length]
+            is_joined = 0 in lengths and np.array_equal([*chain(*full)], column)
+        if is_joined:
             column = np.split(column, np.cumsum(lengths)[:-1])
     if not 0 < len(column) <= len(field):
         return None

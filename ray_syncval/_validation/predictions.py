@@ -190,7 +190,8 @@ class PredictionWriter:
         for each in guess_caveats(readings) if exchange.rank == 0 else ():
             warn(f"`predictions`: {each.message}", each.name)
         self._fits = set().union(*fits)
-        lost = sorted(".".join(path) for path, fits in self._fits if path[1:] and not fits)
+        misfits = (path for path, fits in self._fits if not fits)
+        lost = sorted(".".join(path) for path in misfits if path[1:] or (path, True) in self._fits)
         if lost and exchange.rank == 0:
             warn(_LEFT_OUT.format(", ".join(lost)), "unclear-rows")
         exchange.all_gather(lambda: self._complete(_unified(schemas, self._fits)))

@@ -138,7 +138,19 @@ def test_boxes_that_are_concatenated_are_in_no_row(predicted, warnings_given, mo
     found = [(line["index"], line["target"], line["width"]) for line in lines]
     assert sorted(found) == [(n, {"id": n}, None) for n in range(12)]
     (message,) = warnings_given("unclear-rows")
-    assert "target.boxes, target.in.x" in message
+    assert "target.boxes, target.in.x, width" in message
+
+
+def test_padded_rows_that_are_often_empty_keep_their_index(predicted):
+    draw = random.Random(1)
+    rows = [(row, torch.rand(draw.randint(0, 3))) for row in range(400)]
+
+    def collate(rows):
+        ids, histories = zipped(rows)
+        return torch.tensor(ids), pad_sequence(histories, batch_first=True)
+
+    lines, _ = predicted(DataLoader(rows, 4, collate_fn=collate), lambda _, b: (b[0], b[0]))
+    assert sorted((line["index"], line["output"]) for line in lines) == [(n, n) for n in range(400)]
 
 
 def test_paths_and_enums_are_stored_and_other_objects_refused_by_name(predicted):
