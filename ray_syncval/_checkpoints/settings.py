@@ -17,7 +17,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
-from fractions import Fraction
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -44,8 +43,6 @@ _PROGRESS = (
     *("last_epoch", "last_batch_iteration", "_step_count", "_last_lr", "T_cur", "T_i"),
     *("best", "num_bad_epochs", "cooldown_counter"),
 )
-# A schedule's lengths in steps. A loop may work them out from the batches of an epoch.
-_LENGTHS = ("T_max", "total_steps", "total_iters", "step_size", "T_0", "total_size")
 # A setting, the buffer that it needs once it is on, and a buffer of the same form.
 _BUFFERS = (
     ("amsgrad", "max_exp_avg_sq", "exp_avg_sq"),
@@ -105,11 +102,8 @@ class Resume:
                 f"Their settings are {sorted(known)}."
             )
 
-    def finish(self, record: Mapping[str, Any] | None, *, by_step: bool = False) -> None:
-        """`record` is what `built_with` gave at the save, if the checkpoint has it.
-
-        `by_step` says that the loop goes on from the saved step, and not from the saved epoch.
-        """
+    def finish(self, record: Mapping[str, Any] | None) -> None:
+        """`record` is what `built_with` gave at the save, if the checkpoint has it."""
         record = dict(record or {})
         schedules: dict[int, list[str]] = {}
         for name, scheduler in self._schedulers.items():
@@ -120,9 +114,9 @@ class Resume:
                 seen = [part for each in names for part in record.get(each, {}).get("parts", [])]
                 _forget_catching_up(self._built[name], record[name], optimizer.param_groups)
                 theirs = _as_built(self._built[name], record[name], seen)
-            self._reschedule(names, record, by_step, partial(self._merge_groups, name, theirs))
+            self._reschedule(names, record, partial(self._merge_groups, name, theirs))
         for names in schedules.values():  # Their optimizer is loaded by another call.
-            self._reschedule(names, record, by_step, lambda: False)
+            self._reschedule(names, record, lambda: False)
 
     def _merge_groups(self, name: str, theirs: list[Values]) -> bool:
         """Give the groups their new settings. Returns whether one that a schedule reads is new."""
@@ -159,7 +153,7 @@ class Resume:
         return moved
 
     def _reschedule(
-        self, names: list[str], record: Values, by_step: bool, merge_groups: Callable[[], bool]
+        self, names: list[str], record: Values, merge_groups: Callable[[], bool]
     ) -> None:
         schedulers = [self._schedulers[name] for name in names]
         turns = sorted(((_turn(each), each) for each in schedulers), key=lambda pair: pair[0])
@@ -173,10 +167,8 @@ class Resume:
             for n in names
             for pair in zip(_parts(self._schedulers[n]), self._starts[n].parts, strict=True)
         ]
-        lengths = [each for n in names for each in _lengths(record.get(n), self._built[n])]
-        pace = 1 if by_step else _pace(lengths, record.get(names[0], {}), self._built[names[0]])
-        is_scaled = new <= {*_SCHEDULER_RATES, "lr_lambdas"}
-        _run_again(turns, starts, self._starts[names[-1]].rates, pace, is_scaled)
+        is_scaled = new <= {*_SCHEDULER_RATES, "eta_min", "lr_lambdas"}
+        _run_again(turns, starts, self._starts[names[-1]].rates, is_scaled)
         for cycle, steps in cycles.items():
             _outlast(cycle, steps)
         for scheduler in schedulers:
@@ -211,8 +203,8 @@ def _is_rerun(ours: Values, theirs: Values | None) -> bool:
 def _forget_catching_up(ours: Values, theirs: Values, loaded: list[Values]) -> None:
     """Take out of our record what the loop has set before the load to get to the saved phase.
 
-    Training had changed such a value, and either the config is the same or the saved run had begun
-    with the value that its optimizer was made with.
+    Training had changed such a value, and either the config is the same or the loop has made the
+    very change that the saved run's training had.
     """
     made = list(zip(theirs.get("made", ()), ours["made"], strict=False))
     is_same = theirs["fresh"] and _is_made_alike(ours, theirs)
@@ -220,16 +212,19 @@ def _forget_catching_up(ours: Values, theirs: Values, loaded: list[Values]) -> N
     for index, (now, then, group) in enumerate(groups):
         its, own = made[index] if made[index:] else ({}, {})
         for key in now.keys() & then.keys() & ours["defaults"].keys():
-            if _plain(group.get(key)) == then[key]:
+            if (saved := _plain(group.get(key))) == then[key]:
                 continue
-            if key in own and its.get(key) == then[key]:
-                now[key] = own[key]
-            elif is_same:
+            if is_same:
                 now[key] = then[key]
+            elif key in own and its.get(key) == then[key]:
+                with suppress(TypeError):  # It is no number.
+                    if now[key] == saved or math.isclose(now[key] * then[key], saved * own[key]):
+                        now[key] = own[key]
 
 
 def _is_made_alike(ours: Values, theirs: Values) -> bool:
-    made = zip(theirs.get("made", ()), ours["made"], strict=False)
+    # A later group may have been made with a rate that training had reached.
+    made = zip(theirs.get("made", ()), ours["made"][:1], strict=False)
     pairs = [(theirs["defaults"], ours["defaults"]), *made]
     return _is_rerun(ours, theirs) and all(its == own for its, own in pairs)
 
@@ -286,36 +281,6 @@ def _cut_again(plateau: Any, own: Values) -> None:
         group["lr"] = max(start * own["factor"] ** cuts, min(start, own["min_lrs"][index]))
 
 
-def _lengths(theirs: Values | None, ours: Values) -> list[tuple[Any, Any]]:
-    """A scheduler's lengths, each as it was and as it is."""
-    parts = zip(theirs["parts"] if theirs else (), ours["parts"], strict=False)
-    pairs = [(then.get(key), now.get(key)) for then, now in parts for key in _LENGTHS]
-    return [pair for pair in pairs if all(isinstance(n, int | float) and n >= 1 for n in pair)]
-
-
-def _pace(lengths: list[tuple[Any, Any]], theirs: Values, ours: Values) -> Fraction | int:
-    """How many of this run's steps stand for one of the saved run's.
-
-    A new length means other epochs, or other steps in an epoch, and only the config's counts tell
-    which: the epochs change as the length does, and the batch size against it. If they show both,
-    or the config is the same, as with more workers, we take the earlier of the two places. From
-    there the schedule lasts to the loop's end either way.
-    """
-    old, new = theirs.get("counts"), ours["counts"]
-    counts = [(a, new[key]) for key, a in (old or {}).items() if new and new.get(key, a) != a]
-    longest = max(lengths, default=(0, 0))
-    if new is None or longest[0] == longest[1] or longest in counts:
-        return 1
-    was, total = (int(sum(each)) for each in zip(*lengths, strict=True))
-    ratio, pairs = Fraction(total, was), [*lengths, (was, total)]
-    is_along = any(b * x == a * y or b - a == y - x for a, b in counts for x, y in pairs)
-    # Roughly, as an epoch's steps are rounded.
-    is_against = any(abs(b * ratio - a) < 0.15 * abs(b - a) for a, b in counts)
-    is_unclear = (is_along and is_against) or _is_rerun(ours, theirs)
-    is_rescaled = ratio < 1 if is_unclear else is_against
-    return ratio if is_rescaled else 1
-
-
 def _outlast(cycle: Any, steps: int) -> None:
     """Rest at the last rate, and do not raise, for as long as the saved cycle would have run."""
     if steps > cycle.total_steps:
@@ -336,21 +301,20 @@ def _run_again(
     turns: list[tuple[int, Any]],
     starts: list[tuple[Any, Values]],
     rates: list[Any],
-    pace: Fraction | int,
     is_scaled: bool,
 ) -> None:
     """Step the schedulers of one optimizer from where they were built to where they were saved.
 
     Those that follow a metric cannot be, nor a group that came after them. They keep their rate in
-    proportion. So do those with unequal steps, whose order is a guess, where that is exact.
+    proportion. So do those with unequal steps, whose order is a guess, if only rates are new.
     """
     schedulers = [each for _, each in turns]
     begun = {id(part): own.get("last_epoch", 0) for part, own in starts}
     # A ChainedScheduler leaves the counting to those that it chains.
     clocks = [next((p for p in _parts(s) if hasattr(p, "last_epoch")), s) for s in schedulers]
-    steps = [(getattr(each, "last_epoch", -1) - begun[id(each)]) * pace // 1 for each in clocks]
+    steps = [getattr(each, "last_epoch", -1) - begun[id(each)] for each in clocks]
     groups, is_uneven = schedulers[0].optimizer.param_groups, len(set(steps)) > 1
-    is_scaled &= "swa_lr" not in groups[0] and not any(own.get("eta_min") for _, own in starts)
+    is_scaled &= "swa_lr" not in groups[0]
     is_torchs = all(isinstance(each, LRScheduler) for each in schedulers)
     if min(steps) < 0 or not is_torchs or (is_uneven and is_scaled):
         return
@@ -415,9 +379,7 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
             parts = _parts(given)
             # A function may also reach the config in ways that we cannot follow.
             functions = [(_captured(f), small) for part in parts for f in _functions(part)]
-            counts = {key: n for key, n in values.items() if type(n) is int and n > 0}
             _records[id(given)] = {
-                "counts": None if config is None else _plain(counts) or {},
                 "fresh": fresh and getattr(given, "last_epoch", 0) <= 0,
                 "parts": [_described(vars(part)) for part in parts],
                 "functions": checksums([ascii(functions)])[0],

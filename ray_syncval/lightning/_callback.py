@@ -76,7 +76,7 @@ class TrialHooks:
             if connector.trainer is own and self._resume and connector._loaded_checkpoint:
                 saved, rates = connector._loaded_checkpoint.get(_KEY, {}), _rates(own)
                 if saved.get("rates", rates) == rates:  # Or the script has edited the checkpoint.
-                    self._resume.finish(saved.get("built_with"), by_step=own.max_steps > 0)
+                    self._resume.finish(saved.get("built_with"))
 
         return restore_training_state
 

@@ -138,7 +138,7 @@ def _keeping_mutations() -> Iterator[None]:
         load(trainer, checkpoint)
         if checkpoint is not None:
             record = Path(checkpoint, _RECORD)
-            resume.finish(json.loads(record.read_text()) if record.exists() else None, by_step=True)
+            resume.finish(json.loads(record.read_text()) if record.exists() else None)
 
     with (
         replaced(CallbackHandler, on_train_begin=noting),

@@ -235,6 +235,19 @@ def test_a_rate_that_is_written_into_the_groups_may_mutate(configure, first, is_
         checkpoint = save_checkpoint(optimizer=optimizer)
 
 
+def test_a_factor_that_was_one_may_mutate_after_the_rate_was_cut(configure):
+    checkpoint = None
+    for factor, expected in ((1.0, 0.1), (0.1, 0.0025)):
+        configure({"factor": factor})
+        with noting_groups():
+            optimizer = SGD(nn.Linear(1, 1).parameters(), 0.1)
+        optimizer.param_groups[0]["lr"] *= factor
+        load_checkpoint(checkpoint, optimizer=optimizer)
+        assert optimizer.param_groups[0]["lr"] == pytest.approx(expected)
+        optimizer.param_groups[0]["lr"] /= 4
+        checkpoint = save_checkpoint(optimizer=optimizer)
+
+
 BY_BATCH = {
     "one cycle": lambda o, n: schedulers.OneCycleLR(o, 0.1, n),
     "cosine": lambda o, n: schedulers.CosineAnnealingLR(o, n),
@@ -258,45 +271,16 @@ def by_batch(kind, start, stop=None, load=None, *, batch=10, epochs=10):
 
 
 @pytest.mark.parametrize("kind", BY_BATCH)
-@pytest.mark.parametrize(
-    ("new", "is_in_config"),
-    [
-        *(({"batch": size}, True) for size in (5, 8, 12, 20, 50)),
-        *(({"epochs": count}, True) for count in (6, 20)),
-        ({"batch": 20}, False),
-        ({"epochs": 20}, False),
-    ],
-)
-def test_a_schedule_by_the_batch_goes_on_from_the_saved_epoch(configure, kind, new, is_in_config):
-    configure(old := {"batch": 10, "epochs": 10})
-    checkpoint = save_checkpoint(**by_batch(kind, 0, 4, load_checkpoint)[1])
-    configure(old | new if is_in_config else old)
-    seen, _ = by_batch(kind, 4, load=partial(load_checkpoint, checkpoint), **new)
-    assert seen == pytest.approx(by_batch(kind, 0, **new)[0][4:], rel=1e-9)
+@pytest.mark.parametrize("epochs", [6, 20])
+def test_a_schedule_of_another_length_goes_on_from_the_saved_step(kind, epochs):
+    checkpoint = save_checkpoint(**by_batch(kind, 0, 4)[1])
+    seen, _ = by_batch(kind, 4, load=partial(load_checkpoint, checkpoint), epochs=epochs)
+    assert seen == pytest.approx(by_batch(kind, 0, epochs=epochs)[0][4:], rel=1e-9)
 
 
-def test_a_length_that_is_in_the_config_counts_whatever_the_batch_size_does(configure):
-    configure({"length": 250, "batch": 10})
-    checkpoint = save_checkpoint(**by_batch("cosine", 0, 4, load_checkpoint)[1])
-    configure({"length": 125, "batch": 20})
-    seen, _ = by_batch("cosine", 4, load=partial(load_checkpoint, checkpoint), epochs=5)
-    assert seen == pytest.approx(by_batch("cosine", 0, epochs=5)[0][4:])
-
-
-def test_a_length_that_is_a_mutated_share_of_the_run_keeps_the_step(configure):
-    configure({"share": 1.0})
-    checkpoint = save_checkpoint(**by_batch("cosine", 0, 4, load_checkpoint)[1])
-    configure({"share": 0.6})
-    seen, _ = by_batch("cosine", 4, load=partial(load_checkpoint, checkpoint), epochs=6)
-    assert seen == pytest.approx(by_batch("cosine", 0, epochs=6)[0][4:])
-
-
-@pytest.mark.parametrize("has_config", [False, True])
 @pytest.mark.parametrize("new", [{"batch": 20, "epochs": 12}, {"batch": 50, "epochs": 11}])
-def test_a_cycle_whose_place_is_unknown_lasts_as_long_as_torchs(configure, new, has_config):
-    configure({"batch": 10, "epochs": 10} if has_config else None)
-    checkpoint = save_checkpoint(**by_batch("one cycle", 0, 4, load_checkpoint)[1])
-    configure(new if has_config else None)
+def test_a_cycle_that_a_larger_batch_shortens_lasts_as_long_as_torchs(new):
+    checkpoint = save_checkpoint(**by_batch("one cycle", 0, 4)[1])
     seen, _ = by_batch("one cycle", 4, load=partial(load_checkpoint, checkpoint), **new)
     assert seen == sorted(seen, reverse=True) and seen[-1] > 0
 
@@ -313,7 +297,7 @@ def test_a_cycle_whose_place_is_unknown_lasts_as_long_as_torchs(configure, new, 
 def test_schedulers_may_take_turns(warm, new, saved):
     def fit(start, stop, checkpoint=None, lr=0.1, length=12):
         optimizer = SGD(nn.Linear(1, 1).parameters(), lr)
-        main = schedulers.CosineAnnealingLR(optimizer, length, 1e-3)
+        main = schedulers.CosineAnnealingLR(optimizer, length, lr / 10)
         run = {"optimizer": optimizer, "main": main, "warm": warm(optimizer)}
         if checkpoint:
             load_checkpoint(checkpoint, **run)

@@ -73,8 +73,7 @@ def test_a_mutation_that_a_schedule_reads_from_the_module_takes_effect(monkeypat
     assert by_default(rates, 0.25, 4, tmp_path / "donor.ckpt") == ([0.25**2, 0.25**3], [])
 
 
-@pytest.mark.parametrize("by_step", [False, True])
-def test_a_cycle_goes_on_after_a_mutation_of_the_batch_size(monkeypatch, tmp_path, by_step):
+def test_a_cycle_goes_on_from_its_step_after_a_mutation_of_the_batch_size(tmp_path):
     def rates(batch, start=None, **limit):
         def configure_optimizers():
             optimizer = torch.optim.SGD(module.parameters(), lr=1)
@@ -82,18 +81,16 @@ def test_a_cycle_goes_on_after_a_mutation_of_the_batch_size(monkeypatch, tmp_pat
             cycle = OneCycleLR(optimizer, 0.01, 32 // batch)
             return [optimizer], [{"scheduler": cycle, "interval": "step"}]
 
-        whole = {"max_steps": 32 // batch, "max_epochs": -1} if by_step else {"max_epochs": 4}
+        whole = {"max_steps": 32 // batch, "max_epochs": -1}
         seen, trainer = [], trainer_of(pl, limit_train_batches=8 // batch, **limit or whole)
         module = module_of(pl, log_loss, configure_optimizers=configure_optimizers)
-        where = "ray_syncval.lightning._callback.training_config"
-        monkeypatch.setattr(where, lambda: {"batch": batch})
         trainer.fit(module, loader(64), ckpt_path=start)
         trainer.save_checkpoint(tmp_path / "donor.ckpt")
         return seen
 
     by_default(lambda: rates(2, max_epochs=1))
     resumed, _ = by_default(rates, 4, tmp_path / "donor.ckpt")
-    assert resumed == pytest.approx(rates(4)[4 if by_step else 2 :])
+    assert resumed == pytest.approx(rates(4)[4:])
 
 
 def test_a_training_batch_runs_no_hook_of_ours_and_may_save_a_donor(tmp_path):
