@@ -373,8 +373,7 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
     if id(given) not in _records:
         weakref.finalize(given, _records.pop, id(given))
         # Only its small values, since a config may hold whole datasets.
-        values = {key: _plain(value, 1) for key, value in flatten(config or {}).items()}
-        small = ascii(sorted(values.items()))
+        small = ascii(sorted((key, _plain(v, 1)) for key, v in flatten(config or {}).items()))
         if is_scheduler(given):
             parts = _parts(given)
             # A function may also reach the config in ways that we cannot follow.
