@@ -224,7 +224,7 @@ def _forget_catching_up(ours: Values, theirs: Values, loaded: list[Values]) -> N
 
 def _is_made_alike(ours: Values, theirs: Values) -> bool:
     # A later group may have been made with a rate that training had reached.
-    made = zip(theirs.get("made", ()), ours["made"][:1], strict=False)
+    made = zip(theirs.get("made", ()), ours["made"][: theirs.get("first_groups")], strict=False)
     pairs = [(theirs["defaults"], ours["defaults"]), *made]
     return _is_rerun(ours, theirs) and all(its == own for its, own in pairs)
 
@@ -386,6 +386,7 @@ def _record(given: Any, config: Config, *, fresh: bool) -> Values:
         else:
             defaults = _described(getattr(given, "defaults", {}))
             _records[id(given)] = {"fresh": fresh, "defaults": defaults, "groups": []}
+            _records[id(given)]["first_groups"] = len(given.param_groups)
         _records[id(given)]["config"] = None if config is None else checksums([small])[0]
     record = _records[id(given)]
     if "groups" in record:  # A loop may add groups as it goes, and train them before we look.

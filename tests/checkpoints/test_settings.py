@@ -235,6 +235,29 @@ def test_a_rate_that_is_written_into_the_groups_may_mutate(configure, first, is_
         checkpoint = save_checkpoint(optimizer=optimizer)
 
 
+def test_a_group_that_joined_at_a_share_of_the_current_rate_resumes_exactly(configure):
+    def build(steps):
+        model = nn.Linear(1, 1)
+        optimizer = SGD([model.weight], 0.1)
+        run = {"optimizer": optimizer, "scheduler": schedulers.ExponentialLR(optimizer, 0.5)}
+        if steps:
+            load_checkpoint(**run)
+        for each in [*run.values()] * steps:
+            each.step()
+        optimizer.add_param_group(
+            {"params": model.bias, "lr": optimizer.param_groups[0]["lr"] / 10}
+        )
+        return run
+
+    configure({"lr": 0.1})
+    with noting_groups():
+        donor, heir = build(2), build(0)
+    for each in donor.values():
+        each.step()
+    load_checkpoint(save_checkpoint(**donor), **heir)
+    assert [group["lr"] for group in heir["optimizer"].param_groups] == [0.0125, 0.00125]
+
+
 def test_a_factor_that_was_one_may_mutate_after_the_rate_was_cut(configure):
     checkpoint = None
     for factor, expected in ((1.0, 0.1), (0.1, 0.0025)):
