@@ -15,7 +15,7 @@ import inspect
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -108,15 +108,17 @@ class Resume:
         schedules: dict[int, list[str]] = {}
         for name, scheduler in self._schedulers.items():
             schedules.setdefault(id(layers(scheduler.optimizer)[-1]), []).append(name)
+        # While the groups still have the loaded rates.
+        turn_of = {name: _turn(each) for name, each in self._schedulers.items()}
         for name, optimizer in self._optimizers.items():
             names, theirs = schedules.pop(id(optimizer), []), []
             if name in record:
                 seen = [part for each in names for part in record.get(each, {}).get("parts", [])]
                 _forget_catching_up(self._built[name], record[name], optimizer.param_groups)
                 theirs = _as_built(self._built[name], record[name], seen)
-            self._reschedule(names, record, partial(self._merge_groups, name, theirs))
+            self._reschedule(names, record, turn_of, self._merge_groups(name, theirs))
         for names in schedules.values():  # Their optimizer is loaded by another call.
-            self._reschedule(names, record, lambda: False)
+            self._reschedule(names, record, turn_of, False)
 
     def _merge_groups(self, name: str, theirs: list[Values]) -> bool:
         """Give the groups their new settings. Returns whether one that a schedule reads is new."""
@@ -153,12 +155,11 @@ class Resume:
         return moved
 
     def _reschedule(
-        self, names: list[str], record: Values, merge_groups: Callable[[], bool]
+        self, names: list[str], record: Values, turn_of: Mapping[str, int], moved: bool
     ) -> None:
         schedulers = [self._schedulers[name] for name in names]
-        turns = sorted(((_turn(each), each) for each in schedulers), key=lambda pair: pair[0])
+        turns = sorted(((turn_of[n], self._schedulers[n]) for n in names), key=lambda pair: pair[0])
         cycles = {p: p.total_steps for s in schedulers for p in _parts(s) if type(p) is OneCycleLR}
-        moved = merge_groups()
         new = {key for n in names for key in self._merge_parts(n, record.get(n), moved)}
         if not (moved or new) or not schedulers:
             return
